@@ -1,0 +1,1 @@
+"""Freshet's benchmarks against its peers. Start them with bench/run."""

@@ -1,0 +1,1 @@
+"""How each engine is asked to do the same work."""

@@ -1,0 +1,40 @@
+"""Freshet, with its default settings and no declared schema."""
+
+import os
+import subprocess
+from pathlib import Path
+
+from bench.common import BenchError, literal
+from bench.job import OUTPUT, Job, expect
+from bench.kafka import Topic
+from bench.verify import Counts, count_delta
+
+
+def version(binary: Path) -> str:
+    if not (binary.is_file() and os.access(binary, os.X_OK)):
+        raise BenchError(f"no program at {binary}; run `cargo build --release`, or pass --binary or --only")
+    return subprocess.run([binary, "--version"], stdout=subprocess.PIPE, text=True, check=True).stdout.strip()
+
+
+def _job(binary: Path, source: str, sql: str, counts: Counts) -> Job:
+    return Job(
+        f"Freshet, {source}, {counts.rows:,} rows",
+        [str(binary), "sql", "--warehouse", str(OUTPUT), "-e", sql],
+        expect(counts, count_delta, OUTPUT / "default" / "clicks"),
+    )
+
+
+def from_files(binary: Path, catalog: Path, counts: Counts) -> Job:
+    sql = (
+        f"CREATE CATALOG src WITH (type=filesystem, path={literal(catalog)}, format='json'); "
+        "CREATE TABLE clicks AS TABLE src.web.clicks"
+    )
+    return _job(binary, "files", sql, counts)
+
+
+def from_kafka(binary: Path, topic: Topic) -> Job:
+    sql = (
+        f"CREATE CATALOG k WITH (type=kafka, 'properties.bootstrap.servers'={literal(topic.address)}, format='json'); "
+        f"CREATE TABLE clicks AS TABLE k.default.{topic.name}"
+    )
+    return _job(binary, "Kafka", sql, topic.counts)

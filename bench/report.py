@@ -1,0 +1,91 @@
+"""Results as Markdown."""
+
+import os
+import platform
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from bench.common import CORES
+from bench.measure import Usage
+
+_NONE = "-"
+
+
+@dataclass(frozen=True)
+class Result:
+    engine: str
+    rows: int
+    usage: Usage
+    # Measured for peers only: Freshet's start-up counts against it.
+    start_up: Usage | None = None
+
+    @property
+    def net_cpu_seconds(self) -> float:
+        return self.usage.cpu_seconds - (self.start_up.cpu_seconds if self.start_up else 0)
+
+    @property
+    def net_wall_seconds(self) -> float:
+        return self.usage.wall_seconds - (self.start_up.wall_seconds if self.start_up else 0)
+
+    @property
+    def rate(self) -> float | None:
+        """Rows per CPU-second. None when the input is so small that the noise in start-up exceeds the work."""
+        return self.rows / self.net_cpu_seconds if self.net_cpu_seconds > 0 else None
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    rule = ["---"] + ["---:"] * (len(header) - 1)
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in [header, rule, *rows])
+
+
+def comparison(results: Sequence[Result]) -> str:
+    """Engines side by side. The peer is the one whose start-up was measured."""
+    peer_rate = next((result.rate for result in results if result.start_up), None)
+    return _table(
+        ["Engine", "CPU s", "Net CPU s", "Wall s", "Net wall s", "Peak RSS MiB", "Rows per CPU s", "Ratio to peer"],
+        (
+            [
+                result.engine,
+                f"{result.usage.cpu_seconds:.2f}",
+                f"{result.net_cpu_seconds:.2f}",
+                f"{result.usage.wall_seconds:.2f}",
+                f"{result.net_wall_seconds:.2f}",
+                f"{result.usage.peak_mib:,.0f}",
+                f"{result.rate:,.0f}" if result.rate else _NONE,
+                f"{result.rate / peer_rate:.2f}x" if result.rate and peer_rate else _NONE,
+            ]
+            for result in results
+        ),
+    )
+
+
+def growth(series: dict[str, list[Result]]) -> str:
+    """Peak memory by source and input size, against each source's first result."""
+    return _table(
+        ["Source", "Rows", "CPU s", "Wall s", "Peak RSS MiB", "Rows per CPU s", "RSS growth"],
+        (
+            [
+                source,
+                f"{result.rows:,}",
+                f"{result.usage.cpu_seconds:.2f}",
+                f"{result.usage.wall_seconds:.2f}",
+                f"{result.usage.peak_mib:,.0f}",
+                f"{result.rate:,.0f}" if result.rate else _NONE,
+                _NONE if result is results[0] else f"{result.usage.peak_mib / results[0].usage.peak_mib:.2f}x",
+            ]
+            for source, results in series.items()
+            for result in results
+        ),
+    )
+
+
+def _cpu_model() -> str:
+    cpuinfo = Path("/proc/cpuinfo")
+    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
+    return next((line.split(":", 1)[1].strip() for line in lines if line.startswith("model name")), platform.machine())
+
+
+def machine() -> str:
+    memory_gib = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30
+    return f"{_cpu_model()}, {CORES} cores, {memory_gib:.0f} GiB, {platform.system()} {platform.release()}"
