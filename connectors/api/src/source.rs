@@ -1,0 +1,218 @@
+//! What a source connector implements.
+//!
+//! A [`Connector`] opens a [`Catalog`] or a declared [`Source`]. A source sends [`Event`]s in order. Its records
+//! travel undecoded, in [`Chunk`]s, so that the engine can decode them on every core, against the schema of
+//! whichever sink receives them.
+//!
+//! # The contract for replay
+//!
+//! - A source stores nothing. It is told where to resume in [`ReadRequest::progress`], and from there it sends
+//!   each record exactly once, in the order of its split.
+//! - The engine may commit after any event, or inside a chunk through [`Chunk::advance`], and may drop all that
+//!   it has not committed and call [`Source::read`] again.
+//! - Data that is gone from under a stored position is an error, unless [`ON_DATA_LOSS`] accepts the gap.
+//! - An outage is an [`Error::transient`](crate::Error::transient).
+
+use std::{fmt, sync::Arc, time::Duration};
+
+use arrow::{
+    array::{ArrayRef, RecordBatch},
+    datatypes::DataType,
+};
+use async_trait::async_trait;
+use serde::{Deserialize, Serialize};
+use tokio::sync::mpsc;
+
+use crate::{
+    OptionSpec, Options, Result,
+    options::units,
+    progress::{Advance, Progress},
+    shape::Shape,
+};
+
+pub const ON_DATA_LOSS: OptionSpec = OptionSpec::with_default(
+    "scan.on-data-loss",
+    "fail",
+    "What to do when the source no longer has data that was not read yet: `fail`, or `continue` with a warning.",
+);
+
+pub fn accepts_data_loss(options: &Options) -> Result<bool> {
+    options.required(&ON_DATA_LOSS, |text| units::choice(text, &[("fail", false), ("continue", true)]))
+}
+
+/// A kind of source, named by `type` in `CREATE CATALOG` and by `connector` in `CREATE TABLE`.
+/// Opening checks the options and touches nothing outside the process.
+pub trait Connector: Send + Sync {
+    fn name(&self) -> &'static str;
+
+    fn catalog_options(&self) -> Vec<&'static OptionSpec>;
+
+    fn table_options(&self) -> Vec<&'static OptionSpec>;
+
+    fn open_catalog(&self, options: &Options) -> Result<Arc<dyn Catalog>>;
+
+    fn open_table(&self, options: &Options) -> Result<Arc<dyn Source>>;
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct TableName {
+    pub database: String,
+    pub table: String,
+}
+
+impl fmt::Display for TableName {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "{}.{}", self.database, self.table)
+    }
+}
+
+/// Decides which tables a source reads, those that appear later included.
+pub type TableFilter = Arc<dyn Fn(&TableName) -> bool + Send + Sync>;
+
+#[async_trait]
+pub trait Catalog: Send + Sync {
+    async fn databases(&self) -> Result<Vec<String>>;
+
+    async fn tables(&self) -> Result<Vec<TableName>>;
+
+    fn source(self: Arc<Self>, filter: TableFilter) -> Arc<dyn Source>;
+}
+
+#[async_trait]
+pub trait Source: Send + Sync {
+    /// The keys that `METADATA` columns can name, with their own types.
+    fn metadata_keys(&self) -> Vec<(&'static str, DataType)>;
+
+    /// The tables that it covers now.
+    async fn tables(&self) -> Result<Vec<TableName>>;
+
+    /// Sends events until the read's end, or until `outlet` closes.
+    async fn read(self: Arc<Self>, request: ReadRequest, outlet: Outlet) -> Result<()>;
+
+    /// Reports what a pipeline has committed, for the source's own monitors. Nothing may depend on it arriving.
+    async fn acknowledge(self: Arc<Self>, _pipeline: &str, _committed: &Advance) -> Result<()> {
+        Ok(())
+    }
+}
+
+#[derive(Clone)]
+pub struct ReadRequest {
+    pub progress: Arc<Progress>,
+    pub start: Start,
+    /// Whether to follow the source for ever, or end with what it holds when the read begins.
+    pub follow: bool,
+    /// A longer record need not be held whole: it will be rejected.
+    pub max_record_size: usize,
+    /// The names of the source's columns, in order, if the user declared them.
+    pub declared_columns: Vec<String>,
+    /// The metadata keys that will be asked for.
+    pub metadata_keys: Vec<String>,
+    /// About how many bytes the source may fetch ahead.
+    pub read_ahead: usize,
+}
+
+/// Where a split without a stored position starts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Start {
+    /// Where the source's options say: the pipeline is new to this source.
+    Configured,
+    /// At its beginning: it appeared after the pipeline began.
+    Beginning,
+    /// At its beginning, and only to learn the schema: the read has no cause to warn of anything.
+    Sample,
+}
+
+pub enum Event {
+    Records(Arc<dyn Chunk>),
+    /// Positions that moved without a record.
+    Progress(Advance),
+    /// How much the source holds beyond the events sent so far.
+    Lag(Lag),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Lag {
+    Records(u64),
+    Bytes(u64),
+}
+
+/// A chunk should close at about this many bytes, so that it is decoded within a core's cache.
+pub const CHUNK_BYTES: usize = 1 << 20;
+/// And at this many records, which bounds the rows of NULLs that tiny records make in a wide table.
+pub const CHUNK_RECORDS: usize = 4096;
+
+/// A run of records from one source table, numbered from zero.
+pub trait Chunk: Send + Sync {
+    fn origin(&self) -> &TableName;
+
+    fn record_count(&self) -> u32;
+
+    fn byte_size(&self) -> usize;
+
+    /// Decodes `records`, which rise, into `shape` or the least widening of it that its rules allow.
+    /// This is pure: the engine may call it again with another shape or fewer records.
+    fn decode(&self, shape: &Arc<Shape>, records: &[u32]) -> Result<Decoded>;
+
+    /// A metadata value for each of `records`.
+    fn metadata(&self, key: &str, records: &[u32]) -> Result<ArrayRef>;
+
+    /// Where a record is, such as a file and line.
+    fn position(&self, record: u32) -> String;
+
+    /// A record as text, for the table of rejected records.
+    fn payload(&self, record: u32) -> String;
+
+    /// The positions once the first `taken` records are done with.
+    fn advance(&self, taken: u32) -> Result<Advance>;
+}
+
+pub struct Decoded {
+    /// The same `Arc` as was given, unless the shape changed.
+    pub shape: Arc<Shape>,
+    pub rows: RecordBatch,
+    /// The record that each row came from. A record may give any number of rows.
+    pub records: Vec<u32>,
+    pub rejected: Vec<(u32, Fault)>,
+}
+
+/// Why a record cannot be stored.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Fault {
+    pub reason: String,
+    /// The record is sound but the table is full, so later ones would fail too: by default the pipeline stops.
+    pub stops: bool,
+}
+
+impl From<String> for Fault {
+    fn from(reason: String) -> Self {
+        Self { reason, stops: false }
+    }
+}
+
+/// Where a source sends its events. It is bounded, which is the pipeline's back-pressure.
+#[derive(Clone)]
+pub struct Outlet(mpsc::Sender<Event>);
+
+impl Outlet {
+    pub fn channel(capacity: usize) -> (Self, mpsc::Receiver<Event>) {
+        let (sender, receiver) = mpsc::channel(capacity);
+        (Self(sender), receiver)
+    }
+
+    /// Sends from a thread outside the async runtime. An event for a closed outlet is dropped.
+    pub fn send_blocking(&self, event: Event) {
+        let _ = self.0.blocking_send(event);
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.0.is_closed()
+    }
+
+    /// Sleeps on a thread outside the async runtime, waking early if the outlet closes.
+    pub fn pause_blocking(&self, duration: Duration) {
+        tokio::runtime::Handle::current().block_on(async {
+            let _ = tokio::time::timeout(duration, self.0.closed()).await;
+        });
+    }
+}

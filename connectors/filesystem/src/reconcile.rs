@@ -1,0 +1,214 @@
+//! Matches the files in a folder with the stored positions, through renames, rotation and moves.
+//!
+//! A position passes to another name only if the content agrees and something else does too, because two files
+//! may well hold the same records.
+
+use std::{
+    collections::{BTreeMap, HashMap, HashSet},
+    ops::Bound,
+    path::Path,
+    sync::Arc,
+};
+
+use freshet_api::{
+    Error, Result,
+    progress::{Advance, SplitId},
+    source::ON_DATA_LOSS,
+};
+
+use crate::{
+    Settings,
+    listing::{Location, SPLIT_PREFIX, SourceFile, last_name},
+    parquet_file,
+    position::{FINGERPRINTED, FileState, Place},
+    text::Text,
+    text_file,
+};
+
+pub type States = BTreeMap<SplitId, FileState>;
+
+pub struct Reconciled {
+    /// The positions that changed their split. They must be committed together.
+    pub moved: Advance,
+    /// Copies of a file that is still there, as rotation makes them. They wait to take over its position.
+    pub waiting: HashSet<SplitId>,
+}
+
+pub fn reconcile(
+    settings: &Settings,
+    tables: &[Location],
+    files: &[Arc<SourceFile>],
+    states: &mut States,
+) -> Result<Reconciled> {
+    let listed: HashMap<SplitId, &SourceFile> = files.iter().map(|file| (file.split(), &**file)).collect();
+    let mut matching = Matching { settings, states, listed: &listed, owners: HashMap::new(), taken: HashSet::new() };
+    matching.same_file_same_name(files)?;
+    matching.same_file_other_name(files)?;
+    matching.other_file_same_name(files)?;
+    matching.copied_or_moved(files)?;
+    let waiting = matching.copies_in_waiting(files)?;
+    let lost = matching.lost(tables)?;
+
+    let renames: Vec<_> = matching.owners.into_iter().filter(|(split, stored)| split != stored).collect();
+    let mut moved = Advance::new();
+    let carried: Vec<_> = renames.iter().filter_map(|(split, stored)| Some((split, states.remove(stored)?))).collect();
+    for gone in lost.iter().chain(renames.iter().map(|(_, stored)| stored)) {
+        states.remove(gone);
+        moved.insert(gone.clone(), None);
+    }
+    for (split, state) in carried {
+        let file = listed[split];
+        let state = FileState::new(file, state.place, state.finished == Some(file.stamp));
+        moved.insert(split.clone(), Some(state.position(file)?));
+        states.insert(split.clone(), state);
+    }
+    Ok(Reconciled { moved, waiting })
+}
+
+fn path_of(split: &str) -> &Path {
+    Path::new(split.strip_prefix(SPLIT_PREFIX).unwrap_or(split))
+}
+
+struct Matching<'a> {
+    settings: &'a Settings,
+    states: &'a States,
+    listed: &'a HashMap<SplitId, &'a SourceFile>,
+    /// For each matched file, the split that its position is stored under.
+    owners: HashMap<SplitId, SplitId>,
+    taken: HashSet<SplitId>,
+}
+
+impl<'a> Matching<'a> {
+    fn unmatched<'f>(&self, files: &'f [Arc<SourceFile>]) -> Vec<&'f SourceFile> {
+        files.iter().map(|file| &**file).filter(|file| !self.owners.contains_key(&file.split())).collect()
+    }
+
+    fn free_states(&self) -> Vec<(&'a SplitId, &'a FileState)> {
+        self.states.iter().filter(|(split, _)| !self.taken.contains(*split)).collect()
+    }
+
+    /// Gives `file` the position under `stored`, if that is free and the content agrees.
+    fn offer(&mut self, file: &SourceFile, stored: &SplitId) -> Result<bool> {
+        let Some(state) = self.states.get(stored).filter(|_| !self.taken.contains(stored)) else { return Ok(false) };
+        let untouched = state.identity == file.identity && state.finished == Some(file.stamp);
+        if !untouched && !self.continues(file, &state.place)? {
+            return Ok(false);
+        }
+        self.owners.insert(file.split(), stored.clone());
+        self.taken.insert(stored.clone());
+        Ok(true)
+    }
+
+    fn continues(&self, file: &SourceFile, place: &Place) -> Result<bool> {
+        let handle = file.open()?;
+        Ok(match place {
+            Place::Text(place) => text_file::resume(file, &handle, self.settings.encoding, Some(place))?.is_some(),
+            Place::Parquet { footer, .. } => parquet_file::footer(file, &handle)? == Some(*footer),
+        })
+    }
+
+    fn same_file_same_name(&mut self, files: &[Arc<SourceFile>]) -> Result<()> {
+        for file in files {
+            if self.states.get(&file.split()).is_some_and(|state| state.identity == file.identity) {
+                self.offer(file, &file.split())?;
+            }
+        }
+        Ok(())
+    }
+
+    fn same_file_other_name(&mut self, files: &[Arc<SourceFile>]) -> Result<()> {
+        let free: HashMap<_, _> = self.free_states().into_iter().map(|(split, state)| (state.identity, split)).collect();
+        for file in self.unmatched(files) {
+            let Some(stored) = free.get(&file.identity) else { continue };
+            let was_replaced = self.listed.contains_key(*stored);
+            if file.identity.is_conclusive() || was_replaced || self.states[*stored].finished == Some(file.stamp) {
+                self.offer(file, stored)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// An editor or a sync tool writes a new file and renames it over the old one.
+    fn other_file_same_name(&mut self, files: &[Arc<SourceFile>]) -> Result<()> {
+        for file in self.unmatched(files) {
+            self.offer(file, &file.split())?;
+        }
+        Ok(())
+    }
+
+    /// Rotation by copying or compressing, and a whole source that has been moved or copied.
+    fn copied_or_moved(&mut self, files: &[Arc<SourceFile>]) -> Result<()> {
+        let unmatched = self.unmatched(files);
+        if unmatched.is_empty() {
+            return Ok(());
+        }
+        let stem = |path: &Path| last_name(path).split('.').next().unwrap_or_default().to_owned();
+        let (replaced, absent): (Vec<_>, Vec<_>) =
+            self.free_states().into_iter().partition(|(split, _)| self.listed.contains_key(*split));
+        let mut by_stem = HashMap::<_, Vec<_>>::new();
+        absent.into_iter().for_each(|stored| by_stem.entry(stem(path_of(stored.0))).or_default().push(stored));
+        for file in unmatched {
+            let beside = replaced.iter().filter(|(split, _)| path_of(split).parent() == file.path.parent());
+            let elsewhere = by_stem.get(&stem(&file.path)).into_iter().flatten().filter(|(split, state)| {
+                let old = path_of(split);
+                let compressed = old.parent() == file.path.parent() && old.extension() != file.path.extension();
+                let compressed = compressed && file.path.extension().is_some_and(|extension| extension == "gz");
+                let moved = old.iter().rev().take(3).eq(file.path.iter().rev().take(3));
+                state.name == file.name || ((compressed || moved) && !old.exists())
+            });
+            for (stored, _) in beside.chain(elsewhere) {
+                if self.offer(file, stored)? {
+                    break;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn copies_in_waiting(&self, files: &[Arc<SourceFile>]) -> Result<HashSet<SplitId>> {
+        let mut waiting = HashSet::new();
+        for file in self.unmatched(files) {
+            let split = file.split();
+            let suffixes = split.rmatch_indices(['.', '-']).take_while(|(at, _)| !split[*at..].contains('/'));
+            for original in suffixes.filter_map(|(at, _)| self.owners.get(&split[..at])) {
+                let Place::Text(place) = &self.states[original].place else { continue };
+                let head = Text::open(file, &file.open()?, self.settings.encoding, 0)?.take(FINGERPRINTED)?;
+                if place.head.leads(&head) {
+                    waiting.insert(split.clone());
+                }
+            }
+        }
+        Ok(waiting)
+    }
+
+    /// The positions whose data is gone, if the options accept that.
+    fn lost(&self, tables: &[Location]) -> Result<Vec<SplitId>> {
+        let mut lost = Vec::new();
+        for (_, top) in tables {
+            let prefix = format!("{SPLIT_PREFIX}{}", top.display());
+            let states = self.states.range::<str, _>((Bound::Included(prefix.as_str()), Bound::Unbounded));
+            for (split, state) in states.take_while(|(split, _)| split.starts_with(&prefix)) {
+                let place = state.place.label();
+                let (what, effect) = match self.listed.get(split) {
+                    _ if self.taken.contains(split) || !path_of(split).starts_with(top) => continue,
+                    // The oldest of a set of rotated files gives up its name once it has been read.
+                    Some(_) if self.owners.contains_key(split) && state.finished.is_some() => continue,
+                    None if state.finished.is_some() => continue,
+                    Some(file) => (
+                        format!("was truncated or replaced: it had been read up to {place}, and now has {} bytes", file.stamp.size),
+                        "read it again from its start",
+                    ),
+                    None => (format!("was removed before it was read to its end, after {place}"), "go on without it"),
+                };
+                let message = format!("`{}` {what}", state.name);
+                if !self.settings.accepts_data_loss {
+                    let hint = format!("restore the file, or set '{}' = 'continue' to {effect}", ON_DATA_LOSS.key);
+                    return Err(Error::new(message).hint(hint));
+                }
+                tracing::warn!("{message}; will {effect}");
+                lost.push(split.clone());
+            }
+        }
+        Ok(lost)
+    }
+}

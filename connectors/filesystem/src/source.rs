@@ -1,0 +1,191 @@
+//! The read loop: list, match positions, read what is new, and look again.
+
+use std::{collections::HashMap, sync::Arc, time::Instant};
+
+use arrow::datatypes::DataType;
+use async_trait::async_trait;
+use freshet_api::{
+    Error, Result,
+    progress::SplitId,
+    source::{Event, Lag, Outlet, ReadRequest, Source, Start, TableFilter, TableName},
+};
+use freshet_formats::FormatKind;
+use tokio::task::spawn_blocking;
+
+use crate::{
+    Settings,
+    chunk::{self, Content, FileChunk},
+    listing::{Location, SPLIT_PREFIX, SourceFile, Stamp},
+    parquet_file,
+    position::{FileState, Place},
+    reconcile::{Reconciled, States, reconcile},
+    text_file::{self, TextReader},
+};
+
+#[derive(Clone)]
+pub enum Scope {
+    /// The path is one table.
+    Root,
+    /// The path is a catalog.
+    Tables(TableFilter),
+}
+
+#[derive(Clone)]
+pub struct FileSource {
+    pub settings: Arc<Settings>,
+    pub scope: Scope,
+}
+
+#[async_trait]
+impl Source for FileSource {
+    fn metadata_keys(&self) -> Vec<(&'static str, DataType)> {
+        chunk::metadata_keys()
+    }
+
+    async fn tables(&self) -> Result<Vec<TableName>> {
+        let source = self.clone();
+        let locations = spawn_blocking(move || source.locations()).await??;
+        let tables: std::collections::BTreeSet<_> = locations.into_iter().map(|(table, _)| table).collect();
+        Ok(tables.into_iter().collect())
+    }
+
+    async fn read(self: Arc<Self>, request: ReadRequest, outlet: Outlet) -> Result<()> {
+        spawn_blocking(move || self.read_blocking(&request, &outlet)).await?
+    }
+}
+
+impl FileSource {
+    fn locations(&self) -> Result<Vec<Location>> {
+        Ok(match &self.scope {
+            Scope::Root => vec![self.settings.root.as_table()?],
+            Scope::Tables(filter) => self.settings.root.tables()?.into_iter().filter(|(table, _)| filter(table)).collect(),
+        })
+    }
+
+    fn read_blocking(&self, request: &ReadRequest, outlet: &Outlet) -> Result<()> {
+        let stored = request.progress.iter().filter(|(split, _)| split.starts_with(SPLIT_PREFIX));
+        let mut states: States =
+            stored.map(|(split, position)| Ok((split.clone(), FileState::read(position)?))).collect::<Result<_>>()?;
+        let mut last_listing = None;
+        let mut visited = HashMap::<SplitId, Stamp>::new();
+        while !outlet.is_closed() {
+            let started = Instant::now();
+            let tables = match self.locations() {
+                // A file that is being rotated, or a folder that is being mounted, will be back.
+                Err(error) if last_listing.is_some() => return Err(Error::transient(error.message())),
+                tables => tables?,
+            };
+            let files = self.settings.root.files(&tables)?;
+            let listing_time = started.elapsed();
+            let listing: Vec<_> = files.iter().map(|file| (file.split(), file.stamp, file.identity)).collect();
+            if last_listing.as_ref() != Some(&listing) {
+                let Reconciled { moved, waiting } = reconcile(&self.settings, &tables, &files, &mut states)?;
+                visited.retain(|split, _| !moved.contains_key(split));
+                if !moved.is_empty() {
+                    outlet.send_blocking(Event::Progress(moved));
+                }
+                let mut due = Vec::new();
+                for file in files {
+                    let split = file.split();
+                    let finished = states.get(&split).is_some_and(|state| state.finished == Some(file.stamp));
+                    if waiting.contains(&split) {
+                        tracing::warn!("`{}` waits, as it is a rotated copy of a file that is still there", file.name);
+                    } else if !finished && visited.insert(split, file.stamp) != Some(file.stamp) {
+                        due.push(file);
+                    }
+                }
+                self.read_files(due, &mut states, request, outlet)?;
+                last_listing = Some(listing);
+            }
+            if !request.follow {
+                break;
+            }
+            // A huge folder is listed less often, so that looking takes a tenth of a core at most.
+            outlet.pause_blocking(self.settings.monitor_interval.max(listing_time * 10));
+        }
+        Ok(())
+    }
+
+    fn read_files(&self, mut files: Vec<Arc<SourceFile>>, states: &mut States, request: &ReadRequest, outlet: &Outlet) -> Result<()> {
+        // The rest of a rotated file is older than the file that took its name.
+        files.sort_by_cached_key(|file| !states.contains_key(&file.split()));
+        let unread = |file: &SourceFile, states: &States| match states.get(&file.split()) {
+            Some(FileState { place: Place::Text(place), .. }) => file.stamp.size.saturating_sub(place.offset),
+            _ => file.stamp.size,
+        };
+        let mut backlog: u64 = files.iter().map(|file| unread(file, states)).sum();
+        for file in files.into_iter().take_while(|_| !outlet.is_closed()) {
+            backlog -= unread(&file, states);
+            let state = states.remove(&file.split());
+            let mut visit = Visit { file, request, outlet, state, later_bytes: backlog };
+            visit.read(&self.settings)?;
+            states.extend(visit.state.map(|state| (visit.file.split(), state)));
+        }
+        outlet.send_blocking(Event::Lag(Lag::Bytes(0)));
+        Ok(())
+    }
+}
+
+/// One pass over what is new in a file.
+pub struct Visit<'a> {
+    pub file: Arc<SourceFile>,
+    pub request: &'a ReadRequest,
+    outlet: &'a Outlet,
+    state: Option<FileState>,
+    /// What the files after this one hold.
+    later_bytes: u64,
+}
+
+impl Visit<'_> {
+    pub fn is_closed(&self) -> bool {
+        self.outlet.is_closed()
+    }
+
+    pub fn send(&mut self, content: impl Content + 'static, place: Place, finished: bool, bytes_done: u64) {
+        let end = FileState::new(&self.file, place, finished);
+        self.state = Some(end.clone());
+        self.outlet.send_blocking(Event::Records(Arc::new(FileChunk { file: Arc::clone(&self.file), content, end })));
+        let unread = if finished { 0 } else { self.file.stamp.size.saturating_sub(bytes_done) };
+        self.outlet.send_blocking(Event::Lag(Lag::Bytes(self.later_bytes + unread)));
+    }
+
+    fn read(&mut self, settings: &Settings) -> Result<()> {
+        let file = Arc::clone(&self.file);
+        if file.stamp.size == 0 {
+            return Ok(());
+        }
+        let (format, handle) = (settings.format_of(&file)?, file.open()?);
+        let unfinished = match (format.kind, self.state.clone().map(|state| state.place)) {
+            (FormatKind::Parquet, place) => match (parquet_file::footer(&file, &handle)?, place) {
+                (Some(footer), None) => parquet_file::read(self, handle, footer, 0).map(|()| None)?,
+                (Some(now), Some(Place::Parquet { rows, footer })) if now == footer => {
+                    parquet_file::read(self, handle, footer, rows).map(|()| None)?
+                }
+                (None, None) => Some("it has no Parquet footer, so it is not complete or not Parquet".to_owned()),
+                _ => return Err(file.changed_meanwhile()),
+            },
+            (_, Some(Place::Parquet { .. })) => return Err(file.changed_meanwhile()),
+            (_, place) => {
+                let place = place.and_then(|place| if let Place::Text(place) = place { Some(place) } else { None });
+                let resumed = text_file::resume(&file, &handle, settings.encoding, place.as_ref())?;
+                TextReader::new(self, &format, resumed.ok_or_else(|| file.changed_meanwhile())?, place).read()?
+            }
+        };
+        match (unfinished, &mut self.state) {
+            _ if self.outlet.is_closed() => {}
+            (None, Some(state)) if state.finished != Some(file.stamp) => {
+                *state = FileState::new(&file, state.place.clone(), true);
+                self.outlet.send_blocking(Event::Progress(state.advance(&file)?));
+            }
+            (Some(why), None) if !self.request.follow && format.kind == FormatKind::Parquet => {
+                return Err(Error::new(format!("cannot read `{}`: {why}", file.name))
+                    .hint("finish or remove the file; one that is being written can end in `.tmp`"));
+            }
+            (Some(why), state) if !self.request.follow && (self.request.start != Start::Sample || state.is_none()) => {
+                tracing::warn!("{}: {why}; the rest is left for a later run", file.name);
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+}

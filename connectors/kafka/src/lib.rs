@@ -1,0 +1,123 @@
+//! Kafka topics as a source. Internal: nothing here is a stable API.
+
+mod chunk;
+mod cluster;
+mod native;
+mod position;
+mod properties;
+mod reader;
+mod settings;
+mod startup;
+
+use std::sync::Arc;
+
+use arrow::datatypes::DataType;
+use async_trait::async_trait;
+use freshet_api::{
+    Error, OptionSpec, Options, Result,
+    error::some_of,
+    progress::Advance,
+    source::{Catalog, Connector, Outlet, ReadRequest, Source, TableFilter, TableName},
+};
+use regex::Regex;
+use tokio::task::spawn_blocking;
+
+use self::{cluster::Cluster, settings::Settings};
+
+const DATABASE: &str = "default";
+
+const TOPIC: OptionSpec = OptionSpec::new("topic", "A topic, or several separated by `;`.");
+const TOPIC_PATTERN: OptionSpec =
+    OptionSpec::new("topic-pattern", "A regular expression for whole topic names, in place of `topic`.");
+
+pub struct Kafka;
+
+impl Connector for Kafka {
+    fn name(&self) -> &'static str {
+        "kafka"
+    }
+
+    fn catalog_options(&self) -> Vec<&'static OptionSpec> {
+        [settings::OPTIONS, freshet_formats::OPTIONS].concat()
+    }
+
+    fn table_options(&self) -> Vec<&'static OptionSpec> {
+        [vec![&TOPIC, &TOPIC_PATTERN], self.catalog_options()].concat()
+    }
+
+    fn open_catalog(&self, options: &Options) -> Result<Arc<dyn Catalog>> {
+        Ok(Arc::new(KafkaCatalog(Arc::new(Cluster::new(Settings::new(options)?)))))
+    }
+
+    fn open_table(&self, options: &Options) -> Result<Arc<dyn Source>> {
+        let pattern = options.optional(&TOPIC_PATTERN, |text| {
+            Regex::new(&format!("^(?:{text})$")).map_err(|_| "a valid regular expression".into())
+        })?;
+        let list = options.text(&TOPIC)?.unwrap_or_default();
+        let named: Vec<_> = list.split(';').map(str::trim).filter(|topic| !topic.is_empty()).map(String::from).collect();
+        let filter: TableFilter = match (pattern, named.clone()) {
+            (Some(pattern), named) if named.is_empty() => Arc::new(move |name| pattern.is_match(&name.table)),
+            (None, named) if !named.is_empty() => Arc::new(move |name| named.contains(&name.table)),
+            _ => return Err(Error::new("a Kafka source needs either 'topic' or 'topic-pattern'").hint("give one of them")),
+        };
+        Ok(Arc::new(KafkaSource { cluster: Arc::new(Cluster::new(Settings::new(options)?)), filter, named }))
+    }
+}
+
+fn table_name(topic: &str) -> TableName {
+    TableName { database: DATABASE.into(), table: topic.into() }
+}
+
+struct KafkaCatalog(Arc<Cluster>);
+
+#[async_trait]
+impl Catalog for KafkaCatalog {
+    async fn databases(&self) -> Result<Vec<String>> {
+        Ok(vec![DATABASE.into()])
+    }
+
+    async fn tables(&self) -> Result<Vec<TableName>> {
+        let cluster = Arc::clone(&self.0);
+        Ok(spawn_blocking(move || cluster.topics()).await??.keys().map(|topic| table_name(topic)).collect())
+    }
+
+    fn source(self: Arc<Self>, filter: TableFilter) -> Arc<dyn Source> {
+        Arc::new(KafkaSource { cluster: Arc::clone(&self.0), filter, named: Vec::new() })
+    }
+}
+
+struct KafkaSource {
+    cluster: Arc<Cluster>,
+    filter: TableFilter,
+    /// Topics that were asked for by name, and so must exist.
+    named: Vec<String>,
+}
+
+#[async_trait]
+impl Source for KafkaSource {
+    fn metadata_keys(&self) -> Vec<(&'static str, DataType)> {
+        chunk::metadata_keys()
+    }
+
+    async fn tables(&self) -> Result<Vec<TableName>> {
+        let all = KafkaCatalog(Arc::clone(&self.cluster)).tables().await?;
+        let existing = || format!("the topics are {}", some_of(all.iter().map(|name| &name.table)));
+        if let Some(topic) = self.named.iter().find(|topic| !all.contains(&table_name(topic))) {
+            return Err(Error::new(format!("the topic `{topic}` does not exist")).hint(existing()));
+        }
+        let matched: Vec<_> = all.iter().filter(|name| (self.filter)(name)).cloned().collect();
+        if matched.is_empty() {
+            return Err(Error::new("no topic matches the pattern, which must cover a whole name").hint(existing()));
+        }
+        Ok(matched)
+    }
+
+    async fn read(self: Arc<Self>, request: ReadRequest, outlet: Outlet) -> Result<()> {
+        spawn_blocking(move || reader::read(&self.cluster, &self.filter, &request, &outlet)).await?
+    }
+
+    async fn acknowledge(self: Arc<Self>, pipeline: &str, committed: &Advance) -> Result<()> {
+        let (group, committed) = (format!("freshet-{pipeline}"), committed.clone());
+        spawn_blocking(move || self.cluster.commit_group_offsets(&group, &committed)).await?
+    }
+}

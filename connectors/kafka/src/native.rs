@@ -1,0 +1,177 @@
+//! The two librdkafka calls that the `rdkafka` crate does not wrap: topic ids, and consuming in batches. Batches are
+//! cheaper than its `poll`, and their errors and end-of-partition marks name a topic and an offset.
+#![allow(unsafe_code)]
+
+use std::{
+    collections::HashMap,
+    ffi::{CStr, CString, c_char},
+    marker::PhantomData,
+    ptr::{self, NonNull},
+    time::Duration,
+};
+
+use rdkafka::{
+    bindings as c,
+    client::{Client, ClientContext},
+    error::RDKafkaErrorCode,
+};
+
+use crate::position::TopicId;
+
+/// Frees a librdkafka object when it goes out of scope.
+struct Owned<T>(NonNull<T>, unsafe extern "C" fn(*mut T));
+
+impl<T> Owned<T> {
+    fn new(object: *mut T, destroy: unsafe extern "C" fn(*mut T)) -> Option<Self> {
+        NonNull::new(object).map(|object| Self(object, destroy))
+    }
+}
+
+impl<T> Drop for Owned<T> {
+    fn drop(&mut self) {
+        // SAFETY: every use pairs an object that it owns with that object's destructor.
+        unsafe { (self.1)(self.0.as_ptr()) }
+    }
+}
+
+/// # Safety
+/// `start` is null, or valid for `length` items during `'a`.
+unsafe fn slice<'a, T>(start: *const T, length: usize) -> Option<&'a [T]> {
+    (!start.is_null()).then(|| unsafe { std::slice::from_raw_parts(start, length) })
+}
+
+/// # Safety
+/// `text` is null, or a C string that lives during `'a`.
+unsafe fn text<'a>(text: *const c_char) -> &'a str {
+    if text.is_null() { "" } else { unsafe { CStr::from_ptr(text) }.to_str().unwrap_or_default() }
+}
+
+/// The id of each topic that exists, or `None` if the cluster did not answer.
+pub fn topic_ids<C: ClientContext>(
+    client: &Client<C>,
+    topics: &[&str],
+    timeout: Duration,
+) -> Option<HashMap<String, Option<TopicId>>> {
+    let names: Vec<_> = topics.iter().filter_map(|topic| CString::new(*topic).ok()).collect();
+    let mut pointers: Vec<_> = names.iter().map(|name| name.as_ptr()).collect();
+    // SAFETY: the client outlives the queue, the names are copied by the call that takes them, and all that is read
+    // from the result belongs to the event, which lives to the end of the block.
+    unsafe {
+        let collection = c::rd_kafka_TopicCollection_of_topic_names(pointers.as_mut_ptr(), pointers.len());
+        let collection = Owned::new(collection, c::rd_kafka_TopicCollection_destroy)?;
+        let queue = Owned::new(c::rd_kafka_queue_new(client.native_ptr()), c::rd_kafka_queue_destroy)?;
+        c::rd_kafka_DescribeTopics(client.native_ptr(), collection.0.as_ptr(), ptr::null(), queue.0.as_ptr());
+        let event = c::rd_kafka_queue_poll(queue.0.as_ptr(), timeout.as_millis() as i32);
+        let event = Owned::new(event, c::rd_kafka_event_destroy)?;
+        let result = c::rd_kafka_event_DescribeTopics_result(event.0.as_ptr());
+        if result.is_null() || RDKafkaErrorCode::from(c::rd_kafka_event_error(event.0.as_ptr())) != RDKafkaErrorCode::NoError {
+            return None;
+        }
+        let mut count = 0;
+        let descriptions = c::rd_kafka_DescribeTopics_result_topics(result, &mut count);
+        let found = slice(descriptions, count)?.iter().filter(|topic| c::rd_kafka_TopicDescription_error(**topic).is_null());
+        let entry = |topic: &*const c::rd_kafka_TopicDescription_t| {
+            let id = c::rd_kafka_TopicDescription_topic_id(*topic);
+            let id = [c::rd_kafka_Uuid_most_significant_bits(id), c::rd_kafka_Uuid_least_significant_bits(id)];
+            (text(c::rd_kafka_TopicDescription_name(*topic)).to_owned(), (id != [0, 0]).then_some(id))
+        };
+        Some(found.map(entry).collect())
+    }
+}
+
+/// A consumer's queue of fetched messages.
+pub struct Queue<'client> {
+    queue: Owned<c::rd_kafka_queue_t>,
+    batch: Vec<*mut c::rd_kafka_message_t>,
+    client: PhantomData<&'client ()>,
+}
+
+impl<'client> Queue<'client> {
+    /// `None` for a client without a group.
+    pub fn of<C: ClientContext>(client: &'client Client<C>) -> Option<Self> {
+        // SAFETY: the queue borrows the client, and so do the messages taken from it.
+        let queue = Owned::new(unsafe { c::rd_kafka_queue_get_consumer(client.native_ptr()) }, c::rd_kafka_queue_destroy)?;
+        Some(Self { queue, batch: Vec::new(), client: PhantomData })
+    }
+
+    /// Takes up to `most` messages, waiting for them until `timeout`.
+    pub fn take(&mut self, most: usize, timeout: Duration) -> Vec<Message<'client>> {
+        self.batch.resize(most, ptr::null_mut());
+        let timeout = timeout.as_millis() as i32;
+        // SAFETY: the buffer has room for `most` pointers.
+        let count = unsafe { c::rd_kafka_consume_batch_queue(self.queue.0.as_ptr(), timeout, self.batch.as_mut_ptr(), most) };
+        let taken = self.batch.iter().take(count.max(0) as usize);
+        taken.filter_map(|message| Some(Message(Owned::new(*message, c::rd_kafka_message_destroy)?, PhantomData))).collect()
+    }
+}
+
+/// A record, or with an error code, news of its partition.
+pub struct Message<'client>(Owned<c::rd_kafka_message_t>, PhantomData<&'client ()>);
+
+// SAFETY, for every block below: the message is owned and alive, and what is borrowed from it belongs to it.
+impl Message<'_> {
+    fn fields(&self) -> &c::rd_kafka_message_t {
+        unsafe { self.0.0.as_ref() }
+    }
+
+    pub fn error(&self) -> Option<(RDKafkaErrorCode, &str)> {
+        let is_error = self.fields().err != c::rd_kafka_resp_err_t::RD_KAFKA_RESP_ERR_NO_ERROR;
+        is_error.then(|| (self.fields().err.into(), unsafe { text(c::rd_kafka_message_errstr(self.fields())) }))
+    }
+
+    pub fn topic(&self) -> &str {
+        let topic = self.fields().rkt;
+        if topic.is_null() { "" } else { unsafe { text(c::rd_kafka_topic_name(topic)) } }
+    }
+
+    /// A test that spares looking at the topic's name.
+    pub fn shares_partition_with(&self, other: &Self) -> bool {
+        (self.fields().rkt, self.partition()) == (other.fields().rkt, other.partition())
+    }
+
+    pub fn partition(&self) -> i32 {
+        self.fields().partition
+    }
+
+    pub fn offset(&self) -> i64 {
+        self.fields().offset
+    }
+
+    pub fn value(&self) -> Option<&[u8]> {
+        unsafe { slice(self.fields().payload.cast(), self.fields().len) }
+    }
+
+    pub fn key(&self) -> Option<&[u8]> {
+        unsafe { slice(self.fields().key.cast(), self.fields().key_len) }
+    }
+
+    pub fn leader_epoch(&self) -> Option<i32> {
+        Some(unsafe { c::rd_kafka_message_leader_epoch(self.fields()) }).filter(|epoch| *epoch >= 0)
+    }
+
+    /// Milliseconds since 1970, and their kind under Kafka's name for it.
+    pub fn timestamp(&self) -> (Option<i64>, &'static str) {
+        use c::rd_kafka_timestamp_type_t::*;
+        let mut kind = RD_KAFKA_TIMESTAMP_NOT_AVAILABLE;
+        let millis = Some(unsafe { c::rd_kafka_message_timestamp(self.fields(), &mut kind) }).filter(|at| *at >= 0);
+        match kind {
+            RD_KAFKA_TIMESTAMP_CREATE_TIME => (millis, "CreateTime"),
+            RD_KAFKA_TIMESTAMP_LOG_APPEND_TIME => (millis, "LogAppendTime"),
+            _ => (None, "NoTimestampType"),
+        }
+    }
+
+    pub fn headers(&self) -> Vec<(&str, Option<&[u8]>)> {
+        let mut headers = ptr::null_mut();
+        unsafe { c::rd_kafka_message_headers(self.fields(), &mut headers) };
+        let count = if headers.is_null() { 0 } else { unsafe { c::rd_kafka_header_cnt(headers) } };
+        let header = |index| {
+            let (mut name, mut value, mut size) = (ptr::null(), ptr::null(), 0);
+            unsafe {
+                c::rd_kafka_header_get_all(headers, index, &mut name, &mut value, &mut size);
+                (text(name), slice(value.cast(), size))
+            }
+        };
+        (0..count).map(header).collect()
+    }
+}
