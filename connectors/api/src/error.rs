@@ -69,6 +69,12 @@ impl Error {
             .hint("upgrade Freshet")
     }
 
+    /// Rules out a retry, where one could do harm.
+    pub fn permanent(mut self) -> Self {
+        self.0.transient = false;
+        self
+    }
+
     /// Says what to do about it.
     pub fn hint(mut self, hint: impl Into<String>) -> Self {
         self.0.hint = Some(hint.into());

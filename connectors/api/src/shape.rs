@@ -114,8 +114,7 @@ pub struct Shape {
 
 impl Shape {
     pub fn new(columns: &Fields, rules: Arc<Rules>) -> Self {
-        let columns = columns.iter().map(|column| types::nullable(column.name(), column.data_type().clone())).collect();
-        Self { columns, wide_integers: BTreeSet::new(), rules }
+        Self { columns: types::relaxed(columns), wide_integers: BTreeSet::new(), rules }
     }
 
     /// The type that holds both a column's values and an incoming one, if the rules allow it.

@@ -198,7 +198,9 @@ fn table_name(path: &Path, metadata: &Metadata) -> String {
 fn is_hidden(name: &str) -> bool {
     name.starts_with(['.', '_'])
         || name.starts_with("~$")
-        || [".tmp", ".crc", ".part", ".partial", ".inprogress", ".crdownload", "~"].iter().any(|end| name.ends_with(end))
+        || [".tmp", ".crc", ".part", ".partial", ".inprogress", ".crdownload", "~"]
+            .iter()
+            .any(|end| name.ends_with(end))
 }
 
 /// A folder's files and folders in name order. What vanishes meanwhile is left out.

@@ -131,7 +131,8 @@ impl Content for Rows {
     }
 
     fn payload(&self, record: u32) -> String {
-        render::json_rows(&self.rows.slice(record as usize, 1)).map_or_else(|cause| cause.to_string(), |row| row.concat())
+        render::json_rows(&self.rows.slice(record as usize, 1))
+            .map_or_else(|cause| cause.to_string(), |row| row.concat())
     }
 
     fn place_after(&self, record: u32) -> Place {

@@ -117,7 +117,8 @@ impl<'a> Matching<'a> {
     }
 
     fn same_file_other_name(&mut self, files: &[Arc<SourceFile>]) -> Result<()> {
-        let free: HashMap<_, _> = self.free_states().into_iter().map(|(split, state)| (state.identity, split)).collect();
+        let free: HashMap<_, _> =
+            self.free_states().into_iter().map(|(split, state)| (state.identity, split)).collect();
         for file in self.unmatched(files) {
             let Some(stored) = free.get(&file.identity) else { continue };
             let was_replaced = self.listed.contains_key(*stored);
@@ -195,7 +196,10 @@ impl<'a> Matching<'a> {
                     Some(_) if self.owners.contains_key(split) && state.finished.is_some() => continue,
                     None if state.finished.is_some() => continue,
                     Some(file) => (
-                        format!("was truncated or replaced: it had been read up to {place}, and now has {} bytes", file.stamp.size),
+                        format!(
+                            "was truncated or replaced: it had been read up to {place}, and now has {} bytes",
+                            file.stamp.size
+                        ),
                         "read it again from its start",
                     ),
                     None => (format!("was removed before it was read to its end, after {place}"), "go on without it"),

@@ -58,7 +58,9 @@ impl FileSource {
     fn locations(&self) -> Result<Vec<Location>> {
         Ok(match &self.scope {
             Scope::Root => vec![self.settings.root.as_table()?],
-            Scope::Tables(filter) => self.settings.root.tables()?.into_iter().filter(|(table, _)| filter(table)).collect(),
+            Scope::Tables(filter) => {
+                self.settings.root.tables()?.into_iter().filter(|(table, _)| filter(table)).collect()
+            }
         })
     }
 
@@ -106,7 +108,13 @@ impl FileSource {
         Ok(())
     }
 
-    fn read_files(&self, mut files: Vec<Arc<SourceFile>>, states: &mut States, request: &ReadRequest, outlet: &Outlet) -> Result<()> {
+    fn read_files(
+        &self,
+        mut files: Vec<Arc<SourceFile>>,
+        states: &mut States,
+        request: &ReadRequest,
+        outlet: &Outlet,
+    ) -> Result<()> {
         // The rest of a rotated file is older than the file that took its name.
         files.sort_by_cached_key(|file| !states.contains_key(&file.split()));
         let unread = |file: &SourceFile, states: &States| match states.get(&file.split()) {

@@ -91,7 +91,10 @@ impl<'a> Text<'a> {
             Ok(_) => {}
             Err(cause) if cause.kind() == io::ErrorKind::UnexpectedEof => self.cut_short = true,
             Err(cause) if matches!(cause.kind(), io::ErrorKind::InvalidData | io::ErrorKind::InvalidInput) => {
-                return Err(self.file.read_error(&cause).hint("the gzip file is damaged; replace it with a sound copy"));
+                return Err(self
+                    .file
+                    .read_error(&cause)
+                    .hint("the gzip file is damaged; replace it with a sound copy"));
             }
             Err(cause) => return Err(self.file.read_error(&cause)),
         }

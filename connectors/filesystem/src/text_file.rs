@@ -125,7 +125,12 @@ pub struct TextReader<'a, 'v> {
 }
 
 impl<'a, 'v> TextReader<'a, 'v> {
-    pub fn new(visit: &'a mut Visit<'v>, format: &'a Format, resumed: (Text<'a>, Vec<u8>), place: Option<TextPlace>) -> Self {
+    pub fn new(
+        visit: &'a mut Visit<'v>,
+        format: &'a Format,
+        resumed: (Text<'a>, Vec<u8>),
+        place: Option<TextPlace>,
+    ) -> Self {
         let (text, head) = resumed;
         let (offset, lines, open_line, framer) =
             place.map(|place| (place.offset, place.lines, place.open_line, place.framer)).unwrap_or_default();

@@ -2,16 +2,12 @@
 
 use std::sync::Arc;
 
-use freshet_api::{
-    Error, OptionSpec, Options, Result,
-    options::units,
-    shape::Shape,
-    source::Decoded,
-};
+use freshet_api::{Error, OptionSpec, Options, Result, options::units, shape::Shape, source::Decoded};
 
 use crate::{Framer, Records, csv, driver, json::Json, raw};
 
-pub const FORMAT: OptionSpec = OptionSpec::new("format", "How records are written: `json`, `csv`, `raw` or, for files, `parquet`.");
+pub const FORMAT: OptionSpec =
+    OptionSpec::new("format", "How records are written: `json`, `csv`, `raw` or, for files, `parquet`.");
 const JSON_IGNORE_ERRORS: OptionSpec = OptionSpec::new(
     "json.ignore-parse-errors",
     "`false` stops at a record that cannot be decoded, unless `errors.mode` is set. With `true` it is rejected.",

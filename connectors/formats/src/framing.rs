@@ -22,7 +22,10 @@ pub enum Input {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Frame {
     /// A record of `size` bytes, which with its terminator takes up `taken`.
-    Record { size: usize, taken: usize },
+    Record {
+        size: usize,
+        taken: usize,
+    },
     /// This many bytes of no record.
     Skip(usize),
     Incomplete,
@@ -54,7 +57,14 @@ pub struct Framer {
 
 impl Framer {
     /// `declared` are the declared column names, and `file` names the stream in warnings.
-    pub fn next(&mut self, format: &Format, declared: &[String], file: &str, bytes: &[u8], input: Input) -> Result<Frame> {
+    pub fn next(
+        &mut self,
+        format: &Format,
+        declared: &[String],
+        file: &str,
+        bytes: &[u8],
+        input: Input,
+    ) -> Result<Frame> {
         Ok(match (format.kind, &self.csv) {
             (FormatKind::Json, _) => self.json.next(bytes, input),
             (FormatKind::Csv, Some(layout)) => layout.next(&format.csv, bytes, input),
@@ -82,7 +92,9 @@ impl Framer {
     pub fn skipper(&self, format: &Format, bytes: &[u8]) -> Skipper {
         match (format.kind, format.csv.quote) {
             (FormatKind::Json, _) => self.json.skipper(bytes),
-            (FormatKind::Csv, Some(quote)) if memchr(b'\n', bytes).is_some() => Skipper::Quoted { quote, inside: false },
+            (FormatKind::Csv, Some(quote)) if memchr(b'\n', bytes).is_some() => {
+                Skipper::Quoted { quote, inside: false }
+            }
             _ => Skipper::Line,
         }
     }

@@ -194,7 +194,9 @@ impl Leaf {
                 _ => parse::boolean(trimmed).filter(|_| fixed || scalar.kind == Kind::Bool)?,
             }),
             Values::BigInt(values) => values.push(integer()?),
-            Values::SmallInt(values, most) => values.push(integer().filter(|value| (-*most - 1..=*most).contains(value))?),
+            Values::SmallInt(values, most) => {
+                values.push(integer().filter(|value| (-*most - 1..=*most).contains(value))?)
+            }
             Values::Float(values) => {
                 let prints_back = |value: &f32| value.to_string().parse().ok() == parse::double(trimmed);
                 values.push(parse::float(number?).filter(|value| fixed || prints_back(value))?);

@@ -28,7 +28,8 @@ pub fn decode(column: &str, shape: &Arc<Shape>, all: &Records, records: &[u32]) 
     let bytes = BinaryArray::from_vec(values);
     let values: ArrayRef = if as_bytes { Arc::new(bytes) } else { Arc::new(StringArray::try_from_binary(bytes)?) };
     let rows = RecordBatch::try_from_iter_with_nullable([(column, values, true)])?;
-    let mut decoded = if kept.is_empty() { shape.admit(&rows.project(&[])?, &kept)? } else { shape.admit(&rows, &kept)? };
+    let mut decoded =
+        if kept.is_empty() { shape.admit(&rows.project(&[])?, &kept)? } else { shape.admit(&rows, &kept)? };
     decoded.rejected.extend(rejected);
     decoded.rejected.sort_by_key(|(record, _)| *record);
     Ok(decoded)

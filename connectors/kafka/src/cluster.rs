@@ -82,8 +82,9 @@ impl Cluster {
     }
 
     fn unreachable(&self, cause: impl std::fmt::Display) -> Error {
-        Error::transient(format!("cannot reach Kafka at {}: {cause}", self.settings.properties.servers))
-            .hint("check that the brokers are up, and 'properties.bootstrap.servers' and 'properties.security.protocol'")
+        Error::transient(format!("cannot reach Kafka at {}: {cause}", self.settings.properties.servers)).hint(
+            "check that the brokers are up, and 'properties.bootstrap.servers' and 'properties.security.protocol'",
+        )
     }
 
     /// Each topic with its partitions, Kafka's own topics aside.
@@ -117,7 +118,10 @@ impl Cluster {
     }
 
     pub fn id(&self) -> Result<String> {
-        self.client()?.client().fetch_cluster_id(REQUEST_TIMEOUT).ok_or_else(|| self.unreachable("it gave no cluster id"))
+        self.client()?
+            .client()
+            .fetch_cluster_id(REQUEST_TIMEOUT)
+            .ok_or_else(|| self.unreachable("it gave no cluster id"))
     }
 
     pub fn topic_ids(&self, topics: &[&str]) -> Result<HashMap<String, Option<TopicId>>> {

@@ -54,11 +54,16 @@ impl Connector for Kafka {
             Regex::new(&format!("^(?:{text})$")).map_err(|_| "a valid regular expression".into())
         })?;
         let list = options.text(&TOPIC)?.unwrap_or_default();
-        let named: Vec<_> = list.split(';').map(str::trim).filter(|topic| !topic.is_empty()).map(String::from).collect();
+        let named: Vec<_> =
+            list.split(';').map(str::trim).filter(|topic| !topic.is_empty()).map(String::from).collect();
         let filter: TableFilter = match (pattern, named.clone()) {
             (Some(pattern), named) if named.is_empty() => Arc::new(move |name| pattern.is_match(&name.table)),
             (None, named) if !named.is_empty() => Arc::new(move |name| named.contains(&name.table)),
-            _ => return Err(Error::new("a Kafka source needs either 'topic' or 'topic-pattern'").hint("give one of them")),
+            _ => {
+                return Err(
+                    Error::new("a Kafka source needs either 'topic' or 'topic-pattern'").hint("give one of them")
+                );
+            }
         };
         Ok(Arc::new(KafkaSource { cluster: Arc::new(Cluster::new(Settings::new(options)?)), filter, named }))
     }

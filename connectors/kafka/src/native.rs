@@ -64,12 +64,15 @@ pub fn topic_ids<C: ClientContext>(
         let event = c::rd_kafka_queue_poll(queue.0.as_ptr(), timeout.as_millis() as i32);
         let event = Owned::new(event, c::rd_kafka_event_destroy)?;
         let result = c::rd_kafka_event_DescribeTopics_result(event.0.as_ptr());
-        if result.is_null() || RDKafkaErrorCode::from(c::rd_kafka_event_error(event.0.as_ptr())) != RDKafkaErrorCode::NoError {
+        if result.is_null()
+            || RDKafkaErrorCode::from(c::rd_kafka_event_error(event.0.as_ptr())) != RDKafkaErrorCode::NoError
+        {
             return None;
         }
         let mut count = 0;
         let descriptions = c::rd_kafka_DescribeTopics_result_topics(result, &mut count);
-        let found = slice(descriptions, count)?.iter().filter(|topic| c::rd_kafka_TopicDescription_error(**topic).is_null());
+        let found =
+            slice(descriptions, count)?.iter().filter(|topic| c::rd_kafka_TopicDescription_error(**topic).is_null());
         let entry = |topic: &*const c::rd_kafka_TopicDescription_t| {
             let id = c::rd_kafka_TopicDescription_topic_id(*topic);
             let id = [c::rd_kafka_Uuid_most_significant_bits(id), c::rd_kafka_Uuid_least_significant_bits(id)];
@@ -90,7 +93,8 @@ impl<'client> Queue<'client> {
     /// `None` for a client without a group.
     pub fn of<C: ClientContext>(client: &'client Client<C>) -> Option<Self> {
         // SAFETY: the queue borrows the client, and so do the messages taken from it.
-        let queue = Owned::new(unsafe { c::rd_kafka_queue_get_consumer(client.native_ptr()) }, c::rd_kafka_queue_destroy)?;
+        let queue =
+            Owned::new(unsafe { c::rd_kafka_queue_get_consumer(client.native_ptr()) }, c::rd_kafka_queue_destroy)?;
         Some(Self { queue, batch: Vec::new(), client: PhantomData })
     }
 
@@ -99,9 +103,12 @@ impl<'client> Queue<'client> {
         self.batch.resize(most, ptr::null_mut());
         let timeout = timeout.as_millis() as i32;
         // SAFETY: the buffer has room for `most` pointers.
-        let count = unsafe { c::rd_kafka_consume_batch_queue(self.queue.0.as_ptr(), timeout, self.batch.as_mut_ptr(), most) };
+        let count =
+            unsafe { c::rd_kafka_consume_batch_queue(self.queue.0.as_ptr(), timeout, self.batch.as_mut_ptr(), most) };
         let taken = self.batch.iter().take(count.max(0) as usize);
-        taken.filter_map(|message| Some(Message(Owned::new(*message, c::rd_kafka_message_destroy)?, PhantomData))).collect()
+        taken
+            .filter_map(|message| Some(Message(Owned::new(*message, c::rd_kafka_message_destroy)?, PhantomData)))
+            .collect()
     }
 }
 

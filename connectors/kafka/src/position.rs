@@ -29,7 +29,8 @@ impl Partition {
     }
 
     pub fn from_split(split: &str, cluster: &str) -> Option<Self> {
-        let (topic, number) = split.strip_prefix("kafka:")?.strip_prefix(cluster)?.strip_prefix('/')?.split_once('/')?;
+        let (topic, number) =
+            split.strip_prefix("kafka:")?.strip_prefix(cluster)?.strip_prefix('/')?.split_once('/')?;
         Some(Self { topic: topic.into(), number: number.parse().ok()? })
     }
 }

@@ -69,7 +69,9 @@ impl Properties {
 
     fn take(&mut self, key: &str, entry: &Entry) -> Result<()> {
         let value = entry.resolved()?;
-        let wrong = |expected: String| Error::new(format!("option '{}' cannot be '{}'", entry.key, entry.shown())).hint(format!("give {expected}"));
+        let wrong = |expected: String| {
+            Error::new(format!("option '{}' cannot be '{}'", entry.key, entry.shown())).hint(format!("give {expected}"))
+        };
         match key {
             "group.id" => self.group = Some(value),
             "auto.offset.reset" => {
@@ -96,7 +98,9 @@ impl Properties {
         let path = entry.resolved_path()?;
         let content = match path.is_dir() {
             true => Vec::new(),
-            false => std::fs::read(&path).map_err(|cause| Error::io(format_args!("read `{}`", path.display()), &cause))?,
+            false => {
+                std::fs::read(&path).map_err(|cause| Error::io(format_args!("read `{}`", path.display()), &cause))?
+            }
         };
         let path = path.to_string_lossy();
         match (key, content.windows(10).any(|window| window == b"-----BEGIN")) {
@@ -113,7 +117,10 @@ impl Properties {
     fn take_login(&mut self, jaas: &str) -> Result<()> {
         for name in ["username", "password"] {
             let setting = Regex::new(&format!(r#"\b{name}\s*=\s*(?:"((?:[^"\\]|\\.)*)"|'([^']*)'|([^\s;]+))"#));
-            let found = setting.map_err(Error::internal)?.captures(jaas).and_then(|found| found.iter().skip(1).flatten().next());
+            let found = setting
+                .map_err(Error::internal)?
+                .captures(jaas)
+                .and_then(|found| found.iter().skip(1).flatten().next());
             let Some(value) = found else {
                 return Err(Error::new(format!("'sasl.jaas.config' has no {name}"))
                     .hint("give a PlainLoginModule or ScramLoginModule line with username and password"));
@@ -180,7 +187,8 @@ mod tests {
 
     #[test]
     fn a_jaas_line_gives_the_login() {
-        let jaas = r#"org.apache.kafka.common.security.plain.PlainLoginModule required username="u" password="a\"b c";"#;
+        let jaas =
+            r#"org.apache.kafka.common.security.plain.PlainLoginModule required username="u" password="a\"b c";"#;
         let config = properties(&[("sasl.jaas.config", jaas)]).unwrap().config(&[]);
         assert_eq!((config.get("sasl.username"), config.get("sasl.password")), (Some("u"), Some("a\"b c")));
     }

@@ -116,7 +116,8 @@ impl<'a> Reader<'a> {
         let mut queue = Queue::of(consumer.client()).ok_or_else(|| Error::internal("a consumer without a queue"))?;
         self.discover(&consumer, true)?;
         let (mut discovered, mut heard) = (Instant::now(), Instant::now());
-        while !self.outlet.is_closed() && (self.follow || self.cursors.values().any(|cursor| cursor.next < cursor.end)) {
+        while !self.outlet.is_closed() && (self.follow || self.cursors.values().any(|cursor| cursor.next < cursor.end))
+        {
             let messages = queue.take(BATCH, BATCH_WAIT);
             for run in messages.chunk_by(Message::shares_partition_with) {
                 if self.take(&consumer, run)? == Assignment::Stale {
@@ -173,7 +174,9 @@ impl<'a> Reader<'a> {
         }
         let described = topics.iter().filter(|(topic, _)| ids.contains_key(*topic));
         let partitions: Vec<_> = described
-            .flat_map(|(topic, numbers)| numbers.iter().map(|number| Partition { topic: topic.clone(), number: *number }))
+            .flat_map(|(topic, numbers)| {
+                numbers.iter().map(|number| Partition { topic: topic.clone(), number: *number })
+            })
             .collect();
         let ends = self.cluster.offsets(&partitions, rdkafka::Offset::End)?;
         self.cluster.first_ends.lock().get_or_insert_with(|| ends.clone());

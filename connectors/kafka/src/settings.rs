@@ -32,7 +32,8 @@ const DISCOVERY_INTERVAL: OptionSpec = OptionSpec::with_default(
     "2s",
     "How often a live pipeline looks for new topics and partitions.",
 );
-const VALUE: OptionSpec = OptionSpec::new("value.*", "`value.format` and the like, as other names for the format's options.");
+const VALUE: OptionSpec =
+    OptionSpec::new("value.*", "`value.format` and the like, as other names for the format's options.");
 
 pub const OPTIONS: &[&OptionSpec] = &[
     &properties::SERVERS,

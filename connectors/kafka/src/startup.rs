@@ -58,9 +58,14 @@ pub fn configured(cluster: &Cluster, partitions: &[Partition], ends: &Offsets) -
         }
         Startup::Specific(offsets) => {
             if let Some(number) = offsets.keys().find(|number| !ends.keys().any(|known| known.number == **number)) {
-                return Err(Error::new(format!("'scan.startup.specific-offsets' names partition {number}, which does not exist")));
+                return Err(Error::new(format!(
+                    "'scan.startup.specific-offsets' names partition {number}, which does not exist"
+                )));
             }
-            partitions.iter().filter_map(|partition| Some((partition.clone(), *offsets.get(&partition.number)?))).collect()
+            partitions
+                .iter()
+                .filter_map(|partition| Some((partition.clone(), *offsets.get(&partition.number)?)))
+                .collect()
         }
         Startup::Group => {
             let committed = cluster.group_offsets(partitions)?;

@@ -150,7 +150,8 @@ fn through_text(values: &ArrayRef, to: &DataType, zone: &Zone) -> Result<ArrayRe
     }
 
     let renderer = Renderer::new(values).map_err(reason)?;
-    let texts: StringArray = (0..values.len()).map(|row| renderer.text(row)).collect::<Result<_, _>>().map_err(reason)?;
+    let texts: StringArray =
+        (0..values.len()).map(|row| renderer.text(row)).collect::<Result<_, _>>().map_err(reason)?;
     match to {
         DataType::Utf8 => Ok(Arc::new(texts)),
         DataType::Boolean => Ok(Arc::new(parsed::<_, BooleanArray>(&texts, to, parse::boolean)?)),

@@ -100,6 +100,11 @@ pub fn count_nested(data_type: &DataType) -> usize {
     }
 }
 
+/// `fields` in their stored types and nullable at every level. Those whose type has no values are left out.
+pub fn relaxed(fields: &Fields) -> Fields {
+    fields.iter().filter_map(|field| Some(nullable(field.name(), storable(field.data_type())?))).collect()
+}
+
 /// The stored type for values of any Arrow type, or `None` for a type that has no values.
 pub fn storable(data_type: &DataType) -> Option<DataType> {
     use DataType::*;
@@ -132,10 +137,7 @@ pub fn storable(data_type: &DataType) -> Option<DataType> {
             let (key, value) = map_parts(entry)?;
             map_of(storable(key.data_type())?, storable(value.data_type()).unwrap_or(Utf8))
         }
-        Struct(fields) => {
-            let stored = |field: &FieldRef| Some(nullable(field.name(), storable(field.data_type())?));
-            Struct(Some(fields.iter().filter_map(stored).collect::<Fields>()).filter(|fields| !fields.is_empty())?)
-        }
+        Struct(fields) => Struct(Some(relaxed(fields)).filter(|fields| !fields.is_empty())?),
         _ => Utf8,
     })
 }

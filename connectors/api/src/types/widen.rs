@@ -97,6 +97,13 @@ pub struct Change {
     pub to: DataType,
 }
 
+impl Change {
+    /// Whether it is sound only if the column holds no integer that a `DOUBLE` would change.
+    pub fn needs_exact_integers(&self) -> bool {
+        self.to == DataType::Float64 && matches!(self.from, Some(DataType::Int64 | DataType::Decimal128(_, 0)))
+    }
+}
+
 pub fn changes(old: &Fields, new: &Fields) -> Vec<Change> {
     fn visit(old: Option<&DataType>, new: &DataType, path: ColumnPath, found: &mut Vec<Change>) {
         use DataType::*;

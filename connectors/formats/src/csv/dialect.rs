@@ -118,7 +118,11 @@ impl Dialect {
         let marks = [self.escape, self.quote.filter(|_| cell.quoted)].map(|mark| mark.map(char::from));
         let (mut text, mut characters) = (String::new(), written.chars());
         while let Some(character) = characters.next() {
-            text.push(if marks.contains(&Some(character)) { characters.next().unwrap_or(character) } else { character });
+            text.push(if marks.contains(&Some(character)) {
+                characters.next().unwrap_or(character)
+            } else {
+                character
+            });
         }
         Cow::Owned(text)
     }

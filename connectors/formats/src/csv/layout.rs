@@ -154,7 +154,9 @@ fn usual_width(rows: &[Row]) -> (usize, usize) {
     let agreeing = |width| rows.iter().filter(|row| row.cells.len() == width).count();
     let widths = rows.iter().map(|row| (agreeing(row.cells.len()), row.cells.len()));
     // Several lines of title may outnumber the rows of a short table.
-    widths.max_by_key(|(agreeing, width)| (*width > 1 && (*agreeing > 1 || rows.len() <= 2), *agreeing, *width)).unwrap_or_default()
+    widths
+        .max_by_key(|(agreeing, width)| (*width > 1 && (*agreeing > 1 || rows.len() <= 2), *agreeing, *width))
+        .unwrap_or_default()
 }
 
 fn is_title(row: &Row, width: usize) -> bool {
@@ -165,12 +167,13 @@ fn is_title(row: &Row, width: usize) -> bool {
 fn names(dialect: &Dialect, cells: &[Vec<u8>]) -> Result<Vec<String>> {
     let name = |(index, cell): (usize, &Vec<u8>)| match std::str::from_utf8(cell).map(str::trim) {
         Ok("") => Ok(unnamed_column(index)),
-        Ok(name) if is_plain_number(name) && dialect.header.is_none() => {
-            Err(Error::new(format!("the first row has the number `{name}` where a column name should be")).hint(format!(
-                "set '{key}' = 'false' if the file has no header, or '{key}' = 'true' if that is a name",
-                key = dialect::HEADER.key
-            )))
-        }
+        Ok(name) if is_plain_number(name) && dialect.header.is_none() => Err(Error::new(format!(
+            "the first row has the number `{name}` where a column name should be"
+        ))
+        .hint(format!(
+            "set '{key}' = 'false' if the file has no header, or '{key}' = 'true' if that is a name",
+            key = dialect::HEADER.key
+        ))),
         Ok(name) => Ok(name.to_owned()),
         Err(_) => Err(Error::new("the header is not valid UTF-8")
             .hint("name the file's encoding, as in 'encoding' = 'windows-1252'")),

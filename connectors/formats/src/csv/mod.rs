@@ -74,7 +74,9 @@ impl Csv {
         }
         match self.dialect.split(self.delimiter, bytes, cells) {
             RowEnd::UnclosedQuote => return Err("a quote is never closed".into()),
-            RowEnd::TextAfterQuote => return Err("text follows a closing quote; double the quotes inside a cell".into()),
+            RowEnd::TextAfterQuote => {
+                return Err("text follows a closing quote; double the quotes inside a cell".into());
+            }
             RowEnd::Line(end) if !bytes[end..].trim_ascii().is_empty() => return Err("it holds several rows".into()),
             _ if is_empty_row(bytes, cells) => return Ok(false),
             _ => {}
@@ -194,9 +196,10 @@ impl RowBuilder for Rows<'_> {
     }
 
     fn finish(self) -> Result<RecordBatch> {
-        let arrays = self.leaves.into_iter().zip(&self.shape.columns).map(|(leaf, column)| {
-            leaf.map_or_else(|| Ok(new_null_array(column.data_type(), self.rows)), Leaf::finish)
-        });
+        let arrays =
+            self.leaves.into_iter().zip(&self.shape.columns).map(|(leaf, column)| {
+                leaf.map_or_else(|| Ok(new_null_array(column.data_type(), self.rows)), Leaf::finish)
+            });
         Ok(types::batch(&self.shape.columns, arrays.collect::<Result<_, _>>()?, self.rows)?)
     }
 }

@@ -1,0 +1,144 @@
+//! The entries of a Delta log, as far as we read or write them.
+
+use std::collections::BTreeMap;
+
+use arrow::datatypes::{Fields, Schema};
+use deltalake_core::kernel::{
+    StructType,
+    engine::arrow_conversion::{TryIntoArrow, TryIntoKernel},
+};
+use freshet_api::{Error, Result, sink::StagedFile, types};
+use serde::{Deserialize, Serialize, de::IgnoredAny};
+use serde_json::{Value, json};
+
+use crate::protocol::Protocol;
+
+pub fn now_millis() -> i64 {
+    chrono::Utc::now().timestamp_millis()
+}
+
+/// One line of a commit. Kinds of action that change nothing for us are left unread.
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Line {
+    pub meta_data: Option<Metadata>,
+    pub protocol: Option<Protocol>,
+    pub txn: Option<Txn>,
+    pub add: Option<DataFile>,
+    pub remove: Option<Removal>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Metadata {
+    pub id: String,
+    pub name: Option<String>,
+    pub description: Option<String>,
+    pub format: Value,
+    pub schema_string: String,
+    pub partition_columns: Vec<String>,
+    pub created_time: Option<i64>,
+    #[serde(default)]
+    pub configuration: BTreeMap<String, String>,
+}
+
+impl Metadata {
+    pub fn columns(&self) -> Result<Fields> {
+        let unreadable = |cause: &dyn std::fmt::Display| Error::new(format!("its schema cannot be read: {cause}"));
+        let schema: StructType = serde_json::from_str(&self.schema_string).map_err(|cause| unreadable(&cause))?;
+        let schema: Schema = (&schema).try_into_arrow().map_err(|cause| unreadable(&cause))?;
+        Ok(schema.fields)
+    }
+
+    pub fn set_columns(&mut self, columns: &Fields) -> Result<()> {
+        let schema: StructType = types::schema(columns)
+            .as_ref()
+            .try_into_kernel()
+            .map_err(|cause| Error::new(format!("a Delta table cannot have these columns: {cause}")))?;
+        self.schema_string = serde_json::to_string(&schema).map_err(Error::internal)?;
+        // A schema that no reader can parse would make the whole table unreadable.
+        self.columns().map(drop).map_err(|error| error.hint("nest the column's type less deeply"))
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Txn {
+    pub app_id: String,
+    pub version: i64,
+}
+
+/// A file that is part of a table.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct DataFile {
+    #[serde(deserialize_with = "url_decoded")]
+    pub path: String,
+    pub size: u64,
+    pub modification_time: i64,
+    pub partition_values: BTreeMap<String, Option<String>>,
+    #[serde(default, rename = "deletionVector", deserialize_with = "is_present")]
+    pub has_deleted_rows: bool,
+}
+
+#[derive(Deserialize)]
+pub struct Removal {
+    #[serde(deserialize_with = "url_decoded")]
+    pub path: String,
+}
+
+fn url_decoded<'de, D: serde::Deserializer<'de>>(input: D) -> Result<String, D::Error> {
+    Ok(percent_encoding::percent_decode_str(&String::deserialize(input)?).decode_utf8_lossy().into_owned())
+}
+
+fn is_present<'de, D: serde::Deserializer<'de>>(input: D) -> Result<bool, D::Error> {
+    Ok(Option::<IgnoredAny>::deserialize(input)?.is_some())
+}
+
+fn url_encoded(path: &str) -> String {
+    const ESCAPED: &percent_encoding::AsciiSet = &percent_encoding::NON_ALPHANUMERIC
+        .remove(b'-')
+        .remove(b'_')
+        .remove(b'.')
+        .remove(b'~')
+        .remove(b'/')
+        .remove(b'=');
+    percent_encoding::utf8_percent_encode(path, ESCAPED).to_string()
+}
+
+pub fn add(file: &StagedFile) -> Value {
+    json!({"add": {
+        "path": url_encoded(&file.path),
+        "partitionValues": file.partition,
+        "size": file.size,
+        "modificationTime": now_millis(),
+        "dataChange": true,
+        "stats": file.stats,
+    }})
+}
+
+pub fn remove(file: &DataFile) -> Value {
+    json!({"remove": {
+        "path": url_encoded(&file.path),
+        "partitionValues": file.partition_values,
+        "size": file.size,
+        "deletionTimestamp": now_millis(),
+        "dataChange": true,
+        "extendedFileMetadata": true,
+    }})
+}
+
+/// It has no `lastUpdated`, so that no retention setting can expire a pipeline's progress.
+pub fn txn(app_id: &str, version: i64) -> Value {
+    json!({"txn": {"appId": app_id, "version": version}})
+}
+
+pub fn commit_info(operation: &str) -> Value {
+    json!({"commitInfo": {
+        "timestamp": now_millis(),
+        "operation": operation,
+        "operationParameters": {},
+        "engineInfo": concat!("Freshet/", env!("CARGO_PKG_VERSION")),
+        "txnId": uuid::Uuid::new_v4().to_string(),
+    }})
+}

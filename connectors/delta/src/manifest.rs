@@ -1,0 +1,158 @@
+//! A pipeline's progress, stored beside its table.
+//!
+//! A Delta `txn` holds one integer, so that integer names an immutable manifest under `_progress/`, which is made
+//! durable first. A manifest holds the positions that moved, and lists the older manifests that hold the rest.
+//! Those layers are merged like the digits of a binary counter: there are few of them, and what a commit writes does
+//! not grow with the number of finished files or idle partitions.
+
+use std::borrow::Cow;
+
+use freshet_api::{
+    Error, Result,
+    progress::{self, Advance, Progress},
+};
+use freshet_storage::{Store, store_error};
+use object_store::{ObjectStoreExt, PutMode, path::Path};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+const VERSION: u32 = 1;
+
+#[derive(Serialize, Deserialize)]
+struct Manifest<'a> {
+    version: u32,
+    pipeline: Cow<'a, str>,
+    /// Oldest first. Only their positions count.
+    layers: Vec<i64>,
+    positions: Cow<'a, Advance>,
+    note: Cow<'a, Value>,
+}
+
+#[derive(Deserialize)]
+struct Versioned {
+    version: u32,
+}
+
+fn path(id: i64) -> Path {
+    Path::from(format!("_progress/{id}.json"))
+}
+
+async fn read(store: &Store, id: i64) -> Result<Manifest<'static>> {
+    let bytes = async { store.get(&path(id)).await?.bytes().await };
+    let bytes = bytes.await.map_err(|cause| store_error("read the pipeline's progress", &cause))?;
+    let what = format!("the progress file `{}`", path(id));
+    let damaged = |cause| Error::new(format!("{what} is damaged: {cause}")).hint("restore it from a backup");
+    match serde_json::from_slice(&bytes).map_err(damaged)? {
+        Versioned { version } if version > VERSION => Err(Error::newer_format(&what, version, VERSION)),
+        _ => serde_json::from_slice(&bytes).map_err(damaged),
+    }
+}
+
+/// The layers of a pipeline's latest manifest, itself included.
+#[derive(Default)]
+pub struct Layers(Vec<(i64, Advance)>);
+
+/// A manifest that is durable, and that no commit names yet.
+pub struct Written {
+    pub id: i64,
+    layers_below: usize,
+    positions: Advance,
+}
+
+impl Layers {
+    pub async fn load(store: &Store, id: i64) -> Result<(Self, Value)> {
+        let (top, mut layers) = (read(store, id).await?, Vec::new());
+        for id in top.layers {
+            layers.push((id, read(store, id).await?.positions.into_owned()));
+        }
+        layers.push((id, top.positions.into_owned()));
+        Ok((Self(layers), top.note.into_owned()))
+    }
+
+    pub fn id(&self) -> Option<i64> {
+        self.0.last().map(|(id, _)| *id)
+    }
+
+    pub fn progress(&self) -> Progress {
+        let mut progress = Progress::new();
+        self.0.iter().for_each(|(_, positions)| progress::apply(&mut progress, positions));
+        progress
+    }
+
+    pub async fn write(&self, store: &Store, pipeline: &str, mut positions: Advance, note: &Value) -> Result<Written> {
+        let mut below = &self.0[..];
+        while let Some(((_, older), rest)) =
+            below.split_last().filter(|((_, older), _)| older.len() <= 2 * positions.len())
+        {
+            for (split, position) in older {
+                positions.entry(split.clone()).or_insert_with(|| position.clone());
+            }
+            below = rest;
+        }
+        if below.is_empty() {
+            positions.retain(|_, position| position.is_some());
+        }
+        let manifest = Manifest {
+            version: VERSION,
+            pipeline: pipeline.into(),
+            layers: below.iter().map(|(id, _)| *id).collect(),
+            positions: Cow::Borrowed(&positions),
+            note: Cow::Borrowed(note),
+        };
+        let bytes = serde_json::to_vec(&manifest).map_err(Error::internal)?;
+        // Random, so that two writers never pick the same, and small enough for any JSON reader.
+        let id = (uuid::Uuid::new_v4().as_u64_pair().1 & ((1 << 53) - 1)) as i64;
+        let put = store.put_opts(&path(id), bytes.into(), PutMode::Create.into()).await;
+        put.map_err(|cause| store_error("write the pipeline's progress", &cause))?;
+        Ok(Written { id, layers_below: below.len(), positions })
+    }
+
+    pub fn push(&mut self, committed: Written) {
+        self.0.truncate(committed.layers_below);
+        self.0.push((committed.id, committed.positions));
+    }
+}
+
+impl Written {
+    pub async fn discard(self, store: &Store) {
+        let _ = store.delete(&path(self.id)).await;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use freshet_api::progress::Position;
+    use object_store::memory::InMemory;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_commit_writes_little_however_many_splits_are_finished() {
+        let store: Store = Arc::new(InMemory::new());
+        let (mut layers, mut model, mut written) = (Layers::default(), Progress::new(), 0);
+        for commit in 0..2000 {
+            let position = Position::new("t".into(), String::new(), 1, &commit).unwrap();
+            let mut advance = Advance::from([(format!("file {commit}"), Some(position))]);
+            if commit % 7 == 6 {
+                advance.insert(format!("file {}", commit / 2), None);
+            }
+            progress::apply(&mut model, &advance);
+            let manifest = layers.write(&store, "p", advance, &commit.into()).await.unwrap();
+            written += manifest.positions.len();
+            layers.push(manifest);
+            assert!(layers.0.len() <= 12);
+        }
+        assert!(written < 2000 * 12, "{written} positions written");
+        let (loaded, note) = Layers::load(&store, layers.id().unwrap()).await.unwrap();
+        assert_eq!((loaded.progress(), note), (model, 1999.into()));
+    }
+
+    #[tokio::test]
+    async fn a_manifest_from_a_later_release_is_refused() {
+        let store: Store = Arc::new(InMemory::new());
+        store.put(&path(1), r#"{"version": 2, "something": "else"}"#.into()).await.unwrap();
+        assert!(Layers::load(&store, 1).await.err().unwrap().to_string().contains("upgrade Freshet"));
+    }
+}

@@ -1,0 +1,211 @@
+//! A local folder as an object store whose writes survive power loss. `object_store`'s own never syncs.
+
+use std::{
+    fmt,
+    fs::{self, File},
+    io::{self, Seek, SeekFrom, Write},
+    ops::Range,
+    path::{Path as LocalPath, PathBuf},
+    sync::Arc,
+};
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use futures::stream::BoxStream;
+use object_store::{
+    CopyOptions, Error, GetOptions, GetResult, ListResult, MultipartUpload, ObjectMeta, ObjectStore, PutMode,
+    PutMultipartOptions, PutOptions, PutPayload, PutResult, Result, UploadPart, local::LocalFileSystem, path::Path,
+    prefix::PrefixStore,
+};
+use tokio::sync::Mutex;
+
+#[derive(Debug)]
+pub struct DurableStore {
+    root: PathBuf,
+    reads: PrefixStore<LocalFileSystem>,
+}
+
+impl DurableStore {
+    /// `root` is absolute, and is created by the first write.
+    pub fn new(root: &LocalPath) -> Result<Self> {
+        let prefix = Path::from_absolute_path(root)?;
+        Ok(Self { root: root.to_owned(), reads: PrefixStore::new(LocalFileSystem::new(), prefix) })
+    }
+
+    fn local(&self, location: &Path) -> PathBuf {
+        self.root.join(location.as_ref())
+    }
+}
+
+/// Creates a folder and its parents, each of them durably.
+pub fn create_folder(folder: &LocalPath) -> io::Result<()> {
+    let Some(parent) = folder.parent().filter(|_| !folder.is_dir()) else { return Ok(()) };
+    create_folder(parent)?;
+    match fs::create_dir(folder) {
+        Err(cause) if cause.kind() != io::ErrorKind::AlreadyExists => Err(cause),
+        _ => sync_folder(parent),
+    }
+}
+
+pub fn sync_folder(folder: &LocalPath) -> io::Result<()> {
+    File::open(folder)?.sync_all()
+}
+
+/// A file that is written under a hidden name, which is removed when this is dropped.
+#[derive(Debug)]
+struct Draft {
+    file: File,
+    path: PathBuf,
+    destination: PathBuf,
+}
+
+impl Draft {
+    fn create(destination: PathBuf) -> io::Result<Self> {
+        let path = destination.with_file_name(format!(".{}.tmp", uuid::Uuid::new_v4().simple()));
+        path.parent().map_or(Ok(()), create_folder)?;
+        Ok(Self { file: File::create_new(&path)?, path, destination })
+    }
+
+    fn write_at(&mut self, offset: u64, payload: &PutPayload) -> io::Result<()> {
+        self.file.seek(SeekFrom::Start(offset))?;
+        payload.iter().try_for_each(|bytes| self.file.write_all(bytes))
+    }
+
+    /// The content is durable before the name appears, and the name before this returns.
+    fn publish(&self, overwrite: bool) -> io::Result<()> {
+        self.file.sync_all()?;
+        if overwrite {
+            fs::rename(&self.path, &self.destination)
+        } else {
+            fs::hard_link(&self.path, &self.destination)
+        }?;
+        self.destination.parent().map_or(Ok(()), sync_folder)
+    }
+}
+
+impl Drop for Draft {
+    fn drop(&mut self) {
+        let _ = fs::remove_file(&self.path);
+    }
+}
+
+async fn blocking<T: Send + 'static>(
+    location: Path,
+    work: impl FnOnce() -> io::Result<T> + Send + 'static,
+) -> Result<T> {
+    tokio::task::spawn_blocking(work).await?.map_err(|cause| match cause.kind() {
+        io::ErrorKind::AlreadyExists => Error::AlreadyExists { path: location.to_string(), source: cause.into() },
+        _ => Error::Generic { store: "local disk", source: cause.into() },
+    })
+}
+
+const WRITTEN: PutResult = PutResult { e_tag: None, version: None };
+
+fn unsupported(what: &str) -> Error {
+    Error::NotSupported { source: format!("the local store cannot {what}").into() }
+}
+
+#[derive(Debug)]
+struct Upload {
+    location: Path,
+    draft: Arc<Mutex<Draft>>,
+    size: u64,
+}
+
+#[async_trait]
+impl MultipartUpload for Upload {
+    fn put_part(&mut self, payload: PutPayload) -> UploadPart {
+        let (draft, offset) = (Arc::clone(&self.draft), self.size);
+        self.size += payload.content_length() as u64;
+        Box::pin(blocking(self.location.clone(), move || draft.blocking_lock().write_at(offset, &payload)))
+    }
+
+    async fn complete(&mut self) -> Result<PutResult> {
+        let draft = Arc::clone(&self.draft);
+        blocking(self.location.clone(), move || draft.blocking_lock().publish(true).map(|()| WRITTEN)).await
+    }
+
+    async fn abort(&mut self) -> Result<()> {
+        Ok(())
+    }
+}
+
+#[async_trait]
+impl ObjectStore for DurableStore {
+    async fn put_opts(&self, location: &Path, payload: PutPayload, options: PutOptions) -> Result<PutResult> {
+        if matches!(options.mode, PutMode::Update(_)) {
+            return Err(unsupported("update conditionally"));
+        }
+        let destination = self.local(location);
+        blocking(location.clone(), move || {
+            let mut draft = Draft::create(destination)?;
+            draft.write_at(0, &payload)?;
+            draft.publish(options.mode == PutMode::Overwrite).map(|()| WRITTEN)
+        })
+        .await
+    }
+
+    async fn put_multipart_opts(&self, location: &Path, _: PutMultipartOptions) -> Result<Box<dyn MultipartUpload>> {
+        let destination = self.local(location);
+        let draft = blocking(location.clone(), move || Draft::create(destination)).await?;
+        Ok(Box::new(Upload { location: location.clone(), draft: Arc::new(Mutex::new(draft)), size: 0 }))
+    }
+
+    async fn get_opts(&self, location: &Path, options: GetOptions) -> Result<GetResult> {
+        self.reads.get_opts(location, options).await
+    }
+
+    async fn get_ranges(&self, location: &Path, ranges: &[Range<u64>]) -> Result<Vec<Bytes>> {
+        self.reads.get_ranges(location, ranges).await
+    }
+
+    fn delete_stream(&self, locations: BoxStream<'static, Result<Path>>) -> BoxStream<'static, Result<Path>> {
+        self.reads.delete_stream(locations)
+    }
+
+    fn list(&self, prefix: Option<&Path>) -> BoxStream<'static, Result<ObjectMeta>> {
+        self.reads.list(prefix)
+    }
+
+    fn list_with_offset(&self, prefix: Option<&Path>, offset: &Path) -> BoxStream<'static, Result<ObjectMeta>> {
+        self.reads.list_with_offset(prefix, offset)
+    }
+
+    async fn list_with_delimiter(&self, prefix: Option<&Path>) -> Result<ListResult> {
+        self.reads.list_with_delimiter(prefix).await
+    }
+
+    async fn copy_opts(&self, _: &Path, _: &Path, _: CopyOptions) -> Result<()> {
+        Err(unsupported("copy"))
+    }
+}
+
+impl fmt::Display for DurableStore {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.root.display().fmt(out)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use object_store::ObjectStoreExt;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn only_the_first_creation_wins_and_no_draft_stays() {
+        let folder = tempfile::tempdir().unwrap();
+        let store = DurableStore::new(&folder.path().join("50% t")).unwrap();
+        let path = Path::parse("p=a%2Fb/0.json").unwrap();
+        store.put_opts(&path, "first".into(), PutMode::Create.into()).await.unwrap();
+        let second = store.put_opts(&path, "second".into(), PutMode::Create.into()).await;
+        assert!(matches!(second, Err(Error::AlreadyExists { .. })));
+
+        let mut abandoned = store.put_multipart(&Path::parse("p=a%2Fb/big").unwrap()).await.unwrap();
+        abandoned.put_part("part".into()).await.unwrap();
+        drop(abandoned);
+
+        assert_eq!(store.get(&path).await.unwrap().bytes().await.unwrap(), "first");
+        assert_eq!(fs::read_dir(folder.path().join("50% t/p=a%2Fb")).unwrap().count(), 1);
+    }
+}

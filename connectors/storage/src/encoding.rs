@@ -1,0 +1,71 @@
+//! How a Parquet file is encoded.
+
+use std::collections::HashSet;
+
+use arrow::{
+    array::{Array, ArrayRef, AsArray, RecordBatch},
+    datatypes::DataType,
+    row::{RowConverter, SortField},
+};
+use freshet_api::{OptionSpec, Options, Result, options::units};
+use parquet::{
+    arrow::{ArrowSchemaConverter, arrow_writer::ArrowWriterOptions},
+    basic::Compression,
+    file::properties::{EnabledStatistics, WriterProperties},
+};
+
+pub const COMPRESSION: OptionSpec = OptionSpec::with_default(
+    "parquet.compression",
+    "snappy",
+    "The codec of data files: `snappy`, `zstd`, `gzip`, `lz4` or `uncompressed`.",
+);
+
+pub fn compression(options: &Options) -> Result<Compression> {
+    let codecs = [
+        ("snappy", Compression::SNAPPY),
+        ("zstd", Compression::ZSTD(Default::default())),
+        ("gzip", Compression::GZIP(Default::default())),
+        ("lz4", Compression::LZ4_RAW),
+        ("uncompressed", Compression::UNCOMPRESSED),
+        ("none", Compression::UNCOMPRESSED),
+    ];
+    options.required(&COMPRESSION, |text| units::choice(text, &codecs))
+}
+
+/// Options for a file that starts with `rows`.
+pub fn writer_options(rows: &RecordBatch, compression: Compression) -> parquet::errors::Result<ArrowWriterOptions> {
+    let mut properties = WriterProperties::builder()
+        .set_compression(compression)
+        .set_statistics_enabled(EnabledStatistics::Chunk)
+        .set_write_batch_size(4096);
+    let mut leaves = Vec::new();
+    rows.columns().iter().for_each(|column| collect_leaves(column, &mut leaves));
+    let schema = ArrowSchemaConverter::new().convert(rows.schema_ref())?;
+    for (column, values) in schema.columns().iter().zip(leaves) {
+        if rarely_repeats(values) {
+            properties = properties.set_column_dictionary_enabled(column.path().clone(), false);
+        }
+    }
+    // The table's log has the schema, so a copy in each file would only cost space.
+    Ok(ArrowWriterOptions::new().with_properties(properties.build()).with_skip_arrow_metadata(true))
+}
+
+fn collect_leaves<'a>(values: &'a ArrayRef, leaves: &mut Vec<&'a ArrayRef>) {
+    match values.data_type() {
+        DataType::Struct(_) => values.as_struct().columns().iter().for_each(|field| collect_leaves(field, leaves)),
+        DataType::List(_) => collect_leaves(values.as_list::<i32>().values(), leaves),
+        DataType::Map(..) => values.as_map().entries().columns().iter().for_each(|part| collect_leaves(part, leaves)),
+        _ => leaves.push(values),
+    }
+}
+
+/// A dictionary costs a hash per value, and is given up anyway once it fills with values that seldom repeat.
+fn rarely_repeats(values: &ArrayRef) -> bool {
+    let sample = values.slice(0, values.len().min(1024));
+    let present = sample.len() - sample.null_count();
+    let converter = RowConverter::new(vec![SortField::new(sample.data_type().clone())]);
+    present >= 256
+        && converter
+            .and_then(|converter| converter.convert_columns(&[sample]))
+            .is_ok_and(|rows| rows.iter().collect::<HashSet<_>>().len() * 10 > present * 9)
+}

@@ -1,0 +1,95 @@
+//! Rows by partition, and partition values as the text that logs and folder names hold.
+
+use std::{collections::HashMap, sync::Arc};
+
+use arrow::{
+    array::{ArrayRef, RecordBatch, StringArray, UInt32Array},
+    compute::take_record_batch,
+    datatypes::DataType,
+    row::{RowConverter, SortField},
+    util::display::{ArrayFormatter, FormatOptions},
+};
+use freshet_api::{
+    Error, Result,
+    types::{self, Zone, convert, render::Renderer},
+};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+
+/// One value for each partition column, in their order.
+pub type Values = Vec<Option<String>>;
+
+const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
+
+/// Well below the 255 bytes that file systems allow. The log holds the whole value.
+const LONGEST_NAME_PART: usize = 100;
+
+pub fn can_partition_by(data_type: &DataType) -> bool {
+    !data_type.is_nested() && *data_type != DataType::Binary
+}
+
+/// Splits `rows` by `columns`, which the parts then lack.
+pub fn split(rows: &RecordBatch, columns: &[String]) -> Result<Vec<(Values, RecordBatch)>> {
+    if columns.is_empty() {
+        return Ok(vec![(Values::new(), rows.clone())]);
+    }
+    let fields = rows.schema_ref().fields();
+    let position = |name: &String| types::find(fields, name).map(|(index, _)| index);
+    let key_columns: Vec<_> =
+        columns.iter().map(position).collect::<Option<_>>().ok_or_else(|| Error::internal("no partition column"))?;
+    let keys: Vec<ArrayRef> = key_columns.iter().map(|index| Arc::clone(rows.column(*index))).collect();
+    let data = rows.project(&(0..fields.len()).filter(|index| !key_columns.contains(index)).collect::<Vec<_>>())?;
+
+    let converter = RowConverter::new(keys.iter().map(|key| SortField::new(key.data_type().clone())).collect())?;
+    let encoded = converter.convert_columns(&keys)?;
+    let (mut numbers, mut groups) = (HashMap::new(), Vec::<Vec<u32>>::new());
+    for (row, key) in encoded.iter().enumerate() {
+        let group = *numbers.entry(key).or_insert(groups.len());
+        groups.resize_with(groups.len().max(group + 1), Vec::new);
+        groups[group].push(row as u32);
+    }
+    let part = |group: Vec<u32>| {
+        let values = keys.iter().map(|key| text(key, group[0] as usize)).collect::<Result<_>>()?;
+        let whole = group.len() == data.num_rows();
+        Ok((values, if whole { data.clone() } else { take_record_batch(&data, &UInt32Array::from(group))? }))
+    };
+    groups.into_iter().map(part).collect()
+}
+
+fn text(values: &ArrayRef, row: usize) -> Result<Option<String>> {
+    let text = Renderer::new(values)?.text(row)?;
+    Ok(match values.data_type() {
+        DataType::Timestamp(..) if text.is_some() => {
+            let formats = FormatOptions::new()
+                .with_timestamp_format(Some("%Y-%m-%d %H:%M:%S%.6f"))
+                .with_timestamp_tz_format(Some("%Y-%m-%dT%H:%M:%S%.6fZ"));
+            Some(ArrayFormatter::try_new(values, &formats)?.value(row).try_to_string()?)
+        }
+        DataType::Float32 | DataType::Float64 => text.map(|text| text.replace("inf", "Infinity")),
+        _ => text,
+    })
+}
+
+/// A partition value of a log as `rows` copies of its type.
+pub fn parse(text: Option<&str>, data_type: &DataType, rows: usize) -> Result<ArrayRef> {
+    let text = text.filter(|text| !text.is_empty() || *data_type == DataType::Utf8);
+    let texts: ArrayRef = Arc::new(std::iter::repeat_n(text, rows).collect::<StringArray>());
+    let utc = Zone::parse("UTC").map_err(Error::internal)?;
+    convert::array(&texts, data_type, &utc).map_err(|why| Error::new(format!("a partition value is damaged: {why}")))
+}
+
+/// The folders of a partition, ending in a slash unless there are none.
+pub fn folder(columns: &[String], values: &Values) -> String {
+    let escape = |text: &str| {
+        let mut escaped = String::new();
+        for character in text.chars() {
+            if escaped.len() < LONGEST_NAME_PART {
+                escaped.extend(utf8_percent_encode(character.encode_utf8(&mut [0; 4]), ESCAPED));
+            }
+        }
+        escaped
+    };
+    let step = |(column, value): (&String, &Option<String>)| {
+        format!("{}={}/", escape(column), value.as_deref().map_or("__HIVE_DEFAULT_PARTITION__".into(), escape))
+    };
+    columns.iter().zip(values).map(step).collect()
+}

@@ -1,0 +1,66 @@
+//! The registry of source connectors. A new one is one more entry in [`SOURCES`].
+
+use std::sync::Arc;
+
+use freshet_api::{
+    Error, OptionSpec, Options, Result,
+    options::{self, units},
+    source::{Catalog, Connector, Source},
+};
+
+use crate::pipeline::options::{CONNECTOR, READING};
+
+pub static SOURCES: [&dyn Connector; 2] = [&freshet_filesystem::Filesystem, &freshet_kafka::Kafka];
+
+pub const TYPE: OptionSpec = OptionSpec::new("type", "The kind of catalog: `filesystem` or `kafka`.");
+
+pub fn find(name: &str) -> Option<&'static dyn Connector> {
+    SOURCES.iter().find(|connector| connector.name().eq_ignore_ascii_case(name.trim())).copied()
+}
+
+fn named_by(spec: &OptionSpec, options: &Options) -> Result<&'static dyn Connector> {
+    let choices = SOURCES.map(|connector| (connector.name(), connector));
+    options.optional(spec, |name| units::choice(name, &choices))?.ok_or_else(|| options::missing(spec))
+}
+
+fn catalog_connector(options: &Options) -> Result<&'static dyn Connector> {
+    let connector = named_by(&TYPE, options)?;
+    options.check_known(&[&[&TYPE], &connector.catalog_options(), READING]).map(|()| connector)
+}
+
+fn table_connector(options: &Options) -> Result<&'static dyn Connector> {
+    let connector = named_by(&CONNECTOR, options)?;
+    options.check_known(&[&[&CONNECTOR], &connector.table_options(), READING]).map(|()| connector)
+}
+
+pub fn open_catalog(options: &Options) -> Result<Arc<dyn Catalog>> {
+    catalog_connector(options)?.open_catalog(options)
+}
+
+pub fn open_table(options: &Options) -> Result<Arc<dyn Source>> {
+    table_connector(options)?.open_table(options)
+}
+
+/// References are resolved on use, so a definition that has an unresolved one is checked only for its keys.
+fn is_resolvable(options: &Options) -> bool {
+    options.iter().all(|entry| entry.resolved().is_ok())
+}
+
+pub fn check_catalog(options: &Options) -> Result<()> {
+    let connector = catalog_connector(options)?;
+    if is_resolvable(options) { connector.open_catalog(options).map(drop) } else { Ok(()) }
+}
+
+/// Returns the source, unless a reference keeps it from being opened yet.
+pub fn check_table(options: &Options) -> Result<Option<Arc<dyn Source>>> {
+    let connector = table_connector(options)?;
+    is_resolvable(options).then(|| connector.open_table(options)).transpose()
+}
+
+/// A hint adjusts a source and cannot make it another kind.
+pub fn with_hint(options: &Options, hint: &Options) -> Result<Options> {
+    match hint.iter().find(|entry| entry.key == TYPE.key || entry.key == CONNECTOR.key) {
+        Some(entry) => Err(Error::new(format!("a hint cannot change '{}'", entry.key)).at(entry.span)),
+        None => Ok(options.overridden_by(hint)),
+    }
+}

@@ -1,0 +1,285 @@
+//! Definitions and history, in SQLite under `_freshet/`. Progress is not here: it lives with the tables.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use freshet_api::{Error, Options, Result};
+use parking_lot::Mutex;
+use rusqlite::{Connection, OpenFlags, Params, Row, TransactionBehavior, params};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+
+use super::TableRef;
+use crate::sql::ast::TableSpec;
+
+/// Each entry takes the format from one version to the next. Released entries never change.
+const MIGRATIONS: [&str; 1] = ["
+    CREATE TABLE catalogs (key TEXT PRIMARY KEY, name TEXT NOT NULL, options TEXT NOT NULL);
+    CREATE TABLE declared_tables (key TEXT PRIMARY KEY, database TEXT NOT NULL, name TEXT NOT NULL, spec TEXT NOT NULL);
+    CREATE TABLE pipelines (
+        key TEXT PRIMARY KEY, name TEXT NOT NULL, sink_database TEXT NOT NULL, sink_table TEXT NOT NULL,
+        progress_key TEXT NOT NULL, source TEXT NOT NULL, state TEXT NOT NULL, error TEXT
+    );
+    CREATE TABLE schema_history (
+        id INTEGER PRIMARY KEY AUTOINCREMENT, delivery TEXT UNIQUE, table_name TEXT NOT NULL, pipeline TEXT,
+        change TEXT NOT NULL
+    );
+"];
+
+#[derive(Clone, Debug)]
+pub struct PipelineEntry {
+    pub name: String,
+    pub sink: TableRef,
+    /// What its progress is stored under in the sink.
+    pub progress_key: String,
+    pub source: String,
+    pub state: String,
+    pub error: Option<String>,
+}
+
+/// One column added or widened.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct SchemaChange {
+    pub column: String,
+    pub old_type: Option<String>,
+    pub new_type: String,
+    pub source: Option<String>,
+    pub at_micros: i64,
+}
+
+impl SchemaChange {
+    pub fn new(change: &freshet_api::types::widen::Change, source: Option<String>) -> Self {
+        use freshet_api::types::name;
+        let (old_type, new_type) = (change.from.as_ref().map(name), name(&change.to));
+        Self {
+            column: change.path.join("."),
+            old_type,
+            new_type,
+            source,
+            at_micros: chrono::Utc::now().timestamp_micros(),
+        }
+    }
+}
+
+pub struct HistoryEntry {
+    pub id: i64,
+    pub table: String,
+    pub pipeline: Option<String>,
+    pub change: SchemaChange,
+}
+
+pub struct Store {
+    path: PathBuf,
+    /// Takes the file's place where nothing may be written.
+    scratch: Option<Mutex<Connection>>,
+}
+
+fn json<T: DeserializeOwned>(row: &Row, index: usize) -> rusqlite::Result<T> {
+    serde_json::from_str(&row.get::<_, String>(index)?)
+        .map_err(|cause| rusqlite::Error::FromSqlConversionFailure(index, rusqlite::types::Type::Text, cause.into()))
+}
+
+fn to_json(value: &impl Serialize) -> Result<String> {
+    serde_json::to_string(value).map_err(Error::internal)
+}
+
+impl Store {
+    /// The file appears with the first write.
+    pub fn open(folder: &Path) -> Result<Self> {
+        let store = Self { path: folder.join("catalog.db"), scratch: None };
+        store.catalogs().map(|_| store)
+    }
+
+    /// A copy of the definitions in memory.
+    pub fn scratch_copy(&self) -> Result<Self> {
+        let mut connection = Connection::open_in_memory().map_err(|cause| self.error(cause))?;
+        self.migrate(&mut connection)?;
+        let copy = Self { path: self.path.clone(), scratch: Some(Mutex::new(connection)) };
+        self.catalogs()?.iter().try_for_each(|(name, options)| copy.put_catalog(name, options))?;
+        self.declared_tables()?.iter().try_for_each(|(name, spec)| copy.put_declared_table(name, spec))?;
+        self.pipelines()?.iter().try_for_each(|pipeline| copy.put_pipeline(pipeline))?;
+        Ok(copy)
+    }
+
+    fn error(&self, cause: rusqlite::Error) -> Error {
+        use rusqlite::ErrorCode::*;
+        let message = format!("cannot use the catalog `{}`: {cause}", self.path.display());
+        match cause.sqlite_error_code() {
+            Some(DatabaseBusy | DiskFull | SystemIoFailure) => Error::transient(message),
+            Some(NotADatabase | DatabaseCorrupt) => Error::new(message)
+                .hint("move it away and run the pipeline files again; rows and positions are kept with the tables"),
+            _ => Error::new(message),
+        }
+    }
+
+    fn version(&self, connection: &Connection) -> Result<usize> {
+        let version: u32 =
+            connection.query_row("PRAGMA user_version", [], |row| row.get(0)).map_err(|e| self.error(e))?;
+        if version as usize > MIGRATIONS.len() {
+            let what = format!("the catalog `{}`", self.path.display());
+            return Err(Error::newer_format(what, version, MIGRATIONS.len() as u32));
+        }
+        Ok(version as usize)
+    }
+
+    fn migrate(&self, connection: &mut Connection) -> Result<()> {
+        if self.version(connection)? == MIGRATIONS.len() {
+            return Ok(());
+        }
+        let failed = |cause| self.error(cause);
+        let transaction = connection.transaction_with_behavior(TransactionBehavior::Immediate).map_err(failed)?;
+        let steps = MIGRATIONS[self.version(&transaction)?..].concat();
+        transaction.execute_batch(&format!("{steps} PRAGMA user_version = {}", MIGRATIONS.len())).map_err(failed)?;
+        transaction.commit().map_err(failed)
+    }
+
+    /// A connection lasts one operation, so that other processes are never kept out for long.
+    fn with<T>(&self, work: impl FnOnce(&mut Connection) -> rusqlite::Result<T>) -> Result<T> {
+        let failed = |cause| self.error(cause);
+        if let Some(scratch) = &self.scratch {
+            return work(&mut scratch.lock()).map_err(failed);
+        }
+        if !self.path.exists() {
+            self.create_file().map_err(|cause| Error::io(format_args!("create `{}`", self.path.display()), &cause))?;
+        }
+        let mut connection =
+            Connection::open_with_flags(&self.path, OpenFlags::SQLITE_OPEN_READ_WRITE).map_err(failed)?;
+        connection.busy_timeout(Duration::from_secs(30)).map_err(failed)?;
+        connection.pragma_update(None, "synchronous", "EXTRA").map_err(failed)?;
+        self.migrate(&mut connection)?;
+        work(&mut connection).map_err(failed)
+    }
+
+    /// Only its owner may read it, since a definition may hold a password.
+    fn create_file(&self) -> std::io::Result<()> {
+        self.path.parent().map_or(Ok(()), freshet_storage::durable::create_folder)?;
+        let mut options = fs::OpenOptions::new();
+        #[cfg(unix)]
+        std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
+        options.write(true).create(true).truncate(false).open(&self.path).map(drop)
+    }
+
+    fn select<T>(&self, sql: &str, read: impl Fn(&Row) -> rusqlite::Result<T>) -> Result<Vec<T>> {
+        if self.scratch.is_none() && !self.path.exists() {
+            return Ok(Vec::new());
+        }
+        self.with(|connection| connection.prepare(sql)?.query_map([], read)?.collect())
+    }
+
+    fn change(&self, sql: &str, values: impl Params) -> Result<()> {
+        self.with(|connection| connection.execute(sql, values).map(drop))
+    }
+
+    pub fn catalogs(&self) -> Result<Vec<(String, Options)>> {
+        self.select("SELECT name, options FROM catalogs ORDER BY key", |row| Ok((row.get(0)?, json(row, 1)?)))
+    }
+
+    pub fn put_catalog(&self, name: &str, options: &Options) -> Result<()> {
+        self.change("REPLACE INTO catalogs VALUES (?, ?, ?)", params![name.to_lowercase(), name, to_json(options)?])
+    }
+
+    pub fn remove_catalog(&self, name: &str) -> Result<()> {
+        self.change("DELETE FROM catalogs WHERE key = ?", [name.to_lowercase()])
+    }
+
+    /// The tables that are only a definition: declared sources and blackholes.
+    pub fn declared_tables(&self) -> Result<Vec<(TableRef, TableSpec)>> {
+        self.select("SELECT database, name, spec FROM declared_tables ORDER BY key", |row| {
+            Ok((TableRef { database: row.get(0)?, table: row.get(1)? }, json(row, 2)?))
+        })
+    }
+
+    pub fn declared_table(&self, name: &TableRef) -> Result<Option<TableSpec>> {
+        Ok(self.declared_tables()?.into_iter().find(|(other, _)| other.key() == name.key()).map(|(_, spec)| spec))
+    }
+
+    pub fn put_declared_table(&self, name: &TableRef, spec: &TableSpec) -> Result<()> {
+        let values = params![name.key(), name.database, name.table, to_json(spec)?];
+        self.change("REPLACE INTO declared_tables VALUES (?, ?, ?, ?)", values)
+    }
+
+    pub fn remove_declared_table(&self, name: &TableRef) -> Result<()> {
+        self.change("DELETE FROM declared_tables WHERE key = ?", [name.key()])
+    }
+
+    pub fn pipelines(&self) -> Result<Vec<PipelineEntry>> {
+        let sql =
+            "SELECT name, sink_database, sink_table, progress_key, source, state, error FROM pipelines ORDER BY key";
+        self.select(sql, |row| {
+            Ok(PipelineEntry {
+                name: row.get(0)?,
+                sink: TableRef { database: row.get(1)?, table: row.get(2)? },
+                progress_key: row.get(3)?,
+                source: row.get(4)?,
+                state: row.get(5)?,
+                error: row.get(6)?,
+            })
+        })
+    }
+
+    pub fn put_pipeline(&self, pipeline: &PipelineEntry) -> Result<()> {
+        let PipelineEntry { name, sink, progress_key, source, state, error } = pipeline;
+        let values = params![name.to_lowercase(), name, sink.database, sink.table, progress_key, source, state, error];
+        self.change("REPLACE INTO pipelines VALUES (?, ?, ?, ?, ?, ?, ?, ?)", values)
+    }
+
+    /// A pipeline that has been dropped meanwhile stays dropped.
+    pub fn set_pipeline_state(&self, name: &str, state: &str, error: Option<&str>) -> Result<()> {
+        self.change(
+            "UPDATE pipelines SET state = ?, error = ? WHERE key = ?",
+            params![state, error, name.to_lowercase()],
+        )
+    }
+
+    pub fn remove_pipeline(&self, name: &str) -> Result<()> {
+        self.change("DELETE FROM pipelines WHERE key = ?", [name.to_lowercase()])
+    }
+
+    /// Records changes once, however often they come under the same `delivery`.
+    pub fn add_history(
+        &self,
+        delivery: Option<&str>,
+        table: &TableRef,
+        pipeline: Option<&str>,
+        changes: &[SchemaChange],
+    ) -> Result<()> {
+        let changes = changes.iter().map(to_json).collect::<Result<Vec<_>>>()?;
+        self.with(|connection| {
+            let transaction = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
+            for (index, change) in changes.iter().enumerate() {
+                transaction.execute(
+                    "INSERT INTO schema_history (delivery, table_name, pipeline, change) SELECT ?1, ?2, ?3, ?4
+                     WHERE NOT EXISTS (SELECT 1 FROM schema_history WHERE delivery = ?1)",
+                    params![
+                        delivery.map(|delivery| format!("{delivery}:{index}")),
+                        table.to_string(),
+                        pipeline,
+                        change
+                    ],
+                )?;
+            }
+            transaction.commit()
+        })
+    }
+
+    pub fn history(&self) -> Result<Vec<HistoryEntry>> {
+        self.select("SELECT id, table_name, pipeline, change FROM schema_history ORDER BY id", |row| {
+            Ok(HistoryEntry { id: row.get(0)?, table: row.get(1)?, pipeline: row.get(2)?, change: json(row, 3)? })
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_catalog_from_a_later_release_is_refused() {
+        let folder = tempfile::tempdir().unwrap();
+        Connection::open(folder.path().join("catalog.db")).unwrap().pragma_update(None, "user_version", 99).unwrap();
+        let error = Store::open(folder.path()).err().unwrap().to_string();
+        assert!(error.contains("format version 99") && error.contains("upgrade Freshet"), "{error}");
+    }
+}

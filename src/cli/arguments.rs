@@ -1,0 +1,79 @@
+//! The command line.
+
+use std::path::PathBuf;
+
+use clap::{Parser, Subcommand};
+use freshet_api::options::units;
+
+use super::output::Format;
+use crate::pipeline::memory::SMALLEST_LIMIT;
+
+/// Turns one SQL statement into a running, exactly-once ingestion pipeline.
+#[derive(Parser)]
+#[command(name = "freshet", version)]
+pub struct Arguments {
+    #[command(subcommand)]
+    pub command: Command,
+
+    /// The folder that holds the tables and their definitions
+    #[arg(long, global = true, value_name = "DIR", env = "FRESHET_WAREHOUSE", default_value = "./warehouse")]
+    pub warehouse: PathBuf,
+
+    /// How result rows are printed
+    #[arg(long, global = true, value_enum, default_value_t = Format::Table)]
+    pub format: Format,
+
+    /// Acts as a leading SET; may be repeated
+    #[arg(long = "set", global = true, value_name = "KEY=VALUE", value_parser = setting)]
+    pub settings: Vec<(String, String)>,
+
+    /// The memory that pipelines and queries share
+    #[arg(long, global = true, value_name = "SIZE", default_value = "1GiB", value_parser = memory_limit)]
+    pub memory_limit: usize,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Executes pipeline files, and keeps their pipelines running until SIGINT or SIGTERM
+    Run {
+        #[arg(required = true, value_name = "FILE")]
+        files: Vec<PathBuf>,
+        /// Lets each pipeline catch up with its source, and then exits
+        #[arg(long)]
+        once: bool,
+    },
+    /// Executes statements: from -e, from -f, from standard input, or in a shell
+    Sql {
+        /// The statements themselves
+        #[arg(short, long, value_name = "SQL", conflicts_with = "file", allow_hyphen_values = true)]
+        execute: Option<String>,
+        /// A file of statements
+        #[arg(short, long)]
+        file: Option<PathBuf>,
+    },
+    /// Shows what pipeline files would do, and writes nothing
+    Check {
+        #[arg(required = true, value_name = "FILE")]
+        files: Vec<PathBuf>,
+    },
+    /// Lists every option and setting
+    Options,
+}
+
+fn setting(text: &str) -> Result<(String, String), String> {
+    let (key, value) = text.split_once('=').ok_or("give it as KEY=VALUE")?;
+    let unquoted = |text: &str| {
+        let text = text.trim();
+        ['\'', '"']
+            .into_iter()
+            .find_map(|quote| text.strip_prefix(quote)?.strip_suffix(quote))
+            .unwrap_or(text)
+            .to_owned()
+    };
+    Ok((unquoted(key), unquoted(value)))
+}
+
+fn memory_limit(text: &str) -> Result<usize, String> {
+    let limit = units::size(text).ok().filter(|limit| *limit >= SMALLEST_LIMIT);
+    limit.ok_or_else(|| format!("give a size of at least {}, such as 512MiB", units::show_size(SMALLEST_LIMIT)))
+}

@@ -1,0 +1,235 @@
+//! `CREATE TABLE` without `AS`: a Delta table, a declared source, or a blackhole.
+
+use arrow::datatypes::{DataType, Fields};
+use freshet_api::{
+    Error, Options, Result,
+    error::some_of,
+    types::{self, same_name},
+};
+use freshet_delta::Definition;
+use freshet_storage::partition::can_partition_by;
+
+use super::{
+    Rows, Session,
+    ddl::Likeness,
+    resolve::{Existing, is_source},
+    session::{Place, Report},
+    show::spec_of,
+};
+use crate::{
+    catalog::{TableRef, connectors, warehouse::check_name},
+    pipeline::{
+        input::{Input, Merges, Origin, check_metadata_keys, physical_columns},
+        options::{NAME, SinkKind, WriteOptions},
+        transform::Transform,
+    },
+    sql::ast::{Body, ColumnKind, CreateTable, Ident, IfExists, Name, TableSpec},
+};
+
+impl Session {
+    pub(super) async fn create_table(&self, statement: CreateTable, place: &Place) -> Result<Option<Rows>> {
+        let table = self.table_ref(&statement.name)?;
+        check_name(&table.table).map_err(|error| error.at(statement.name.span()))?;
+        let CreateTable { name, if_exists, table: spec, body } = statement;
+        let spec = match body {
+            Body::Empty => spec,
+            Body::Like { source, rules } => self.like(spec, &source, &rules).await?,
+            body => {
+                return self.create_table_as(table, CreateTable { name, if_exists, table: spec, body }, place).await;
+            }
+        };
+        let definition = self.check_declared(&table, &name, &spec).await?;
+        loop {
+            let created = match (self.existing(&table).await?, if_exists, &definition) {
+                (Some(existing), IfExists::Keep, _) => {
+                    self.warn_of_differences(&table, &existing, &spec).map(|()| true)?
+                }
+                (Some(_), IfExists::Fail, _) => return Err(already_exists(&table, &name)),
+                (Some(Existing::Stored(_)), IfExists::Replace, _) | (Some(_), _, Some(_)) => {
+                    return Err(cannot_replace(&table, &name));
+                }
+                (_, _, None) => self.warehouse.store.put_declared_table(&table, &spec).map(|()| true)?,
+                (None, _, Some(definition)) => self.warehouse.create_table(&table, definition).await?.is_some(),
+            };
+            if created {
+                break;
+            }
+        }
+        Ok(self.warehouse.is_rehearsal().then(|| {
+            let mut report = Report::default();
+            report.add(if is_source(&spec) { "source" } else { "table" }, &table);
+            spec.columns.iter().for_each(|column| report.add("column", column));
+            report.into_rows()
+        }))
+    }
+
+    /// Checks a definition, and returns the Delta table that it describes, if it does.
+    pub(super) async fn check_declared(
+        &self,
+        table: &TableRef,
+        name: &Name,
+        spec: &TableSpec,
+    ) -> Result<Option<Definition>> {
+        if is_source(spec) {
+            return self.check_source(table, spec).await.map(|()| None);
+        }
+        let (options, definition) = (WriteOptions::new(&spec.options)?, plain_definition(name, spec)?);
+        Ok((options.sink == SinkKind::Delta).then_some(definition))
+    }
+
+    /// Checks all that can be checked without reaching the source.
+    async fn check_source(&self, name: &TableRef, spec: &TableSpec) -> Result<()> {
+        if let Some(source) = connectors::check_table(&spec.options)? {
+            check_metadata_keys(&spec.columns, &*source)?;
+        }
+        let physical = physical_columns(&spec.columns);
+        if physical.is_empty() {
+            return Ok(());
+        }
+        let is_declared = |name: &&Ident| spec.columns.iter().any(|column| column.name.is(&name.text));
+        if let Some(unknown) = spec.primary_key.iter().chain(&spec.partition_by).find(|name| !is_declared(name)) {
+            return Err(Error::new(format!("unknown column `{unknown}`"))
+                .hint("declare it among the columns")
+                .at(unknown.span));
+        }
+        let (members, matched, columns) = (Vec::new(), Vec::new(), spec.columns.clone());
+        let origin = Origin {
+            name: name.to_string(),
+            members,
+            matched,
+            merges: Merges::Nothing,
+            columns,
+            options: Options::default(),
+        };
+        let input = Input::new(origin, &Options::default(), &[], &self.settings.zone()?, 0)?;
+        Transform::new(&input, &input.raw_columns(&physical), None).await.map(drop)
+    }
+
+    fn warn_of_differences(&self, name: &TableRef, existing: &Existing, wanted: &TableSpec) -> Result<()> {
+        let stored = match existing {
+            Existing::Declared(stored) => {
+                let without_options =
+                    |spec: &TableSpec| TableSpec { options: Options::default(), ..spec.clone() }.to_sql();
+                match self.compare(&stored.options, &wanted.options) {
+                    _ if without_options(stored) != without_options(wanted) => {}
+                    Likeness::Same => return Ok(()),
+                    Likeness::Moved => return self.warehouse.store.put_declared_table(name, wanted),
+                    Likeness::Different => {}
+                }
+                tracing::warn!(
+                    "the table `{name}` exists with another definition, which stays; CREATE OR REPLACE TABLE would change it"
+                );
+                return Ok(());
+            }
+            Existing::Stored(stored) => &stored.definition,
+        };
+        let declared = physical_columns(&wanted.columns);
+        let missing: Vec<_> =
+            wanted.columns.iter().filter(|column| types::find(&stored.columns, &column.name.text).is_none()).collect();
+        if !missing.is_empty() {
+            let columns = missing.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ");
+            tracing::warn!(
+                "the table `{name}` exists with fewer columns; ALTER TABLE {name} ADD COLUMN ({columns}) would add them"
+            );
+        }
+        warn_of_other_types(name, &stored.columns, &declared);
+        let is_fed = self.warehouse.store.pipelines()?.iter().any(|pipeline| pipeline.sink.key() == name.key());
+        let has_more = stored.columns.len() + missing.len() > declared.len();
+        if !is_partitioned_by(stored, &wanted.partition_by)
+            || (!is_fed && (has_more || !spec_of(stored).options.reads_like(&wanted.options)))
+        {
+            tracing::warn!(
+                "the table `{name}` exists with another definition, which stays; DROP TABLE {name} would let it be created anew, without its rows"
+            );
+        }
+        Ok(())
+    }
+}
+
+pub(super) fn warn_of_other_types(name: &TableRef, stored: &Fields, declared: &Fields) {
+    for column in declared {
+        if let Some((_, old)) =
+            types::find(stored, column.name()).filter(|(_, old)| old.data_type() != column.data_type())
+        {
+            let (old, new) = (types::name(old.data_type()), types::name(column.data_type()));
+            tracing::warn!(
+                "the column `{}` of `{name}` is {old} and stays so, not {new}; DROP TABLE {name} would let it be created anew, without its rows",
+                column.name()
+            );
+        }
+    }
+}
+
+pub(super) fn is_partitioned_by(table: &Definition, columns: &[Ident]) -> bool {
+    table.partition_by.len() == columns.len()
+        && table.partition_by.iter().zip(columns).all(|(a, b)| same_name(a, &b.text))
+}
+
+pub(super) fn already_exists(table: &TableRef, name: &Name) -> Error {
+    Error::new(format!("the table `{table}` already exists"))
+        .hint("write CREATE TABLE IF NOT EXISTS to keep it and its rows, or DROP TABLE it first")
+        .at(name.span())
+}
+
+pub(super) fn cannot_replace(table: &TableRef, name: &Name) -> Error {
+    Error::new(format!(
+        "OR REPLACE swaps one declared source for another, and would lose or hide the rows of `{table}`"
+    ))
+    .hint(format!("DROP TABLE {table} first, or write IF NOT EXISTS"))
+    .at(name.span())
+}
+
+pub(super) fn keys_unsupported(spec: &TableSpec) -> Error {
+    Error::new("a PRIMARY KEY is not supported: tables only append")
+        .hint("leave it out to keep every record as a row")
+        .at(spec.primary_key.first().and_then(|column| column.span))
+}
+
+fn plain_definition(name: &Name, spec: &TableSpec) -> Result<Definition> {
+    if let Some(column) = spec.columns.iter().find(|column| !matches!(column.kind, ColumnKind::Physical { .. })) {
+        return Err(Error::new(format!("only a source can have the computed or metadata column `{}`", column.name))
+            .hint("give it a type, use ADD COLUMN after AS TABLE, or with LIKE add (EXCLUDING GENERATED EXCLUDING METADATA)")
+            .at(column.name.span));
+    }
+    if spec.columns.is_empty() {
+        return Err(Error::new(format!("the table `{name}` has no columns"))
+            .hint("declare some, or take them from a source with AS TABLE or LIKE")
+            .at(name.span()));
+    }
+    definition(spec, physical_columns(&spec.columns))
+}
+
+/// The Delta table that `spec` describes, given its columns.
+pub(super) fn definition(spec: &TableSpec, columns: Fields) -> Result<Definition> {
+    if !spec.primary_key.is_empty() {
+        return Err(keys_unsupported(spec));
+    }
+    let mut partition_by = Vec::new();
+    for name in &spec.partition_by {
+        let Some((_, column)) = types::find(&columns, &name.text) else {
+            let hint = format!("the columns are {}", some_of(columns.iter().map(|column| column.name())));
+            return Err(Error::new(format!("the partition column `{name}` is not a column of the table"))
+                .hint(hint)
+                .at(name.span));
+        };
+        let type_name = types::name(column.data_type());
+        if !can_partition_by(column.data_type()) {
+            return Err(Error::new(format!("a table cannot be partitioned by `{name}`, which is {type_name}"))
+                .hint("add a column with a plain value for it")
+                .at(name.span));
+        }
+        if matches!(column.data_type(), DataType::Timestamp(..)) || column.data_type().is_floating() {
+            tracing::warn!(
+                "each value of `{name}`, which is {type_name}, becomes a partition; something coarser, such as a day, makes fewer files"
+            );
+        }
+        partition_by.push(column.name().clone());
+    }
+    if partition_by.len() == columns.len() {
+        return Err(Error::new("a table needs a column that is not a partition column")
+            .at(spec.partition_by.first().and_then(|name| name.span)));
+    }
+    let options =
+        spec.options.iter().filter(|entry| entry.key != NAME.key).map(|entry| (entry.key.clone(), entry.value.clone()));
+    Ok(Definition { columns, partition_by, comment: spec.comment.clone(), options: options.collect() })
+}

@@ -1,0 +1,282 @@
+//! Catalogs, databases, `ALTER TABLE` and `DROP`.
+
+use arrow::datatypes::Fields;
+use freshet_api::{
+    Error, Options, Result,
+    error::some_of,
+    options::Entry,
+    sink::Outcome,
+    types::{self, widen},
+};
+use freshet_delta::Transaction;
+
+use super::{Session, resolve::Existing};
+use crate::{
+    catalog::{
+        DEFAULT_DATABASE, SYSTEM_DATABASE, TableRef, WAREHOUSE, connectors,
+        store::SchemaChange,
+        warehouse::{Stored, pick},
+    },
+    pipeline::input::physical_columns,
+    sql::ast::{Column, ColumnKind, Ident, IfExists, Name, ObjectKind},
+};
+
+pub(super) enum Likeness {
+    Same,
+    /// Written alike, in a file that has since moved away together with what its relative paths name.
+    Moved,
+    Different,
+}
+
+impl Session {
+    /// How stored options compare with those of a statement that is applied again.
+    pub(super) fn compare(&self, stored: &Options, wanted: &Options) -> Likeness {
+        if !stored.reads_like(wanted) {
+            return Likeness::Different;
+        }
+        let is_relative = |entry: &&Entry| {
+            let names_file = entry.key == "path" || entry.key.ends_with(".location");
+            (names_file && std::path::Path::new(&entry.value).is_relative()) || entry.value.contains("${file:")
+        };
+        let elsewhere = |entry: &&Entry| wanted.entry(&entry.key).is_some_and(|twin| twin.base_dir != entry.base_dir);
+        match stored.iter().filter(is_relative).find(elsewhere) {
+            None => Likeness::Same,
+            Some(entry) if self.has_moved(entry, wanted) => Likeness::Moved,
+            Some(_) => Likeness::Different,
+        }
+    }
+
+    /// Either the old folder is gone, or the warehouse now lies under the new one instead, as in a copied project.
+    fn has_moved(&self, stored: &Entry, wanted: &Options) -> bool {
+        let holds_warehouse = |entry: &Entry| self.warehouse.own_folder().starts_with(&entry.base_dir);
+        !stored.base_dir.is_dir()
+            || (!holds_warehouse(stored)
+                && wanted
+                    .entry(&stored.key)
+                    .is_some_and(|twin| holds_warehouse(twin) && twin.resolved_path().is_ok_and(|path| path.exists())))
+    }
+
+    pub(super) fn create_catalog(&self, name: &Ident, if_exists: IfExists, options: &Options) -> Result<()> {
+        if name.is(WAREHOUSE) || name.is(SYSTEM_DATABASE) || name.text.is_empty() {
+            return Err(Error::new(format!("`{name}` cannot name a new catalog"))
+                .hint("choose another name")
+                .at(name.span));
+        }
+        connectors::check_catalog(options)?;
+        let stored = self.warehouse.store.catalogs()?.into_iter().find(|(other, _)| name.is(other));
+        match (stored.map(|(_, stored)| self.compare(&stored, options)), if_exists) {
+            (Some(_), IfExists::Fail) => Err(Error::new(format!("the catalog `{name}` already exists"))
+                .hint("write CREATE CATALOG IF NOT EXISTS to keep it, or CREATE OR REPLACE CATALOG to change it")
+                .at(name.span)),
+            (Some(Likeness::Same), _) => Ok(()),
+            (Some(Likeness::Different), IfExists::Keep) => {
+                tracing::warn!(
+                    "the catalog `{name}` exists with different options, which stay; CREATE OR REPLACE CATALOG would change them"
+                );
+                Ok(())
+            }
+            _ => self.warehouse.store.put_catalog(&name.text, options),
+        }
+    }
+
+    fn check_in_warehouse(&self, database: &Name) -> Result<()> {
+        match self.catalog_of_database(database)? {
+            catalog if catalog != WAREHOUSE => Err(Error::new(format!("the catalog `{catalog}` is read-only"))
+                .hint(format!("databases are kept in `{WAREHOUSE}`"))
+                .at(database.span())),
+            _ if database.last.is(SYSTEM_DATABASE) => {
+                Err(Error::new("the database `system` is Freshet's own").at(database.span()))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub(super) fn create_database(&self, name: &Name, if_exists: IfExists) -> Result<()> {
+        self.check_in_warehouse(name)?;
+        match (pick(&self.warehouse.databases()?, &name.last.text), if_exists) {
+            (None, _) => self.warehouse.create_database(&name.last.text).map_err(|error| error.at(name.span())),
+            (Some(_), IfExists::Keep) => Ok(()),
+            (Some(database), _) => Err(Error::new(format!("the database `{database}` already exists"))
+                .hint("write CREATE DATABASE IF NOT EXISTS to keep it")
+                .at(name.span())),
+        }
+    }
+
+    pub(super) async fn add_columns(&self, name: &Name, columns: &[Column], if_exists: IfExists) -> Result<()> {
+        let table = self.table_ref(name)?;
+        loop {
+            let existing = self.required(&table).await.map_err(|error| error.at(name.span()))?;
+            let mut names: Vec<_> = match &existing {
+                Existing::Stored(stored) => {
+                    stored.definition.columns.iter().map(|column| column.name().clone()).collect()
+                }
+                Existing::Declared(spec) => spec.columns.iter().map(|column| column.name.text.clone()).collect(),
+            };
+            let mut new = Vec::new();
+            for column in columns {
+                match (pick(&names, &column.name.text), if_exists) {
+                    (None, _) => new.push(column.clone()),
+                    (Some(_), IfExists::Keep) => continue,
+                    (Some(old), _) => {
+                        return Err(Error::new(format!("`{table}` already has a column `{old}`"))
+                            .hint("write ADD COLUMN IF NOT EXISTS to keep it")
+                            .at(column.name.span));
+                    }
+                }
+                names.push(column.name.text.clone());
+            }
+            let outcome = match existing {
+                _ if new.is_empty() => Outcome::Committed,
+                Existing::Stored(stored) => self.add_stored_columns(&table, *stored, &new).await?,
+                Existing::Declared(mut spec) => {
+                    spec.columns.extend(new);
+                    self.check_declared(&table, name, &spec).await?;
+                    self.warehouse.store.put_declared_table(&table, &spec).map(|()| Outcome::Committed)?
+                }
+            };
+            if outcome == Outcome::Committed {
+                return Ok(());
+            }
+        }
+    }
+
+    async fn add_stored_columns(&self, name: &TableRef, mut stored: Stored, new: &[Column]) -> Result<Outcome> {
+        if let Some(column) =
+            new.iter().find(|column| !matches!(column.kind, ColumnKind::Physical { not_null: false, .. }))
+        {
+            return Err(Error::new(format!(
+                "the column `{}` cannot be added: the rows that exist have no value for it",
+                column.name
+            ))
+            .hint("add it with just a type, without NOT NULL, AS or METADATA")
+            .at(column.name.span));
+        }
+        let before = stored.definition.columns.clone();
+        stored.definition.columns = before.iter().chain(&physical_columns(new)).cloned().collect::<Fields>();
+        let Some(table) = stored.table.as_mut().filter(|_| !self.warehouse.is_rehearsal()) else {
+            self.warehouse.rehearse_table(name, Some(&stored.definition));
+            return Ok(Outcome::Committed);
+        };
+        let columns = &stored.definition.columns;
+        let outcome = table.commit(Transaction { columns, ..Transaction::new("ADD COLUMNS", &before) }).await?;
+        if outcome == Outcome::Committed {
+            let changes: Vec<_> =
+                widen::changes(&before, columns).iter().map(|change| SchemaChange::new(change, None)).collect();
+            self.warehouse.store.add_history(None, name, None, &changes)?;
+        }
+        Ok(outcome)
+    }
+
+    pub(super) async fn drop(
+        &mut self,
+        kind: ObjectKind,
+        name: &Name,
+        may_be_absent: bool,
+        cascade: bool,
+    ) -> Result<()> {
+        let (noun, existing, wanted) = match kind {
+            ObjectKind::Catalog => ("catalog", self.catalog_names()?, name.to_string()),
+            ObjectKind::Pipeline => (
+                "pipeline",
+                self.warehouse.store.pipelines()?.into_iter().map(|entry| entry.name).collect(),
+                name.to_string(),
+            ),
+            ObjectKind::Database => (
+                "database",
+                self.check_in_warehouse(name).and_then(|()| self.warehouse.databases())?,
+                name.last.text.clone(),
+            ),
+            ObjectKind::Table => match self.table_ref(name) {
+                Ok(table) => ("table", self.warehouse.tables(&table.database)?, table.table),
+                Err(_) if may_be_absent && self.lacks_database_of(name)? => return Ok(()),
+                Err(error) => return Err(error),
+            },
+        };
+        let Some(found) = pick(&existing, &wanted) else {
+            let error = Error::new(format!("the {noun} `{name}` does not exist")).at(name.span());
+            return if may_be_absent {
+                Ok(())
+            } else {
+                Err(error.hint(format!("write IF EXISTS, or name one of {}", some_of(&existing))))
+            };
+        };
+        match kind {
+            ObjectKind::Catalog if found == WAREHOUSE => {
+                Err(Error::new("the built-in catalog cannot be dropped").at(name.span()))
+            }
+            ObjectKind::Catalog => {
+                if self.catalog == *found {
+                    (self.catalog, self.database) = (WAREHOUSE.into(), DEFAULT_DATABASE.into());
+                }
+                self.warn_of_readers(found, |source| source.split('.').next() == Some(found))?;
+                self.warehouse.store.remove_catalog(found)
+            }
+            ObjectKind::Pipeline => self.drop_pipeline(found).await,
+            ObjectKind::Database => self.drop_database(found, cascade).await.map_err(|error| error.at(name.span())),
+            ObjectKind::Table => self.drop_table(&self.table_ref(name)?).await,
+        }
+    }
+
+    fn lacks_database_of(&self, table: &Name) -> Result<bool> {
+        let in_warehouse = match &table.qualifiers[..] {
+            [database] => self.catalog == WAREHOUSE && pick(&self.catalog_names()?, &database.text).is_none(),
+            [catalog, _] => catalog.is(WAREHOUSE),
+            _ => false,
+        };
+        Ok(in_warehouse && table.qualifiers.last().is_some_and(|database| !database.is(SYSTEM_DATABASE)))
+    }
+
+    fn warn_of_readers(&self, dropped: &str, reads: impl Fn(&str) -> bool) -> Result<()> {
+        let readers: Vec<_> = self
+            .warehouse
+            .store
+            .pipelines()?
+            .into_iter()
+            .filter(|entry| reads(&entry.source))
+            .map(|entry| entry.name)
+            .collect();
+        if !readers.is_empty() {
+            tracing::warn!(
+                "`{dropped}` is read by {}; their tables keep their rows, and they cannot start until it exists again",
+                some_of(readers)
+            );
+        }
+        Ok(())
+    }
+
+    async fn drop_pipeline(&self, name: &str) -> Result<()> {
+        if !self.warehouse.is_rehearsal() {
+            self.shared.supervisor.stop_pipeline(name).await;
+        }
+        self.warehouse.store.remove_pipeline(name)
+    }
+
+    async fn drop_table(&self, table: &TableRef) -> Result<()> {
+        for pipeline in self.warehouse.store.pipelines()?.iter().filter(|pipeline| pipeline.sink.key() == table.key()) {
+            self.drop_pipeline(&pipeline.name).await?;
+        }
+        self.warn_of_readers(&table.to_string(), |source| types::same_name(source, &table.to_string()))?;
+        match self.warehouse.store.declared_table(table)? {
+            Some(_) => self.warehouse.store.remove_declared_table(table),
+            None => self.warehouse.drop_table(table),
+        }
+    }
+
+    async fn drop_database(&mut self, database: &str, cascade: bool) -> Result<()> {
+        if database == DEFAULT_DATABASE {
+            return Err(Error::new("the database `default` cannot be dropped").hint("drop its tables instead"));
+        }
+        let tables = self.warehouse.tables(database)?;
+        if !tables.is_empty() && !cascade {
+            return Err(Error::new(format!("the database `{database}` still has tables: {}", some_of(&tables)))
+                .hint("add CASCADE to drop them too"));
+        }
+        for table in tables {
+            self.drop_table(&TableRef { database: database.into(), table }).await?;
+        }
+        if self.catalog == WAREHOUSE && self.database == database {
+            self.database = DEFAULT_DATABASE.into();
+        }
+        self.warehouse.drop_database(database)
+    }
+}

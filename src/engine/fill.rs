@@ -1,0 +1,258 @@
+//! `CREATE TABLE .. AS` and `INSERT`: whether they start a pipeline or copy once, and waiting for a source.
+
+use std::time::Duration;
+
+use arrow::datatypes::Fields;
+use freshet_api::{Error, Options, Result, error::some_of, types};
+use tokio_util::sync::CancellationToken;
+
+use super::{
+    Rows, Session,
+    create_table::{already_exists, cannot_replace, is_partitioned_by, keys_unsupported, warn_of_other_types},
+    resolve::{Existing, Relation, is_source},
+    session::Place,
+    show::spec_of,
+};
+use crate::{
+    catalog::{TableRef, warehouse::Stored},
+    pipeline::{
+        input::physical_columns,
+        options::{SinkKind, WriteOptions},
+        supervisor::Backoff,
+        transform::not_stateless,
+    },
+    sql::{
+        Query,
+        ast::{Body, Column, ColumnKind, CreateTable, Ident, IfExists, Insert, Name, TableSpec},
+    },
+};
+
+/// A statement that puts rows into a table.
+pub(super) struct Fill {
+    pub sink: TableRef,
+    pub name: Name,
+    pub from: Feed,
+    pub into: Destination,
+}
+
+pub(super) enum Feed {
+    Table { name: Name, hint: Options, added: Vec<Column> },
+    Query(Query),
+}
+
+pub(super) enum Destination {
+    NewTable { spec: TableSpec, if_exists: IfExists },
+    Columns { listed: Vec<Ident>, hint: Options },
+}
+
+/// The table of a [`Fill`], as it is found.
+pub(super) struct Target {
+    pub stored: Option<Stored>,
+    /// Empty for a table that is yet to be created.
+    pub columns: Fields,
+    /// For `INSERT`, the columns that the query fills, in its order.
+    pub filled: Option<Vec<String>>,
+    pub options: Options,
+    pub write: WriteOptions,
+}
+
+/// What came of one try.
+pub(super) enum Attempt {
+    Done(Option<Rows>),
+    /// Another process changed the table meanwhile.
+    Raced,
+}
+
+impl Fill {
+    pub fn query(&self) -> Option<&Query> {
+        if let Feed::Query(query) = &self.from { Some(query) } else { None }
+    }
+
+    pub fn added(&self) -> &[Column] {
+        if let Feed::Table { added, .. } = &self.from { added } else { &[] }
+    }
+
+    pub fn spec(&self) -> Option<&TableSpec> {
+        if let Destination::NewTable { spec, .. } = &self.into { Some(spec) } else { None }
+    }
+
+    pub fn declared(&self) -> Fields {
+        self.spec().map(|spec| physical_columns(&spec.columns)).unwrap_or_default()
+    }
+}
+
+impl Session {
+    pub(super) async fn create_table_as(
+        &self,
+        sink: TableRef,
+        statement: CreateTable,
+        place: &Place,
+    ) -> Result<Option<Rows>> {
+        let CreateTable { name, if_exists, table: mut spec, body } = statement;
+        if !spec.primary_key.is_empty() {
+            return Err(keys_unsupported(&spec));
+        }
+        let generated: Vec<_> =
+            spec.columns.extract_if(.., |column| !matches!(column.kind, ColumnKind::Physical { .. })).collect();
+        let from = match (body, generated.first()) {
+            (Body::AsTable { source, hint, added }, _) => {
+                Feed::Table { name: source, hint, added: [generated, added].concat() }
+            }
+            (Body::AsQuery(query), None) => query.check_column_names().map(|()| Feed::Query(query))?,
+            (_, column) => {
+                return Err(Error::new("a computed or metadata column cannot be declared before a query")
+                    .hint("compute it in the query; for metadata, declare the source with CREATE TABLE")
+                    .at(column.and_then(|column| column.name.span)));
+            }
+        };
+        self.fill(Fill { sink, name, from, into: Destination::NewTable { spec, if_exists } }, place).await
+    }
+
+    pub(super) async fn insert(&self, statement: Insert, place: &Place) -> Result<Option<Rows>> {
+        let Insert { table: name, hint, columns: listed, query } = statement;
+        let sink = self.table_ref(&name)?;
+        self.required(&sink).await.map_err(|error| error.at(name.span()))?;
+        self.fill(Fill { sink, name, from: Feed::Query(query), into: Destination::Columns { listed, hint } }, place)
+            .await
+    }
+
+    /// In a live run, a statement whose source is down or has no record yet goes on trying in the background, so
+    /// that it holds up only the statements that need its table.
+    async fn fill(&self, fill: Fill, place: &Place) -> Result<Option<Rows>> {
+        let mut reason = match self.try_fill(&fill).await {
+            Err(error) if error.is_transient() && self.shared.live && !self.warehouse.is_rehearsal() => error,
+            result => return result,
+        };
+        let (session, place, ended) = (self.clone(), place.clone(), CancellationToken::new());
+        self.shared.awaited_tables.lock().insert(fill.sink.key(), ended.clone());
+        self.shared.supervisor.in_background(async move {
+            let (_ended, stop) = (ended.drop_guard(), &session.shared.supervisor.stop);
+            let mut backoff = Backoff::up_to(Duration::from_secs(2));
+            while reason.is_transient() {
+                tracing::warn!("{}: waiting: {}", fill.sink, reason.message());
+                if !backoff.wait(stop).await {
+                    return Ok(());
+                }
+                match stop.run_until_cancelled(session.try_fill(&fill)).await {
+                    Some(Err(error)) => reason = error,
+                    _ => return Ok(()),
+                }
+            }
+            Err(place.locate(reason))
+        });
+        Ok(None)
+    }
+
+    async fn try_fill(&self, fill: &Fill) -> Result<Option<Rows>> {
+        loop {
+            let target = self.target(fill).await?;
+            let mut relations = match &fill.from {
+                Feed::Table { name, hint, .. } => vec![self.resolve_source(name, hint, &fill.sink).await?],
+                Feed::Query(query) => self.resolve_tables(query).await?,
+            };
+            let outside = relations.iter().filter(|relation| matches!(relation, Relation::Outside(_))).count();
+            let stored = relations
+                .iter()
+                .find_map(|relation| if let Relation::Stored(name, _) = relation { Some(name) } else { None });
+            let attempt = match (outside, stored, &fill.into) {
+                _ if self.settings.is_batch()? => self.copy(fill, target, relations).await?,
+                (0, Some(name), Destination::NewTable { .. }) => {
+                    return Err(Error::new(format!("a pipeline cannot follow the warehouse table `{name}`"))
+                        .hint("for a one-time copy, first SET 'execution.runtime-mode' = 'batch'"));
+                }
+                (0, ..) => self.copy(fill, target, relations).await?,
+                _ => match (relations.pop(), relations.is_empty()) {
+                    (Some(Relation::Outside(origin)), true) => self.ingest(fill, target, origin).await?,
+                    _ => return Err(not_stateless("more than one table").at(fill.query().map(Query::span))),
+                },
+            };
+            if let Attempt::Done(report) = attempt {
+                return Ok(report);
+            }
+        }
+    }
+
+    async fn target(&self, fill: &Fill) -> Result<Target> {
+        let (sink, name, settings) = (&fill.sink, &fill.name, self.settings.pipeline_options());
+        let existing = self.existing(sink).await?;
+        let (listed, hint) = match &fill.into {
+            Destination::NewTable { spec, if_exists } => {
+                return new_table_target(fill, spec, *if_exists, existing, &settings);
+            }
+            Destination::Columns { listed, hint } => (listed, hint),
+        };
+        let (columns, options, stored) = match existing {
+            Some(Existing::Stored(stored)) => {
+                (stored.definition.columns.clone(), spec_of(&stored.definition).options, Some(*stored))
+            }
+            Some(Existing::Declared(spec)) if !is_source(&spec) => {
+                (physical_columns(&spec.columns), spec.options, None)
+            }
+            _ => return Err(Error::new(format!("`{sink}` is a source, which cannot be written to")).at(name.span())),
+        };
+        let options = crate::catalog::connectors::with_hint(&options.overridden_by(&settings), hint)?;
+        let filled = Some(filled_columns(&columns, listed)?);
+        Ok(Target { stored, columns, filled, write: WriteOptions::new(&options)?, options })
+    }
+}
+
+fn new_table_target(
+    fill: &Fill,
+    spec: &TableSpec,
+    if_exists: IfExists,
+    existing: Option<Existing>,
+    settings: &Options,
+) -> Result<Target> {
+    let (sink, name, options) = (&fill.sink, &fill.name, settings.overridden_by(&spec.options));
+    let write = WriteOptions::new(&options)?;
+    let stored = match (existing, if_exists) {
+        (None, _) => None,
+        (Some(_), IfExists::Fail) => return Err(already_exists(sink, name)),
+        (Some(_), IfExists::Replace) => return Err(cannot_replace(sink, name)),
+        (Some(Existing::Stored(stored)), IfExists::Keep) if write.sink == SinkKind::Delta => Some(*stored),
+        (Some(_), IfExists::Keep) => {
+            return Err(Error::new(format!("`{sink}` exists with another connector"))
+                .hint("choose another name")
+                .at(name.span()));
+        }
+    };
+    if let Some(Stored { definition, .. }) = &stored {
+        if !is_partitioned_by(definition, &spec.partition_by) {
+            let (is, cure) = match definition.partition_by.join(", ") {
+                none if none.is_empty() => ("is not partitioned".into(), "leave PARTITIONED BY out".into()),
+                columns => (format!("is partitioned by ({columns})"), format!("write PARTITIONED BY ({columns})")),
+            };
+            return Err(Error::new(format!("the table `{sink}` exists and {is}, unlike this statement's"))
+                .hint(format!("{cure}, or DROP TABLE it to start anew"))
+                .at(spec.partition_by.first().and_then(|column| column.span))
+                .at(name.span()));
+        }
+        warn_of_other_types(sink, &definition.columns, &fill.declared());
+    }
+    let columns = stored.as_ref().map(|stored| stored.definition.columns.clone()).unwrap_or_default();
+    Ok(Target { stored, columns, filled: None, options, write })
+}
+
+fn filled_columns(columns: &Fields, listed: &[Ident]) -> Result<Vec<String>> {
+    let names = || columns.iter().map(|column| column.name().clone());
+    if listed.is_empty() {
+        return Ok(names().collect());
+    }
+    let mut filled = Vec::new();
+    for name in listed {
+        match types::find(columns, &name.text) {
+            Some((_, column)) if !filled.contains(column.name()) => filled.push(column.name().clone()),
+            Some(_) => return Err(Error::new(format!("the column `{name}` is listed twice")).at(name.span)),
+            None => {
+                return Err(Error::new(format!("unknown column `{name}`"))
+                    .hint(format!("the columns are {}", some_of(names())))
+                    .at(name.span));
+            }
+        }
+    }
+    match columns.iter().find(|column| !column.is_nullable() && !filled.contains(column.name())) {
+        Some(column) => Err(Error::new(format!("the column `{}` is NOT NULL, and is not listed", column.name()))
+            .hint("give it a value")),
+        None => Ok(filled),
+    }
+}

@@ -1,0 +1,237 @@
+//! Plans a pipeline, creates its table, and starts it.
+
+use std::sync::Arc;
+
+use arrow::datatypes::Fields;
+use freshet_api::{
+    Error, Result,
+    shape::Shape,
+    sink::Sink,
+    types::{self, Zone},
+};
+use freshet_delta::{DeltaSink, Table, Transaction};
+
+use super::{
+    Session,
+    create_table::definition,
+    fill::{Attempt, Fill, Target},
+    session::Report,
+};
+use crate::{
+    catalog::store::PipelineEntry,
+    pipeline::{
+        blackhole::Blackhole,
+        input::{Input, Origin},
+        note::{self, Note, digest},
+        options::{NAME, SinkKind},
+        recipe::{Recipe, Stage},
+        sample::{columns_for_query, sample},
+        supervisor::{Pipeline, RUNNING},
+    },
+};
+
+/// The progress of a pipeline that is named after its table, stored so that it survives renaming the folder.
+const UNNAMED: &str = "(default)";
+
+impl Session {
+    pub(super) async fn ingest(&self, fill: &Fill, mut target: Target, origin: Origin) -> Result<Attempt> {
+        let entry = self.pipeline_entry(fill, &target, &origin)?;
+        let (mut sink, mut note) = (None, None);
+        if let Some(table) = target.stored.as_mut().and_then(|stored| stored.table.take()) {
+            table.check_writable()?;
+            let sink = sink.insert(DeltaSink::new(table, &entry.progress_key, target.write.compression));
+            let restored = sink.restore().await?;
+            (target.columns, note) = (restored.columns, Note::read(restored.note)?);
+        }
+        let (recipe, stage, stored_definition) =
+            self.plan_pipeline(fill, &target, origin, note.map(|note| note.definition), &entry.name).await?;
+        let table_definition = fill.spec().map(|spec| definition(spec, stage.columns.clone())).transpose()?;
+        match (&table_definition, &mut sink) {
+            (Some(wanted), Some(sink)) if !self.warehouse.is_rehearsal() => {
+                keep_options(sink.table(), &wanted.options).await?
+            }
+            (Some(wanted), None) if target.stored.is_none() && target.write.sink == SinkKind::Delta => {
+                let Some(created) = self.warehouse.create_table(&fill.sink, wanted).await? else {
+                    return Ok(Attempt::Raced);
+                };
+                sink = created.table.map(|table| DeltaSink::new(table, &entry.progress_key, target.write.compression));
+            }
+            (Some(wanted), _) if target.stored.is_some() => {
+                drop(self.warehouse.rehearse_table(&fill.sink, Some(wanted)))
+            }
+            _ => {}
+        }
+        if self.warehouse.is_rehearsal() {
+            self.warehouse.store.put_pipeline(&entry)?;
+            return Ok(Attempt::Done(Some(report(&entry, &target, &recipe, &stage).into_rows())));
+        }
+        let pipeline = Pipeline {
+            entry,
+            recipe: Arc::new(recipe),
+            is_durable: sink.is_some(),
+            sink: match sink {
+                Some(sink) => Box::new(sink),
+                None => Box::new(Blackhole::new(stage.columns)),
+            },
+            definition: stored_definition,
+            checkpoint_interval: target.write.checkpoint_interval,
+            follow: self.shared.live,
+            warehouse: Arc::clone(&self.warehouse),
+        };
+        self.shared.supervisor.start(pipeline).await.map(|()| Attempt::Done(None)).map_err(Error::permanent)
+    }
+
+    fn pipeline_entry(&self, fill: &Fill, target: &Target, origin: &Origin) -> Result<PipelineEntry> {
+        let (sink, default_name) = (fill.sink.clone(), fill.sink.to_string());
+        let name = target.write.name.clone().unwrap_or_else(|| default_name.clone());
+        let pipelines = self.warehouse.store.pipelines()?;
+        if let Some(other) =
+            pipelines.iter().find(|other| types::same_name(&other.name, &name) && other.sink.key() != sink.key())
+        {
+            return Err(Error::new(format!("the pipeline `{name}` already feeds the table `{}`", other.sink))
+                .hint(format!(
+                    "give this one another '{}', or first DROP PIPELINE {}",
+                    NAME.key,
+                    types::quote_name(&name)
+                ))
+                .at(target.options.span_of(&NAME)));
+        }
+        let progress_key = if types::same_name(&name, &default_name) { UNNAMED.into() } else { name.to_lowercase() };
+        Ok(PipelineEntry { name, sink, progress_key, source: origin.name.clone(), state: RUNNING.into(), error: None })
+    }
+
+    async fn plan_pipeline(
+        &self,
+        fill: &Fill,
+        target: &Target,
+        origin: Origin,
+        earlier: Option<note::Definition>,
+        name: &str,
+    ) -> Result<(Recipe, Stage, note::Definition)> {
+        let zone = self.pipeline_zone(earlier.as_ref(), name)?;
+        let source = origin.name.clone();
+        let input = Arc::new(Input::new(
+            origin,
+            &target.options,
+            fill.added(),
+            &zone,
+            self.shared.supervisor.memory.read_ahead(),
+        )?);
+        let logic = match fill.query() {
+            Some(query) => query.normalized(),
+            None => fill.added().iter().map(ToString::to_string).collect(),
+        };
+        let mut definition =
+            note::Definition { zone: zone.name.to_string(), source, logic: digest(&logic), source_columns: Vec::new() };
+        let is_edited = earlier.as_ref().is_some_and(|earlier| earlier.logic != definition.logic);
+        if is_edited {
+            tracing::warn!(
+                "{name}: its query or added columns have changed; that affects later records, and stored rows stay as they are"
+            );
+        }
+        let partition_by = match (&target.stored, fill.spec()) {
+            (Some(stored), _) => stored.definition.partition_by.clone(),
+            (None, spec) => spec.iter().flat_map(|spec| &spec.partition_by).map(|column| column.text.clone()).collect(),
+        };
+        let (query, targets, declared) = (fill.query().cloned(), target.filled.clone(), fill.declared());
+        let mut recipe = Recipe {
+            input: Arc::clone(&input),
+            query,
+            targets,
+            source_columns: declared.clone(),
+            declared,
+            partition_by,
+        };
+        if recipe.follows_source() {
+            let stage = self.plan_following(&mut recipe, &target.columns).await?;
+            return Ok((recipe, stage, definition));
+        }
+        let frozen = earlier.map(|earlier| earlier.frozen_columns()).unwrap_or_default();
+        recipe.source_columns = match input.declared_columns() {
+            Some(declared) => declared,
+            None if !is_edited && !frozen.is_empty() => frozen,
+            None => columns_for_query(&input, &frozen).await?,
+        };
+        definition.freeze(&types::relaxed(&recipe.source_columns));
+        let stage = recipe.first_stage(&target.columns).await?;
+        Ok((recipe, stage, definition))
+    }
+
+    fn pipeline_zone(&self, earlier: Option<&note::Definition>, name: &str) -> Result<Zone> {
+        let session = self.settings.zone()?;
+        let Some(earlier) = earlier.filter(|earlier| earlier.zone != *session.name) else { return Ok(session) };
+        tracing::warn!("{name}: it keeps the time zone that it was created with, {}", earlier.zone);
+        Zone::parse(&earlier.zone)
+            .map_err(|_| Error::new(format!("the pipeline's time zone `{}` is unknown", earlier.zone)))
+    }
+
+    /// `AS TABLE` reads only as much as it needs to start, since later columns arrive by themselves.
+    async fn plan_following(&self, recipe: &mut Recipe, stored: &Fields) -> Result<Stage> {
+        let is_rehearsal = self.warehouse.is_rehearsal();
+        if !stored.is_empty()
+            && !is_rehearsal
+            && let Ok(stage) = recipe.first_stage(stored).await
+        {
+            return Ok(stage);
+        }
+        let (input, mut rules) = (Arc::clone(&recipe.input), recipe.rules());
+        let generated = std::mem::take(&mut rules.reserved);
+        let known: Fields = stored.iter().filter(|column| !generated.contains(column.name())).cloned().collect();
+        let known = known
+            .iter()
+            .chain(recipe.declared.iter().filter(|column| types::find(&known, column.name()).is_none()))
+            .cloned()
+            .collect();
+        let computes = input.computed_columns().next().is_some();
+        let has_partitions = |columns: &Fields| {
+            recipe.partition_by.iter().all(|name| generated.contains(name) || types::find(columns, name).is_some())
+        };
+        let enough = |columns: &Fields| !is_rehearsal && !computes && !columns.is_empty() && has_partitions(columns);
+        let sample = sample(&input, Shape::new(&known, Arc::new(rules)), enough).await?;
+        if let Some(clash) = sample.columns.iter().find(|column| generated.contains(column.name())) {
+            return Err(input.name_taken(clash.name()));
+        }
+        if sample.columns.is_empty() || (!sample.has_rows && !has_partitions(&sample.columns)) {
+            return Err(sample.no_schema(&input));
+        }
+        recipe.source_columns = sample.columns.clone();
+        recipe
+            .first_stage(stored)
+            .await
+            .map_err(|error| if sample.has_rows { error } else { sample.no_schema(&input).context(error.message()) })
+    }
+}
+
+/// Changed options apply, and `SHOW CREATE TABLE` should say so.
+async fn keep_options(table: &mut Table, options: &std::collections::BTreeMap<String, String>) -> Result<()> {
+    if table.definition().options != *options {
+        let columns = table.columns().clone();
+        table.commit(Transaction { options: Some(options), ..Transaction::new("SET TBLPROPERTIES", &columns) }).await?;
+    }
+    Ok(())
+}
+
+fn report(entry: &PipelineEntry, target: &Target, recipe: &Recipe, stage: &Stage) -> Report {
+    let mut report = Report::default();
+    report.add("pipeline", &entry.name);
+    report.add("source", &entry.source);
+    recipe.input.origin.matched.iter().for_each(|table| report.add("matched", table));
+    let sink = match (target.write.sink, &target.stored) {
+        (SinkKind::Blackhole, _) => "blackhole",
+        (SinkKind::Delta, Some(_)) => "existing Delta table",
+        (SinkKind::Delta, None) => "new Delta table",
+    };
+    report.add("sink", format!("{} ({sink})", entry.sink));
+    report.add_columns(&stage.columns);
+    if !recipe.partition_by.is_empty() {
+        report.add("partitioned by", recipe.partition_by.join(", "));
+    }
+    let schema = if recipe.follows_source() { "evolve" } else { "fixed schema" };
+    let transform = if stage.transform.is_some() { " > transform" } else { "" };
+    report.add(
+        "dataflow",
+        format!("read > decode > {schema}{transform} > append > commit every {:?}", target.write.checkpoint_interval),
+    );
+    stage.transform.iter().for_each(|transform| report.add_plan(&transform.description));
+    report
+}

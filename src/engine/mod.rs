@@ -1,0 +1,130 @@
+//! Executes statements.
+
+mod copy;
+mod create_table;
+mod ddl;
+mod fill;
+mod ingest;
+mod like;
+mod reference;
+mod resolve;
+mod rows;
+mod select;
+mod session;
+mod settings;
+mod show;
+mod system;
+
+use std::{collections::HashMap, path::PathBuf, sync::Arc};
+
+use datafusion::execution::memory_pool::{FairSpillPool, MemoryPool};
+use freshet_api::{Error, Result, options::units::show_size};
+use parking_lot::Mutex;
+use tokio_util::sync::CancellationToken;
+
+pub(crate) use self::reference::option_reference;
+pub use self::{
+    rows::Rows,
+    session::{Execution, Session},
+};
+use crate::{
+    catalog::warehouse::{StorageLayer, Warehouse},
+    pipeline::{
+        memory::SMALLEST_LIMIT,
+        supervisor::{Activity, Supervisor},
+    },
+};
+
+/// How to open an [`Engine`].
+pub struct Config {
+    warehouse: PathBuf,
+    memory_limit: usize,
+    live: bool,
+    rehearse: bool,
+    storage_layer: Option<StorageLayer>,
+}
+
+impl Config {
+    /// A one-shot engine: each pipeline catches up with its source, and ends, before the next statement runs.
+    pub fn new(warehouse: impl Into<PathBuf>) -> Self {
+        Self { warehouse: warehouse.into(), memory_limit: 1 << 30, live: false, rehearse: false, storage_layer: None }
+    }
+
+    /// In bytes. The default is 1 GiB.
+    pub fn memory_limit(self, memory_limit: usize) -> Self {
+        Self { memory_limit, ..self }
+    }
+
+    /// Leaves pipelines running, until [`Engine::stop`].
+    pub fn live(self, live: bool) -> Self {
+        Self { live, ..self }
+    }
+
+    /// Writes nothing. Statements describe what they would do.
+    pub(crate) fn rehearse(self) -> Self {
+        Self { rehearse: true, ..self }
+    }
+
+    /// For Freshet's own tests, which make storage fail. It is no part of the stable API.
+    #[doc(hidden)]
+    pub fn storage_layer(self, layer: StorageLayer) -> Self {
+        Self { storage_layer: Some(layer), ..self }
+    }
+}
+
+/// A warehouse, and the pipelines that this process runs on it. Clones share both.
+#[derive(Clone)]
+pub struct Engine {
+    shared: Arc<Shared>,
+    warehouse: Arc<Warehouse>,
+}
+
+struct Shared {
+    live: bool,
+    supervisor: Supervisor,
+    query_memory: Arc<dyn MemoryPool>,
+    /// Tables whose statement waits for its source, each with a token that is cancelled once it has ended.
+    awaited_tables: Mutex<HashMap<String, CancellationToken>>,
+}
+
+impl Engine {
+    /// Nothing is created on disk until a statement needs it.
+    pub fn open(config: Config) -> Result<Self> {
+        if config.memory_limit < SMALLEST_LIMIT {
+            return Err(
+                Error::new("the memory limit is too low").hint(format!("give at least {}", show_size(SMALLEST_LIMIT)))
+            );
+        }
+        let warehouse = Warehouse::open(&config.warehouse, config.storage_layer)?;
+        let warehouse = Arc::new(if config.rehearse { warehouse.rehearsal()? } else { warehouse });
+        let supervisor = Supervisor::new(config.memory_limit);
+        let query_memory = Arc::new(FairSpillPool::new(supervisor.memory.for_queries()));
+        let shared = Shared { live: config.live, supervisor, query_memory, awaited_tables: Mutex::default() };
+        Ok(Self { shared: Arc::new(shared), warehouse })
+    }
+
+    pub fn session(&self) -> Session {
+        Session::new(self)
+    }
+
+    /// Tells every pipeline to commit what it holds and end.
+    pub fn stop(&self) {
+        self.shared.supervisor.stop.cancel();
+    }
+
+    /// Waits until no pipeline runs. It fails if a live one did.
+    pub async fn wait(&self) -> Result<()> {
+        self.shared.supervisor.wait().await
+    }
+
+    /// Stops the pipelines that run now, and leaves the engine usable.
+    pub(crate) async fn stop_pipelines(&self) {
+        for (name, _) in self.activity() {
+            self.shared.supervisor.stop_pipeline(&name).await;
+        }
+    }
+
+    pub(crate) fn activity(&self) -> Vec<(String, Arc<Activity>)> {
+        self.shared.supervisor.activity()
+    }
+}

@@ -1,0 +1,50 @@
+//! The reference of options, made from the specifications that statements are checked against.
+
+use freshet_api::OptionSpec;
+
+use super::settings::SETTINGS;
+use crate::{
+    catalog::connectors::SOURCES,
+    pipeline::options::{READING, WRITING},
+};
+
+fn section(title: &str, intro: &str, specs: &[&OptionSpec]) -> String {
+    let row = |spec: &&OptionSpec| {
+        format!(
+            "| `{}` | {} | {} |\n",
+            spec.key,
+            spec.default.map(|value| format!("`{value}`")).unwrap_or_default(),
+            spec.doc
+        )
+    };
+    format!(
+        "\n## {title}\n\n{intro}\n\n| Option | Default | Meaning |\n|---|---|---|\n{}",
+        specs.iter().map(row).collect::<String>()
+    )
+}
+
+/// The text of `docs/options.md`.
+pub fn option_reference() -> String {
+    let mut text = "# Options\n\n`freshet options` prints this page.\n".to_owned();
+    text += &section(
+        "Tables and pipelines",
+        "In the `WITH` clause of a table that is written to, or in a hint after `INSERT INTO name`.",
+        WRITING,
+    );
+    text += &section(
+        "Reading",
+        "In the same places, and also on a catalog, a declared source, or a hint after a source.",
+        READING,
+    );
+    for connector in SOURCES {
+        let (name, mut specs) = (connector.name(), connector.table_options());
+        specs.retain(|spec| !freshet_formats::OPTIONS.iter().any(|format| format.key == spec.key));
+        text += &section(
+            &format!("The `{name}` source"),
+            &format!("With `'type' = '{name}'` on a catalog, or `'connector' = '{name}'` on a table."),
+            &specs,
+        );
+    }
+    text += &section("Formats", "On any source.", freshet_formats::OPTIONS);
+    text + &section("Settings", "For `SET` and `--set`.", SETTINGS)
+}

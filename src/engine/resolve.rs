@@ -1,0 +1,296 @@
+//! What a name stands for.
+
+use std::sync::Arc;
+
+use freshet_api::{Error, Options, Result, error::some_of, source::TableName, types::same_name};
+
+use super::{Session, system::SystemTable};
+use crate::{
+    catalog::{
+        DEFAULT_DATABASE, SYSTEM_DATABASE, TableRef, WAREHOUSE, connectors,
+        warehouse::{Stored, pick},
+    },
+    pipeline::{
+        input::{Member, Merges, Origin},
+        options::CONNECTOR,
+        pattern::{self, Matcher},
+    },
+    sql::ast::{Ident, Name, TableSpec},
+};
+
+/// Something that can be read.
+pub(super) enum Relation {
+    Stored(TableRef, Box<Stored>),
+    Outside(Origin),
+    System(SystemTable),
+}
+
+/// What the warehouse has under a name.
+pub(super) enum Existing {
+    Stored(Box<Stored>),
+    Declared(TableSpec),
+}
+
+struct FullName {
+    catalog: Ident,
+    database: Ident,
+    table: Ident,
+}
+
+pub(super) fn is_source(spec: &TableSpec) -> bool {
+    spec.options.text(&CONNECTOR).is_ok_and(|name| name.is_some_and(|name| connectors::find(&name).is_some()))
+}
+
+impl Session {
+    pub(super) fn catalog_names(&self) -> Result<Vec<String>> {
+        let sources = self.warehouse.store.catalogs()?.into_iter().map(|(name, _)| name);
+        Ok([WAREHOUSE.to_owned()].into_iter().chain(sources).collect())
+    }
+
+    pub(super) fn catalog_name(&self, name: &Ident) -> Result<String> {
+        let names = self.catalog_names()?;
+        pick(&names, &name.text).cloned().ok_or_else(|| {
+            Error::new(format!("the catalog `{name}` does not exist"))
+                .hint(format!("the catalogs are {}", some_of(&names)))
+                .at(name.span)
+        })
+    }
+
+    pub(super) fn source_catalog(&self, name: &str) -> Result<Arc<dyn freshet_api::source::Catalog>> {
+        let stored = self.warehouse.store.catalogs()?.into_iter().find(|(other, _)| other == name);
+        let (_, options) = stored.ok_or_else(|| {
+            Error::new(format!("the catalog `{name}` has been dropped")).hint("USE CATALOG warehouse")
+        })?;
+        connectors::open_catalog(&options)
+    }
+
+    pub(super) async fn databases(&self, catalog: &str) -> Result<Vec<String>> {
+        if catalog == WAREHOUSE { self.warehouse.databases() } else { self.source_catalog(catalog)?.databases().await }
+    }
+
+    /// The catalog and database that `[catalog.]database` names.
+    pub(super) async fn find_database(&self, name: &Name) -> Result<(String, String)> {
+        let catalog = self.catalog_of_database(name)?;
+        if catalog == WAREHOUSE && name.last.is(SYSTEM_DATABASE) {
+            return Ok((catalog, SYSTEM_DATABASE.into()));
+        }
+        let databases = self.databases(&catalog).await?;
+        match pick(&databases, &name.last.text) {
+            Some(database) => Ok((catalog, database.clone())),
+            None => Err(no_database(&catalog, &name.last, &databases)),
+        }
+    }
+
+    pub(super) fn catalog_of_database(&self, name: &Name) -> Result<String> {
+        match &name.qualifiers[..] {
+            [] => Ok(self.catalog.clone()),
+            [catalog] => self.catalog_name(catalog),
+            _ => Err(Error::new(format!("`{name}` is no database name"))
+                .hint("write [catalog.]database")
+                .at(name.span())),
+        }
+    }
+
+    fn full_name(&self, qualifiers: &[Ident], table: &Ident) -> Result<FullName> {
+        let (current, table) = (Ident::plain(&self.catalog), table.clone());
+        let names_catalog = |name: &Ident| -> Result<bool> {
+            let is_database = self.catalog == WAREHOUSE && pick(&self.warehouse.databases()?, &name.text).is_some();
+            Ok(!is_database && !name.is(&self.catalog) && pick(&self.catalog_names()?, &name.text).is_some())
+        };
+        let (catalog, database) = match qualifiers {
+            [] => (current, Ident::plain(&self.database)),
+            [database] if database.is(SYSTEM_DATABASE) => (Ident::plain(WAREHOUSE), database.clone()),
+            [catalog] if names_catalog(catalog)? => (catalog.clone(), Ident::plain(DEFAULT_DATABASE)),
+            [database] => (current, database.clone()),
+            [catalog, database] => (catalog.clone(), database.clone()),
+            [first, ..] => {
+                return Err(Error::new("a name has at most three parts: catalog, database and table")
+                    .hint("put a table or topic whose name has dots in backticks")
+                    .at(first.span));
+            }
+        };
+        Ok(FullName { catalog, database, table })
+    }
+
+    /// The warehouse table that a statement is to create or change. It need not exist.
+    pub(super) fn table_ref(&self, name: &Name) -> Result<TableRef> {
+        let FullName { catalog, database, table } = self.full_name(&name.qualifiers, &name.last)?;
+        let catalog = self.catalog_name(&catalog)?;
+        if catalog != WAREHOUSE || database.is(SYSTEM_DATABASE) {
+            let what =
+                if catalog == WAREHOUSE { "the database `system`".into() } else { format!("the catalog `{catalog}`") };
+            return Err(Error::new(format!("{what} is read-only, so it cannot create or change `{table}`"))
+                .hint(format!("use a table of the warehouse, such as {WAREHOUSE}.{DEFAULT_DATABASE}.{table}"))
+                .at(name.span()));
+        }
+        let databases = self.warehouse.databases()?;
+        let found = pick(&databases, &database.text).ok_or_else(|| no_database(WAREHOUSE, &database, &databases))?;
+        self.warehouse.table_ref(found, &table.text)
+    }
+
+    pub(super) async fn existing(&self, name: &TableRef) -> Result<Option<Existing>> {
+        Ok(match self.warehouse.open_table(name).await? {
+            Some(stored) => Some(Existing::Stored(Box::new(stored))),
+            None => self.warehouse.store.declared_table(name)?.map(Existing::Declared),
+        })
+    }
+
+    /// A table that has to exist. If an earlier statement is still waiting to create it, this waits too.
+    pub(super) async fn required(&self, name: &TableRef) -> Result<Existing> {
+        let mut existing = self.existing(name).await?;
+        let awaited = self.shared.awaited_tables.lock().get(&name.key()).cloned();
+        if let (None, Some(created)) = (&existing, awaited) {
+            created.cancelled().await;
+            existing = self.existing(name).await?;
+        }
+        match existing {
+            Some(existing) => Ok(existing),
+            None => Err(Error::new(format!("the table `{name}` does not exist")).hint(format!(
+                "the tables of `{}` are {}",
+                name.database,
+                some_of(self.warehouse.tables(&name.database)?)
+            ))),
+        }
+    }
+
+    pub(super) async fn resolve(&self, name: &Name, hint: &Options) -> Result<Relation> {
+        let as_written = self.resolve_parts(&name.qualifiers, &name.last, hint).await;
+        let resolved = match pattern::split(&name.last).split_last() {
+            Some((table, qualifiers @ [_, ..]))
+                if name.qualifiers.is_empty() && as_written.as_ref().is_err_and(|error| !error.is_transient()) =>
+            {
+                self.resolve_parts(qualifiers, table, hint).await
+            }
+            _ => as_written,
+        };
+        resolved.map_err(|error| error.at(name.span()))
+    }
+
+    /// The source of `AS TABLE`. A bare name that the current database lacks is looked for in the source catalogs.
+    pub(super) async fn resolve_source(&self, name: &Name, hint: &Options, sink: &TableRef) -> Result<Relation> {
+        let is_sink = |relation: &Relation| matches!(relation, Relation::Stored(table, _) if table == sink);
+        let names_sink = self.table_ref(name).is_ok_and(|table| table.key() == sink.key());
+        let refusal = match names_sink {
+            true => Error::new(format!(
+                "`{name}` is the table being created, and no source catalog has a table of that name"
+            ))
+            .hint("name the source as catalog.database.table")
+            .at(name.span()),
+            false => match self.resolve(name, hint).await {
+                Ok(relation) if !is_sink(&relation) => return Ok(relation),
+                Ok(_) => Error::new(format!("`{name}` cannot be its own source")).at(name.span()),
+                Err(error) => error,
+            },
+        };
+        if !name.qualifiers.is_empty() || refusal.is_transient() {
+            return Err(refusal);
+        }
+        let mut holders = Vec::new();
+        for (catalog, options) in self.warehouse.store.catalogs()? {
+            let tables = connectors::open_catalog(&options)?.tables().await?;
+            if tables.iter().any(|table| same_name(&table.database, DEFAULT_DATABASE) && name.last.is(&table.table)) {
+                holders.push(catalog);
+            }
+        }
+        match &holders[..] {
+            [] => Err(refusal),
+            [catalog] => {
+                self.resolve_parts(&[Ident::plain(catalog), Ident::plain(DEFAULT_DATABASE)], &name.last, hint).await
+            }
+            [first, ..] => Err(Error::new(format!("`{name}` is a table of several catalogs: {}", some_of(&holders)))
+                .hint(format!("name one, as in {first}.{DEFAULT_DATABASE}.{name}"))
+                .at(name.span())),
+        }
+    }
+
+    async fn resolve_parts(&self, qualifiers: &[Ident], table: &Ident, hint: &Options) -> Result<Relation> {
+        let name = self.full_name(qualifiers, table)?;
+        if !name.catalog.is(WAREHOUSE) {
+            return self.resolve_outside(&name, hint).await.map(Relation::Outside);
+        }
+        let relation = if name.database.is(SYSTEM_DATABASE) {
+            Relation::System(SystemTable::named(table)?)
+        } else {
+            let table = self.table_ref(&Name { qualifiers: vec![name.catalog, name.database], last: name.table })?;
+            match self.required(&table).await? {
+                Existing::Stored(stored) => Relation::Stored(table, stored),
+                Existing::Declared(spec) => return declared_origin(&table, spec, hint).await.map(Relation::Outside),
+            }
+        };
+        match hint.iter().next() {
+            Some(entry) => {
+                Err(Error::new(format!("`{table}` takes no options")).hint("a hint is for a source").at(entry.span))
+            }
+            None => Ok(relation),
+        }
+    }
+
+    async fn resolve_outside(&self, name: &FullName, hint: &Options) -> Result<Origin> {
+        let mut catalogs = self.warehouse.store.catalogs()?;
+        let which = Matcher::new(&name.catalog, catalogs.iter().map(|(name, _)| name))?;
+        catalogs.retain(|(catalog, _)| which.matches(catalog));
+        let Some((_, options)) = catalogs.first() else {
+            let error = Error::new(format!("there is no catalog {which}"));
+            return Err(error
+                .hint(format!("the catalogs are {}", some_of(self.catalog_names()?)))
+                .at(name.catalog.span));
+        };
+        let catalog_name = if which.is_pattern() { &name.catalog.text } else { &catalogs[0].0 };
+        let mut origin = Origin {
+            name: format!("{catalog_name}.{}.{}", name.database, name.table),
+            members: Vec::new(),
+            matched: Vec::new(),
+            merges: if which.is_pattern() { Merges::Catalogs } else { Merges::Nothing },
+            columns: Vec::new(),
+            options: connectors::with_hint(options, hint)?,
+        };
+        let (mut others, mut read_as) = (Vec::new(), String::new());
+        for (catalog_name, options) in catalogs {
+            let catalog = connectors::open_catalog(&connectors::with_hint(&options, hint)?)?;
+            let tables = catalog.tables().await?;
+            let database = Matcher::new(&name.database, &catalog.databases().await?)?;
+            let table =
+                Matcher::new(&name.table, tables.iter().filter(|t| database.matches(&t.database)).map(|t| &t.table))?;
+            if origin.merges == Merges::Nothing && (database.is_pattern() || table.is_pattern()) {
+                origin.merges = Merges::Tables;
+            }
+            read_as = format!("catalog {which}, database {database}, table {table}");
+            // The tables of the databases that were meant make the better hint, so they come first.
+            let (near, far): (Vec<_>, Vec<_>) = tables.iter().partition(|other| database.matches(&other.database));
+            let filter = move |name: &TableName| database.matches(&name.database) && table.matches(&name.table);
+            origin
+                .matched
+                .extend(tables.iter().filter(|name| filter(name)).map(|name| format!("{catalog_name}.{name}")));
+            others.extend(near.into_iter().chain(far).map(|name| format!("{catalog_name}.{name}")));
+            origin.members.push(Member { catalog: catalog_name, source: catalog.source(Arc::new(filter)) });
+        }
+        if origin.matched.is_empty() {
+            let message = match origin.merges {
+                Merges::Nothing => format!("the table `{}` does not exist", origin.name),
+                _ => format!("no table matches the pattern, which was read as {read_as}"),
+            };
+            return Err(Error::new(message).hint(format!("the tables that exist are {}", some_of(others))));
+        }
+        Ok(origin)
+    }
+}
+
+async fn declared_origin(name: &TableRef, spec: TableSpec, hint: &Options) -> Result<Origin> {
+    if !is_source(&spec) {
+        return Err(Error::new(format!("`{name}` is a blackhole, which keeps no rows to read")));
+    }
+    if !spec.primary_key.is_empty() {
+        return Err(super::create_table::keys_unsupported(&spec).context(format_args!("source `{name}`")));
+    }
+    let options = connectors::with_hint(&spec.options, hint)?;
+    let source = connectors::open_table(&options)?;
+    let matched = source.tables().await?.iter().map(TableName::to_string).collect();
+    let members = vec![Member { catalog: name.to_string(), source }];
+    Ok(Origin { name: name.to_string(), members, matched, merges: Merges::Nothing, columns: spec.columns, options })
+}
+
+fn no_database(catalog: &str, database: &Ident, existing: &[String]) -> Error {
+    Error::new(format!("the catalog `{catalog}` has no database `{database}`"))
+        .hint(format!("its databases are {}", some_of(existing)))
+        .at(database.span)
+}

@@ -1,0 +1,56 @@
+//! A statement's result.
+
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, RecordBatch, StringArray};
+use freshet_api::{
+    Error, Result,
+    types::{self, render::Renderer},
+};
+use futures::{StreamExt, TryStreamExt, stream::BoxStream};
+
+/// The rows of a query, which are computed as they are taken.
+pub struct Rows {
+    columns: Vec<String>,
+    batches: BoxStream<'static, Result<RecordBatch>>,
+}
+
+impl Rows {
+    pub(crate) fn new(columns: Vec<String>, batches: BoxStream<'static, Result<RecordBatch>>) -> Self {
+        Self { columns, batches }
+    }
+
+    /// Rows whose cells are all text.
+    pub(crate) fn of_text<const N: usize>(
+        columns: [&str; N],
+        rows: impl IntoIterator<Item = [Option<String>; N]>,
+    ) -> Self {
+        let rows: Vec<_> = rows.into_iter().collect();
+        let arrays = (0..N)
+            .map(|index| Arc::new(rows.iter().map(|row| row[index].as_deref()).collect::<StringArray>()) as ArrayRef);
+        let fields = columns.iter().map(|name| types::nullable(*name, arrow::datatypes::DataType::Utf8)).collect();
+        let batch = types::batch(&fields, arrays.collect(), rows.len()).map_err(Error::from);
+        Self::new(columns.map(String::from).into(), futures::stream::iter([batch]).boxed())
+    }
+
+    pub(crate) fn map_errors(self, map: impl Fn(Error) -> Error + Send + 'static) -> Self {
+        Self { columns: self.columns, batches: self.batches.map_err(map).boxed() }
+    }
+
+    pub fn columns(&self) -> &[String] {
+        &self.columns
+    }
+
+    /// Some more rows, or `None` at the end. Each cell is its value as text, or `None` for NULL. Nested values are
+    /// JSON, and bytes are Base64.
+    pub async fn next(&mut self) -> Result<Option<Vec<Vec<Option<String>>>>> {
+        let Some(batch) = self.next_batch().await? else { return Ok(None) };
+        let renderers = batch.columns().iter().map(|column| Renderer::new(column)).collect::<Result<Vec<_>, _>>()?;
+        let row = |row| renderers.iter().map(|renderer| renderer.text(row)).collect();
+        Ok(Some((0..batch.num_rows()).map(row).collect::<Result<_, _>>()?))
+    }
+
+    pub(crate) async fn next_batch(&mut self) -> Result<Option<RecordBatch>> {
+        self.batches.try_next().await
+    }
+}

@@ -1,0 +1,122 @@
+//! Queries that run once.
+
+use std::sync::Arc;
+
+use arrow::datatypes::Fields;
+use datafusion::{datasource::MemTable, logical_expr::LogicalPlan, physical_plan::execute_stream};
+use freshet_api::{Options, Result, types};
+use futures::{StreamExt, TryStreamExt};
+
+use super::{Rows, Session, resolve::Relation, session::Report};
+use crate::{
+    pipeline::{input::Input, sample::columns_for_query},
+    query::{Planned, Planner, Purpose, explain, explain_in, relabel},
+    scan::{DeltaScan, source_table},
+    sql::{Query, ast::Column},
+};
+
+/// How a one-time read treats outside sources.
+#[derive(Clone, Copy)]
+pub(super) struct Reading<'a> {
+    /// The statement's options.
+    pub options: &'a Options,
+    /// Whether a bad record fails the statement, as it must when the rows are to be stored.
+    pub strict: bool,
+}
+
+impl Session {
+    pub(super) fn planner(&self) -> Result<Planner> {
+        Planner::new(&self.settings.zone()?, Purpose::Once(Arc::clone(&self.shared.query_memory)))
+    }
+
+    pub(super) async fn resolve_tables(&self, query: &Query) -> Result<Vec<Relation>> {
+        let mut relations = Vec::new();
+        for table in &query.tables {
+            relations.push(self.resolve(&table.name, &table.hint).await?);
+        }
+        Ok(relations)
+    }
+
+    /// A relation with `added` columns after its own.
+    pub(super) async fn view(
+        &self,
+        planner: &mut Planner,
+        relation: Relation,
+        added: &[Column],
+        reading: Reading<'_>,
+    ) -> Result<LogicalPlan> {
+        let mut plan = match relation {
+            Relation::Outside(origin) => {
+                let read_ahead = self.shared.supervisor.memory.read_ahead();
+                let input = Arc::new(Input::new(origin, reading.options, added, &self.settings.zone()?, read_ahead)?);
+                let columns = columns_for_query(&input, &Fields::empty()).await?;
+                return input.view(planner, source_table(&input, &columns, reading.strict)?);
+            }
+            Relation::Stored(name, stored) => match stored.table {
+                Some(mut table) => planner.scan(&name.to_string(), Arc::new(DeltaScan::new(&mut table).await?))?,
+                None => {
+                    let empty =
+                        MemTable::try_new(types::schema(&types::relaxed(&stored.definition.columns)), vec![Vec::new()]);
+                    planner.scan(&name.to_string(), Arc::new(empty.map_err(explain)?))?
+                }
+            },
+            Relation::System(table) => {
+                let rows = self.system_rows(table).await?;
+                planner.scan(
+                    table.name(),
+                    Arc::new(MemTable::try_new(rows.schema(), vec![vec![rows]]).map_err(explain)?),
+                )?
+            }
+        };
+        for column in added {
+            let crate::sql::ast::ColumnKind::Computed(expression) = &column.kind else {
+                return Err(freshet_api::Error::new("a warehouse table has no metadata").at(column.name.span));
+            };
+            plan = planner.compute(plan, &column.name.text, expression)?;
+        }
+        Ok(plan)
+    }
+
+    pub(super) async fn views(
+        &self,
+        planner: &mut Planner,
+        query: &Query,
+        relations: Vec<Relation>,
+        reading: Reading<'_>,
+    ) -> Result<Vec<LogicalPlan>> {
+        let mut views = Vec::new();
+        for (relation, table) in relations.into_iter().zip(&query.tables) {
+            views.push(self.view(planner, relation, &[], reading).await.map_err(|error| error.at(table.name.span()))?);
+        }
+        Ok(views)
+    }
+
+    pub(super) async fn select(&self, query: &Query) -> Result<Rows> {
+        let (mut planner, reading) = (self.planner()?, Reading { options: &Options::default(), strict: false });
+        let views = self.views(&mut planner, query, self.resolve_tables(query).await?, reading).await?;
+        let (rows, plan) = start(&planner, planner.plan(query, views, false).await?, Some(query)).await?;
+        if !self.warehouse.is_rehearsal() {
+            return Ok(rows);
+        }
+        let mut report = Report::default();
+        report.add("query", rows.columns().join(", "));
+        report.add_plan(&plan);
+        Ok(report.into_rows())
+    }
+}
+
+/// Returns the rows, of which none is computed until it is taken, and the plan for people.
+pub(super) async fn start(planner: &Planner, planned: Planned, query: Option<&Query>) -> Result<(Rows, String)> {
+    let failed = |cause| match query {
+        Some(query) => explain_in(query, cause),
+        None => explain(cause),
+    };
+    let state = planner.context.state();
+    let plan = state.optimize(&planned.plan).map_err(failed)?;
+    let physical = state.query_planner().create_physical_plan(&plan, &state).await.map_err(failed)?;
+    let names: Vec<_> = planned.columns.iter().map(|column| column.name().clone()).collect();
+    let (labels, task) = (names.clone(), state.task_ctx());
+    let batches = futures::stream::once(async move { execute_stream(physical, task) }).try_flatten();
+    let batches = batches.map(move |batch| relabel(&batch.map_err(explain)?, &labels));
+    Ok((Rows::new(names, batches.boxed()), plan.display_indent().to_string()))
+}

@@ -1,0 +1,144 @@
+//! A connection's state, and the dispatch of its statements.
+
+use std::sync::Arc;
+
+use freshet_api::{Error, Result, Span};
+
+use super::{Engine, Rows, Shared, settings::Settings};
+use crate::{
+    catalog::{DEFAULT_DATABASE, WAREHOUSE, warehouse::Warehouse},
+    sql::{
+        Parser, Script,
+        ast::{Ident, Statement},
+    },
+};
+
+/// One connection or script: its settings, and its current catalog and database.
+#[derive(Clone)]
+pub struct Session {
+    pub(super) shared: Arc<Shared>,
+    pub(super) warehouse: Arc<Warehouse>,
+    pub(super) settings: Settings,
+    pub(super) catalog: String,
+    pub(super) database: String,
+}
+
+/// A script being executed.
+pub struct Execution<'a> {
+    session: &'a mut Session,
+    script: &'a Script,
+    /// `None` after a failure.
+    parser: Option<Parser<'a>>,
+}
+
+/// Where a statement stands, for errors that come after it has returned.
+#[derive(Clone)]
+pub(super) struct Place {
+    script: Script,
+    span: Span,
+}
+
+impl Place {
+    pub fn locate(&self, error: Error) -> Error {
+        self.script.locate(error, self.span)
+    }
+}
+
+impl Execution<'_> {
+    /// Executes statements up to the next one that returns rows, or to the end. A failure ends the script.
+    pub async fn next(&mut self) -> Result<Option<Rows>> {
+        while let Some(mut parser) = self.parser.take() {
+            let Some((span, statement)) = parser.next(self.session.settings.statement_size()?) else { break };
+            let place = Place { script: self.script.clone(), span };
+            let result = match statement {
+                Ok(statement) => self.session.dispatch(statement, &place).await,
+                Err(error) => Err(error),
+            };
+            let rows = result.map_err(|error| place.locate(error))?;
+            self.parser = Some(parser);
+            if let Some(rows) = rows {
+                return Ok(Some(rows.map_errors(move |error| place.locate(error))));
+            }
+        }
+        Ok(None)
+    }
+}
+
+impl Session {
+    pub(super) fn new(engine: &Engine) -> Self {
+        Self {
+            shared: Arc::clone(&engine.shared),
+            warehouse: Arc::clone(&engine.warehouse),
+            settings: Settings::default(),
+            catalog: WAREHOUSE.into(),
+            database: DEFAULT_DATABASE.into(),
+        }
+    }
+
+    /// Nothing runs until [`Execution::next`] is called.
+    pub fn execute<'a>(&'a mut self, script: &'a Script) -> Execution<'a> {
+        Execution { session: self, script, parser: Some(Parser::new(script)) }
+    }
+
+    /// As `SET key = value`.
+    pub fn set(&mut self, key: &str, value: &str) -> Result<()> {
+        self.settings.set(&Ident::plain(key), value)
+    }
+
+    async fn dispatch(&mut self, statement: Statement, place: &Place) -> Result<Option<Rows>> {
+        match statement {
+            Statement::Query(query) => return self.select(&query).await.map(Some),
+            Statement::Describe(name) => return self.describe(&name).await.map(Some),
+            Statement::ShowCreateTable(name) => return self.show_create_table(&name).await.map(Some),
+            Statement::Show(what) => return self.show(what).await.map(Some),
+            Statement::CreateTable(statement) => return self.create_table(*statement, place).await,
+            Statement::Insert(statement) => return self.insert(*statement, place).await,
+            Statement::Explain(statement) => return self.explain(*statement, place).await,
+            Statement::CreateCatalog { name, if_exists, options } => self.create_catalog(&name, if_exists, &options)?,
+            Statement::CreateDatabase { name, if_exists } => self.create_database(&name, if_exists)?,
+            Statement::AddColumns { table, columns, if_exists } => {
+                self.add_columns(&table, &columns, if_exists).await?
+            }
+            Statement::Drop { kind, name, may_be_absent, cascade } => {
+                self.drop(kind, &name, may_be_absent, cascade).await?
+            }
+            Statement::UseCatalog(name) => {
+                (self.catalog, self.database) = (self.catalog_name(&name)?, DEFAULT_DATABASE.into())
+            }
+            Statement::UseDatabase(name) => (self.catalog, self.database) = self.find_database(&name).await?,
+            Statement::Set { key, value } => self.settings.set(&key, &value)?,
+            Statement::Reset(key) => self.settings.reset(key.as_ref())?,
+        }
+        Ok(None)
+    }
+
+    async fn explain(&self, statement: Statement, place: &Place) -> Result<Option<Rows>> {
+        if !matches!(statement, Statement::Query(_) | Statement::CreateTable(_) | Statement::Insert(_)) {
+            return Err(Error::new("EXPLAIN takes a query, CREATE TABLE or INSERT"));
+        }
+        let mut rehearsal = Self { warehouse: Arc::new(self.warehouse.rehearsal()?), ..self.clone() };
+        Box::pin(rehearsal.dispatch(statement, place)).await
+    }
+}
+
+/// What a rehearsed statement would do.
+#[derive(Default)]
+pub(super) struct Report(Vec<[Option<String>; 2]>);
+
+impl Report {
+    pub fn add(&mut self, item: &str, detail: impl ToString) {
+        self.0.push([Some(item.into()), Some(detail.to_string())]);
+    }
+
+    pub fn add_columns(&mut self, columns: &arrow::datatypes::Fields) {
+        super::show::columns_of(columns).iter().for_each(|column| self.add("column", column));
+    }
+
+    pub fn add_plan(&mut self, plan: &str) {
+        plan.lines().for_each(|line| self.add("plan", line));
+    }
+
+    pub fn into_rows(self) -> Rows {
+        Rows::of_text(["item", "detail"], self.0)
+    }
+}

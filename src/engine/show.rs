@@ -1,0 +1,131 @@
+//! `SHOW` and `DESCRIBE`.
+
+use std::path::Path;
+
+use arrow::datatypes::Fields;
+use freshet_api::{
+    Options, Result,
+    options::Entry,
+    types::{self, quote_name},
+};
+use freshet_delta::Definition;
+use futures::StreamExt;
+
+use super::{Rows, Session, resolve::is_source, select::Reading, system::SystemTable};
+use crate::{
+    catalog::{DEFAULT_DATABASE, SYSTEM_DATABASE, WAREHOUSE},
+    query::Planned,
+    sql::ast::{Column, ColumnKind, Ident, Name, Show, SqlType, TableSpec, quote_string},
+};
+
+pub(super) fn columns_of(fields: &Fields) -> Vec<Column> {
+    let column = |field: &arrow::datatypes::FieldRef| Column {
+        name: Ident::plain(field.name()),
+        kind: ColumnKind::Physical { data_type: SqlType(field.data_type().clone()), not_null: !field.is_nullable() },
+        comment: field.metadata().get("comment").cloned(),
+    };
+    fields.iter().map(column).collect()
+}
+
+pub(super) fn spec_of(table: &Definition) -> TableSpec {
+    TableSpec {
+        columns: columns_of(&table.columns),
+        comment: table.comment.clone(),
+        partition_by: table.partition_by.iter().map(|name| Ident::plain(name)).collect(),
+        options: table.options.iter().map(|(key, value)| Entry::new(key, value, Path::new(""))).collect(),
+        ..TableSpec::default()
+    }
+}
+
+fn names(names: impl IntoIterator<Item = String>) -> Rows {
+    Rows::of_text(["name"], names.into_iter().map(|name| [Some(name)]))
+}
+
+impl Session {
+    pub(super) async fn show(&self, what: Show) -> Result<Rows> {
+        Ok(match what {
+            Show::Settings => Rows::of_text(
+                ["key", "value"],
+                self.settings.list().into_iter().map(|(key, value)| [Some(key), Some(value)]),
+            ),
+            Show::Catalogs => names(self.catalog_names()?),
+            Show::Databases(None) => names(self.databases(&self.catalog).await?),
+            Show::Databases(Some(catalog)) => names(self.databases(&self.catalog_name(&catalog)?).await?),
+            Show::Tables(None) => names(self.tables(&self.catalog, &self.database).await?),
+            Show::Tables(Some(name)) => {
+                let (catalog, database) = match (self.find_database(&name).await, self.catalog_name(&name.last)) {
+                    (Err(_), Ok(catalog)) if name.qualifiers.is_empty() => (catalog, DEFAULT_DATABASE.into()),
+                    (found, _) => found?,
+                };
+                names(self.tables(&catalog, &database).await?)
+            }
+            Show::Pipelines => {
+                let rows = self.system_rows(SystemTable::Pipelines).await?;
+                let columns = rows.schema_ref().fields().iter().map(|field| field.name().clone()).collect();
+                Rows::new(columns, futures::stream::iter([Ok(rows)]).boxed())
+            }
+        })
+    }
+
+    async fn tables(&self, catalog: &str, database: &str) -> Result<Vec<String>> {
+        match (catalog, database) {
+            (WAREHOUSE, SYSTEM_DATABASE) => Ok(SystemTable::ALL.map(|table| table.name().to_owned()).into()),
+            (WAREHOUSE, _) => self.warehouse.tables(database),
+            _ => {
+                self.find_database(&Name { qualifiers: vec![Ident::plain(catalog)], last: Ident::plain(database) })
+                    .await?;
+                let tables = self.source_catalog(catalog)?.tables().await?.into_iter();
+                Ok(tables.filter(|name| name.database == database).map(|name| name.table).collect())
+            }
+        }
+    }
+
+    /// The columns that a query on `name` would see.
+    pub(super) async fn columns_named(&self, name: &Name) -> Result<Fields> {
+        let (mut planner, none) = (self.planner()?, Options::default());
+        let relation = self.resolve(name, &none).await?;
+        let view = self.view(&mut planner, relation, &[], Reading { options: &none, strict: false }).await;
+        Ok(types::relaxed(&Planned::new(view.map_err(|error| error.at(name.span()))?, &[]).columns))
+    }
+
+    pub(super) async fn describe(&self, name: &Name) -> Result<Rows> {
+        let spec = self.spec_named(name).await?;
+        let is_physical = |column: &Column| matches!(column.kind, ColumnKind::Physical { .. });
+        let is_computed = |column: &Column| matches!(column.kind, ColumnKind::Computed(_));
+        // Only a plan knows the columns that are discovered, and the types of those that are computed.
+        let needs_plan =
+            is_source(&spec) && (!spec.columns.iter().any(is_physical) || spec.columns.iter().any(is_computed));
+        let columns = if needs_plan { columns_of(&self.columns_named(name).await?) } else { spec.columns.clone() };
+        let row = |found: &Column| {
+            let column = spec.columns.iter().find(|column| column.name.is(&found.name.text)).unwrap_or(found);
+            let data_type = match &found.kind {
+                ColumnKind::Physical { data_type, .. } | ColumnKind::Metadata { data_type, .. } => {
+                    Some(types::name(&data_type.0))
+                }
+                ColumnKind::Computed(_) => None,
+            };
+            let among = |names: &[Ident]| names.iter().any(|name| column.name.is(&name.text));
+            let extra = match &column.kind {
+                ColumnKind::Metadata { key, .. } => Some(format!("METADATA FROM {}", quote_string(key))),
+                ColumnKind::Computed(expression) => Some(format!("AS {expression}")),
+                ColumnKind::Physical { .. } if among(&spec.primary_key) => Some("PRIMARY KEY".into()),
+                ColumnKind::Physical { .. } => among(&spec.partition_by).then(|| "PARTITION".into()),
+            };
+            let nullable =
+                if matches!(column.kind, ColumnKind::Physical { not_null: true, .. }) { "NO" } else { "YES" };
+            [Some(column.name.text.clone()), data_type, Some(nullable.into()), extra, column.comment.clone()]
+        };
+        Ok(Rows::of_text(["name", "type", "nullable", "extra", "comment"], columns.iter().map(row)))
+    }
+
+    pub(super) async fn show_create_table(&self, name: &Name) -> Result<Rows> {
+        let spec = self.spec_named(name).await?;
+        let table = self.table_ref(name).ok();
+        let database = table.iter().map(|table| &table.database).filter(|database| *database != DEFAULT_DATABASE);
+        let parts: Vec<_> = database
+            .chain([table.as_ref().map_or(&name.last.text, |table| &table.table)])
+            .map(|part| quote_name(part))
+            .collect();
+        Ok(Rows::of_text(["statement"], [[Some(format!("CREATE TABLE {} {}", parts.join("."), spec.to_sql()))]]))
+    }
+}

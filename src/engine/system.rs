@@ -1,0 +1,145 @@
+//! The system tables. Counts and positions are read from the sinks, so they are those of the last commit.
+
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, Int64Array, RecordBatch, StringArray, TimestampMicrosecondArray};
+use freshet_api::{Error, Result, error::some_of, progress::Progress, sink::Sink, source::Lag, types};
+use freshet_delta::DeltaSink;
+use freshet_storage::Compression;
+
+use super::Session;
+use crate::{
+    catalog::store::PipelineEntry,
+    pipeline::{note::Note, outbox::Outbox, supervisor},
+    sql::ast::Ident,
+};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum SystemTable {
+    Pipelines,
+    PipelineSources,
+    SchemaHistory,
+}
+
+impl SystemTable {
+    pub const ALL: [Self; 3] = [Self::PipelineSources, Self::Pipelines, Self::SchemaHistory];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Pipelines => "pipelines",
+            Self::PipelineSources => "pipeline_sources",
+            Self::SchemaHistory => "schema_history",
+        }
+    }
+
+    pub fn named(name: &Ident) -> Result<Self> {
+        Self::ALL.into_iter().find(|table| name.is(table.name())).ok_or_else(|| {
+            Error::new(format!("the table `system.{name}` does not exist"))
+                .hint(format!("the system tables are {}", some_of(Self::ALL.map(Self::name))))
+        })
+    }
+}
+
+struct Status {
+    entry: PipelineEntry,
+    state: &'static str,
+    error: Option<String>,
+    progress: Progress,
+    note: Option<Note>,
+}
+
+fn texts<T, S: AsRef<str>>(rows: &[T], cell: impl Fn(&T) -> Option<S>) -> ArrayRef {
+    Arc::new(rows.iter().map(cell).collect::<StringArray>())
+}
+
+fn numbers<T>(rows: &[T], cell: impl Fn(&T) -> Option<u64>) -> ArrayRef {
+    Arc::new(rows.iter().map(|row| cell(row).map(|number| number as i64)).collect::<Int64Array>())
+}
+
+fn instants<T>(rows: &[T], micros: impl Fn(&T) -> Option<i64>) -> ArrayRef {
+    Arc::new(rows.iter().map(micros).collect::<TimestampMicrosecondArray>().with_data_type(types::timestamp_ltz()))
+}
+
+fn table<const N: usize>(columns: [(&str, ArrayRef); N]) -> Result<RecordBatch> {
+    Ok(RecordBatch::try_from_iter_with_nullable(columns.map(|(name, values)| (name, values, true)))?)
+}
+
+impl Session {
+    pub(super) async fn system_rows(&self, which: SystemTable) -> Result<RecordBatch> {
+        let mut pipelines = Vec::new();
+        for entry in self.warehouse.store.pipelines()? {
+            let (state, error) = supervisor::state(&self.warehouse, &entry);
+            let mut status =
+                Status { state, error: error.map(String::from), entry, progress: Progress::new(), note: None };
+            // One damaged table must not hide the others.
+            if let Err(error) = self.read_last_commit(&mut status).await {
+                status.error = Some(error.to_string());
+            }
+            pipelines.push(status);
+        }
+        match which {
+            SystemTable::Pipelines => pipelines_table(&pipelines),
+            SystemTable::PipelineSources => {
+                let rows: Vec<_> = pipelines
+                    .iter()
+                    .flat_map(|status| status.progress.iter().map(|split| (&status.entry.name, split)))
+                    .collect();
+                table([
+                    ("pipeline", texts(&rows, |(name, _)| Some(*name))),
+                    ("source_table", texts(&rows, |(_, (_, position))| Some(&position.table))),
+                    ("split", texts(&rows, |(_, (split, _))| Some(*split))),
+                    ("position", texts(&rows, |(_, (_, position))| Some(&position.label))),
+                ])
+            }
+            SystemTable::SchemaHistory => {
+                let rows = self.warehouse.store.history()?;
+                table([
+                    ("id", numbers(&rows, |row| Some(row.id as u64))),
+                    ("table_name", texts(&rows, |row| Some(row.table.clone()))),
+                    ("pipeline", texts(&rows, |row| row.pipeline.clone())),
+                    (
+                        "change",
+                        texts(&rows, |row| {
+                            Some(if row.change.old_type.is_some() { "widen column" } else { "add column" })
+                        }),
+                    ),
+                    ("column_name", texts(&rows, |row| Some(row.change.column.clone()))),
+                    ("old_type", texts(&rows, |row| row.change.old_type.clone())),
+                    ("new_type", texts(&rows, |row| Some(row.change.new_type.clone()))),
+                    ("source", texts(&rows, |row| row.change.source.clone())),
+                    ("changed_at", instants(&rows, |row| Some(row.change.at_micros))),
+                ])
+            }
+        }
+    }
+
+    async fn read_last_commit(&self, status: &mut Status) -> Result<()> {
+        let Some(table) = self.warehouse.open_table(&status.entry.sink).await?.and_then(|stored| stored.table) else {
+            return Ok(());
+        };
+        let restored = DeltaSink::new(table, &status.entry.progress_key, Compression::SNAPPY).restore().await?;
+        (status.progress, status.note) = (restored.progress, Note::read(restored.note)?);
+        // A pipeline that was killed right after a commit has yet to hand over that commit's history.
+        let outbox = Outbox::new(&self.warehouse, &status.entry, &restored.table_id)?;
+        status.note.iter().try_for_each(|note| outbox.deliver_history(&note.outbox))
+    }
+}
+
+fn pipelines_table(rows: &[Status]) -> Result<RecordBatch> {
+    let lag = |status: &Status| match status.note.as_ref()?.lag? {
+        Lag::Records(count) => Some((count, "records")),
+        Lag::Bytes(count) => Some((count, "bytes")),
+    };
+    table([
+        ("name", texts(rows, |status| Some(status.entry.name.clone()))),
+        ("sink", texts(rows, |status| Some(status.entry.sink.to_string()))),
+        ("source", texts(rows, |status| Some(status.entry.source.clone()))),
+        ("state", texts(rows, |status| Some(status.state))),
+        ("error", texts(rows, |status| status.error.clone())),
+        ("rows_in", numbers(rows, |status| Some(status.note.as_ref().map_or(0, |note| note.rows_in)))),
+        ("rows_rejected", numbers(rows, |status| Some(status.note.as_ref().map_or(0, |note| note.rows_rejected)))),
+        ("lag", numbers(rows, |status| lag(status).map(|(count, _)| count))),
+        ("lag_unit", texts(rows, |status| lag(status).map(|(_, unit)| unit))),
+        ("last_commit", instants(rows, |status| status.note.as_ref().map(|note| note.committed_at_micros))),
+    ])
+}

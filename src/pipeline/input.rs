@@ -1,0 +1,239 @@
+//! An outside source as one statement reads it: its matched tables, and the columns around the decoded ones.
+
+use std::sync::Arc;
+
+use arrow::{
+    array::{ArrayRef, RecordBatch, StringArray},
+    datatypes::{DataType, Field, FieldRef, Fields},
+};
+use datafusion::{catalog::TableProvider, logical_expr::LogicalPlan};
+use freshet_api::{
+    Error, Options, Result,
+    error::some_of,
+    progress::Progress,
+    shape::Rules,
+    source::{Chunk, Event, Outlet, ReadRequest, Source, Start},
+    types::{self, Zone, convert},
+};
+use futures::{
+    StreamExt,
+    stream::{self, BoxStream},
+};
+
+use super::options::ReadOptions;
+use crate::{
+    query::Planner,
+    sql::ast::{Column, ColumnKind},
+};
+
+const CATALOG_COLUMN: &str = "_catalog_name";
+const DATABASE_COLUMN: &str = "_db_name";
+const TABLE_COLUMN: &str = "_table_name";
+
+/// How many events a source may be ahead of its pipeline.
+const EVENTS_AHEAD: usize = 4;
+
+/// One catalog's share of a source.
+#[derive(Clone)]
+pub struct Member {
+    pub catalog: String,
+    pub source: Arc<dyn Source>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Merges {
+    Nothing,
+    Tables,
+    Catalogs,
+}
+
+/// What a source's name resolves to.
+#[derive(Clone)]
+pub struct Origin {
+    pub name: String,
+    pub members: Vec<Member>,
+    pub matched: Vec<String>,
+    pub merges: Merges,
+    /// Those of a declared source.
+    pub columns: Vec<Column>,
+    pub options: Options,
+}
+
+pub struct Input {
+    pub origin: Origin,
+    pub options: ReadOptions,
+    pub zone: Zone,
+    /// The source's declared columns, and then the statement's added ones.
+    columns: Vec<Column>,
+    read_ahead: usize,
+}
+
+/// Events, each with the index of the member that sent it.
+pub type Events = BoxStream<'static, Result<(usize, Event)>>;
+
+impl Input {
+    /// The statement's `options` override the source's.
+    pub fn new(origin: Origin, options: &Options, added: &[Column], zone: &Zone, read_ahead: usize) -> Result<Self> {
+        let options = ReadOptions::new(&origin.options.overridden_by(options))?;
+        let columns = [&origin.columns, added].concat();
+        let input =
+            Self { read_ahead: read_ahead / origin.members.len().max(1), origin, options, zone: zone.clone(), columns };
+        input.origin.members.iter().try_for_each(|member| check_metadata_keys(&input.columns, &*member.source))?;
+        let names = input.origin_columns().iter().copied().chain(input.columns.iter().map(|column| &*column.name.text));
+        match types::repeated_name(names) {
+            Some(name) => Err(input.name_taken(name)),
+            None => Ok(input),
+        }
+    }
+
+    pub fn name_taken(&self, name: &str) -> Error {
+        let span = self.columns.iter().rfind(|column| column.name.is(name)).and_then(|column| column.name.span);
+        let hint =
+            if span.is_some() { "give the added column another name" } else { "set 'merge.origin-columns' = 'false'" };
+        Error::new(format!("`{}` already has a column `{name}`", self.origin.name)).hint(hint).at(span)
+    }
+
+    pub fn origin_columns(&self) -> &'static [&'static str] {
+        match self.origin.merges {
+            Merges::Tables if self.options.origin_columns => &[DATABASE_COLUMN, TABLE_COLUMN],
+            Merges::Catalogs if self.options.origin_columns => &[CATALOG_COLUMN, DATABASE_COLUMN, TABLE_COLUMN],
+            _ => &[],
+        }
+    }
+
+    /// The physical columns, if the source declares any. Otherwise they are discovered.
+    pub fn declared_columns(&self) -> Option<Fields> {
+        Some(physical_columns(&self.columns)).filter(|columns| !columns.is_empty())
+    }
+
+    fn metadata_columns(&self) -> impl Iterator<Item = (&str, &str, &DataType)> {
+        self.columns.iter().filter_map(|column| match &column.kind {
+            ColumnKind::Metadata { data_type, key } => Some((&*column.name.text, &**key, &data_type.0)),
+            _ => None,
+        })
+    }
+
+    pub fn computed_columns(&self) -> impl Iterator<Item = (&str, &crate::sql::Expression)> {
+        self.columns.iter().filter_map(|column| match &column.kind {
+            ColumnKind::Computed(expression) => Some((&*column.name.text, expression)),
+            _ => None,
+        })
+    }
+
+    /// The columns that no record fills, in their order.
+    pub fn generated_names(&self) -> impl Iterator<Item = &str> {
+        let generated = self.columns.iter().filter(|column| !matches!(column.kind, ColumnKind::Physical { .. }));
+        self.origin_columns().iter().copied().chain(generated.map(|column| &*column.name.text))
+    }
+
+    /// The rules for learning the source's columns.
+    pub fn open_rules(&self) -> Rules {
+        let (reserved, widen_to_string) = (self.generated_names().collect(), self.options.widen_to_string);
+        Rules { reserved, widen_to_string, ..Rules::open(self.options.limits, self.zone.clone()) }
+    }
+
+    pub fn fixed_rules(&self) -> Rules {
+        Rules { evolves: false, ..self.open_rules() }
+    }
+
+    /// The columns before any is computed: origin, `physical` and metadata.
+    pub fn raw_columns(&self, physical: &Fields) -> Fields {
+        let origin = self.origin_columns().iter().map(|name| types::nullable(*name, DataType::Utf8));
+        let metadata = self.metadata_columns().map(|(name, _, data_type)| types::nullable(name, data_type.clone()));
+        origin.chain(physical.iter().cloned()).chain(metadata).collect()
+    }
+
+    /// Makes rows with the `raw` columns out of decoded ones, or says why one of them does not fit.
+    pub fn assemble(
+        &self,
+        member: usize,
+        chunk: &dyn Chunk,
+        decoded: &RecordBatch,
+        records: &[u32],
+        raw: &Fields,
+    ) -> Result<RecordBatch, String> {
+        let (mut fields, mut arrays) = (decoded.schema_ref().fields().to_vec(), decoded.columns().to_vec());
+        let mut add = |name: &str, values: ArrayRef| {
+            fields.push(types::nullable(name, values.data_type().clone()));
+            arrays.push(values);
+        };
+        for name in self.origin_columns() {
+            let value = match *name {
+                CATALOG_COLUMN => &self.origin.members[member].catalog,
+                DATABASE_COLUMN => &chunk.origin().database,
+                _ => &chunk.origin().table,
+            };
+            add(name, Arc::new(StringArray::new_repeated(value, records.len())));
+        }
+        for (name, key, _) in self.metadata_columns() {
+            add(name, chunk.metadata(key, records).map_err(|error| error.message())?);
+        }
+        let rows = types::batch(&fields.into(), arrays, records.len()).map_err(|cause| cause.to_string())?;
+        convert::batch(&rows, raw, &self.zone)
+    }
+
+    /// The source as queries see it, given a table with its raw columns.
+    pub fn view(&self, planner: &mut Planner, raw: Arc<dyn TableProvider>) -> Result<LogicalPlan> {
+        let schema = raw.schema();
+        let mut plan = planner.scan(&self.origin.name, raw)?;
+        for (name, expression) in self.computed_columns() {
+            plan = planner.compute(plan, name, expression)?;
+        }
+        planner.select(plan, &self.column_order(schema.fields()))
+    }
+
+    /// The origin and the discovered columns among `raw`, and then the declared ones as they were written.
+    pub fn column_order<'a>(&'a self, raw: &'a Fields) -> Vec<&'a str> {
+        let names = raw.iter().map(|field| field.name().as_str());
+        let undeclared = names.filter(|name| !self.columns.iter().any(|column| column.name.is(name)));
+        undeclared.chain(self.columns.iter().map(|column| &*column.name.text)).collect()
+    }
+
+    /// Starts reading. Dropping the stream stops the readers.
+    pub fn events(&self, progress: Arc<Progress>, start: Start, follow: bool) -> Events {
+        let request = ReadRequest {
+            progress,
+            start,
+            follow,
+            max_record_size: self.options.limits.record_size,
+            declared_columns: physical_columns(&self.columns).iter().map(|column| column.name().clone()).collect(),
+            metadata_keys: self.metadata_columns().map(|(_, key, _)| key.to_owned()).collect(),
+            read_ahead: self.read_ahead,
+        };
+        let members = self.origin.members.iter().enumerate().map(|(index, member)| {
+            let (outlet, mut receiver) = Outlet::channel(EVENTS_AHEAD);
+            let reader = tokio::spawn(Arc::clone(&member.source).read(request.clone(), outlet));
+            let failure = stream::once(reader)
+                .filter_map(|result| async { result.map_err(Error::from).flatten().err().map(Err) });
+            stream::poll_fn(move |context| receiver.poll_recv(context))
+                .map(move |event| Ok((index, event)))
+                .chain(failure)
+                .boxed()
+        });
+        stream::select_all(members).boxed()
+    }
+}
+
+pub fn check_metadata_keys(columns: &[Column], source: &dyn Source) -> Result<()> {
+    let known: Vec<_> = source.metadata_keys().into_iter().map(|(key, _)| key).collect();
+    for column in columns {
+        if let ColumnKind::Metadata { key, .. } = &column.kind
+            && !known.contains(&key.as_str())
+        {
+            return Err(Error::new(format!("the source has no metadata '{key}'"))
+                .hint(format!("name one with METADATA FROM; it has {}", some_of(&known)))
+                .at(column.name.span));
+        }
+    }
+    Ok(())
+}
+
+/// The stored columns among `columns`, with their comments where Delta keeps them.
+pub fn physical_columns(columns: &[Column]) -> Fields {
+    let field = |column: &Column| -> Option<FieldRef> {
+        let ColumnKind::Physical { data_type, not_null } = &column.kind else { return None };
+        let metadata = column.comment.iter().map(|comment| ("comment".to_owned(), comment.clone())).collect();
+        Some(Arc::new(Field::new(&column.name.text, data_type.0.clone(), !not_null).with_metadata(metadata)))
+    };
+    columns.iter().filter_map(field).collect()
+}

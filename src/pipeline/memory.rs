@@ -1,0 +1,70 @@
+//! How the memory limit is shared out.
+
+use std::sync::{
+    Arc,
+    atomic::{AtomicUsize, Ordering},
+};
+
+const MIB: usize = 1 << 20;
+
+/// What the program needs before it holds any row.
+const BASE: usize = 48 * MIB;
+pub const SMALLEST_LIMIT: usize = 96 * MIB;
+
+pub struct Memory {
+    limit: usize,
+    pipelines: AtomicUsize,
+}
+
+/// One pipeline's part, which shrinks as others start.
+pub struct Share(Arc<Memory>);
+
+impl Memory {
+    pub fn new(limit: usize) -> Self {
+        Self { limit: limit.saturating_sub(BASE), pipelines: AtomicUsize::new(0) }
+    }
+
+    /// What queries may hold before they spill.
+    pub fn for_queries(&self) -> usize {
+        self.limit / 2
+    }
+
+    pub fn share(self: &Arc<Self>) -> Share {
+        self.pipelines.fetch_add(1, Ordering::Relaxed);
+        Share(Arc::clone(self))
+    }
+
+    fn per_pipeline(&self) -> usize {
+        self.limit / self.pipelines.load(Ordering::Relaxed).max(1)
+    }
+
+    /// What a source may fetch ahead. More than the cap makes nothing faster.
+    pub fn read_ahead(&self) -> usize {
+        (self.per_pipeline() / 8).min(24 * MIB)
+    }
+
+    /// How many chunks a pipeline decodes, and how many it encodes, at one time.
+    pub fn parallelism(&self) -> usize {
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        (self.per_pipeline() / (48 * MIB)).clamp(1, cores)
+    }
+
+    /// What each writer may buffer. Writing a row group out takes as much again.
+    pub fn per_writer(&self) -> usize {
+        (self.per_pipeline() / 6 / self.parallelism()).clamp(MIB, 16 * MIB)
+    }
+}
+
+impl std::ops::Deref for Share {
+    type Target = Memory;
+
+    fn deref(&self) -> &Memory {
+        &self.0
+    }
+}
+
+impl Drop for Share {
+    fn drop(&mut self) {
+        self.0.pipelines.fetch_sub(1, Ordering::Relaxed);
+    }
+}

@@ -1,0 +1,106 @@
+//! The options of pipelines, which no connector owns.
+
+use std::time::Duration;
+
+use freshet_api::{
+    OptionSpec, Options, Result,
+    options::units,
+    shape::{Limits, MAX_COLUMNS, MAX_DEPTH, MAX_RECORD_SIZE},
+};
+use freshet_storage::COMPRESSION;
+
+pub const CONNECTOR: OptionSpec = OptionSpec::with_default(
+    "connector",
+    "delta",
+    "The sink: `delta` or `blackhole`. Without `AS`, `filesystem` and `kafka` declare a source.",
+);
+pub const NAME: OptionSpec = OptionSpec::new(
+    "pipeline.name",
+    "By default a pipeline is named after its table. Each name has its own positions.",
+);
+pub const CHECKPOINT_INTERVAL: OptionSpec =
+    OptionSpec::with_default("checkpoint.interval", "5s", "The longest that a record waits for its commit.");
+pub const ERRORS_MODE: OptionSpec = OptionSpec::new(
+    "errors.mode",
+    "`reject` sets each bad record aside in `<table>__rejected`, and `fail` stops at it. By default they are rejected.",
+);
+const ORIGIN_COLUMNS: OptionSpec = OptionSpec::with_default(
+    "merge.origin-columns",
+    "true",
+    "Whether a pattern's rows start with `_db_name` and `_table_name`.",
+);
+const WIDEN_TO_STRING: OptionSpec = OptionSpec::with_default(
+    "schema.widen-to-string",
+    "true",
+    "Whether a column becomes `STRING` when nothing else holds its values. Otherwise the value is a bad record.",
+);
+pub const SAMPLE_SIZE: OptionSpec = OptionSpec::with_default(
+    "schema.sample-size",
+    "256 MiB",
+    "How much of a source is read to find the columns for a query.",
+);
+
+/// How records are read. These may also stand on a catalog, a declared source or a hint.
+pub const READING: &[&OptionSpec] =
+    &[&ERRORS_MODE, &ORIGIN_COLUMNS, &WIDEN_TO_STRING, &SAMPLE_SIZE, &MAX_RECORD_SIZE, &MAX_DEPTH, &MAX_COLUMNS];
+
+pub const WRITING: &[&OptionSpec] = &[&CONNECTOR, &NAME, &CHECKPOINT_INTERVAL, &COMPRESSION];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ErrorMode {
+    Reject,
+    Fail,
+}
+
+#[derive(Clone, Debug)]
+pub struct ReadOptions {
+    pub error_mode: Option<ErrorMode>,
+    pub origin_columns: bool,
+    pub widen_to_string: bool,
+    pub sample_size: usize,
+    pub limits: Limits,
+}
+
+impl ReadOptions {
+    pub fn new(options: &Options) -> Result<Self> {
+        let modes = [("reject", ErrorMode::Reject), ("fail", ErrorMode::Fail)];
+        Ok(Self {
+            error_mode: options.optional(&ERRORS_MODE, |text| units::choice(text, &modes))?,
+            origin_columns: options.required(&ORIGIN_COLUMNS, units::flag)?,
+            widen_to_string: options.required(&WIDEN_TO_STRING, units::flag)?,
+            sample_size: options.required(&SAMPLE_SIZE, units::size)?,
+            limits: Limits::from_options(options)?,
+        })
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum SinkKind {
+    Delta,
+    Blackhole,
+}
+
+#[derive(Clone, Debug)]
+pub struct WriteOptions {
+    pub sink: SinkKind,
+    pub name: Option<String>,
+    pub checkpoint_interval: Duration,
+    pub compression: freshet_storage::Compression,
+}
+
+impl WriteOptions {
+    /// Checks all the options of a table that is written to.
+    pub fn new(options: &Options) -> Result<Self> {
+        let sinks = [("delta", SinkKind::Delta), ("blackhole", SinkKind::Blackhole)];
+        let sink = options.required(&CONNECTOR, |text| units::choice(text, &sinks))?;
+        options.check_known(&[WRITING, READING])?;
+        ReadOptions::new(options)?;
+        let name = |text: &str| Some(text.trim().to_owned()).filter(|name| !name.is_empty()).ok_or("a name".into());
+        Ok(Self {
+            sink,
+            name: options.optional(&NAME, name)?,
+            checkpoint_interval: options.required(&CHECKPOINT_INTERVAL, units::duration)?,
+            compression: freshet_storage::compression(options)?,
+        })
+    }
+}

@@ -1,0 +1,160 @@
+//! Rejected records and schema history, which belong to a commit but are kept outside its table.
+//!
+//! They ride in the commit's note as numbered letters, and are delivered after it and again at every start.
+//! The number fences each delivery, so that a crash in between neither loses nor repeats one.
+
+use std::sync::Arc;
+
+use arrow::{
+    array::{ArrayRef, StringArray, TimestampMicrosecondArray},
+    datatypes::{DataType, Fields},
+};
+use freshet_api::{
+    Error, Result,
+    sink::{Outcome, StagedFile, Writer},
+    source::{Chunk, Fault},
+    types,
+};
+use freshet_delta::{Definition, Fence, Table, Transaction};
+use freshet_storage::{
+    Compression, exact_path, store_error,
+    write::{FileWriter, Layout},
+};
+use object_store::ObjectStoreExt;
+use serde::{Deserialize, Serialize};
+
+use crate::catalog::{
+    store::{PipelineEntry, SchemaChange},
+    warehouse::Warehouse,
+};
+
+const WRITER_MEMORY: usize = 2 << 20;
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Letters {
+    /// Rises with each commit that has anything to deliver.
+    number: i64,
+    /// Files in the folder of the table of rejected records.
+    rejected: Vec<StagedFile>,
+    changes: Vec<SchemaChange>,
+}
+
+fn rejected_columns() -> Fields {
+    let texts = ["source", "position", "payload", "error"].map(|name| types::nullable(name, DataType::Utf8));
+    texts.into_iter().chain([types::nullable("rejected_at", types::timestamp_ltz())]).collect()
+}
+
+pub struct Outbox {
+    warehouse: Arc<Warehouse>,
+    pipeline: PipelineEntry,
+    /// Names this pipeline of this very table.
+    sender: String,
+    writer: FileWriter,
+    pub changes: Vec<SchemaChange>,
+    rejected_table: Option<Table>,
+}
+
+impl Outbox {
+    pub fn new(warehouse: &Arc<Warehouse>, pipeline: &PipelineEntry, table_id: &str) -> Result<Self> {
+        let store = warehouse.files(&pipeline.sink.rejected())?;
+        let layout = Layout {
+            store,
+            partition_by: Vec::new(),
+            compression: Compression::SNAPPY,
+            stats: freshet_delta::file_stats,
+        };
+        Ok(Self {
+            warehouse: Arc::clone(warehouse),
+            pipeline: pipeline.clone(),
+            sender: format!("{table_id}:{}", pipeline.progress_key),
+            writer: FileWriter::new(layout, WRITER_MEMORY),
+            changes: Vec::new(),
+            rejected_table: None,
+        })
+    }
+
+    pub async fn reject(&mut self, source: &str, chunk: &dyn Chunk, faults: &[(u32, Fault)]) -> Result<()> {
+        let texts = |text: &dyn Fn(&(u32, Fault)) -> String| -> ArrayRef {
+            Arc::new(StringArray::from_iter_values(faults.iter().map(text)))
+        };
+        let now = TimestampMicrosecondArray::from_value(chrono::Utc::now().timestamp_micros(), faults.len());
+        let arrays = vec![
+            texts(&|_| source.to_owned()),
+            texts(&|(record, _)| chunk.position(*record)),
+            texts(&|(record, _)| chunk.payload(*record)),
+            texts(&|(_, fault)| fault.reason.clone()),
+            Arc::new(now.with_data_type(types::timestamp_ltz())),
+        ];
+        self.writer.write(types::batch(&rejected_columns(), arrays, faults.len())?).await
+    }
+
+    /// The letters for the next commit, given those of the last, which must have been delivered.
+    pub async fn seal(&mut self, last: &Letters) -> Result<Letters> {
+        let (rejected, changes) = (self.writer.finish().await?, std::mem::take(&mut self.changes));
+        let number = last.number + i64::from(!rejected.is_empty() || !changes.is_empty());
+        Ok(Letters { number, rejected, changes })
+    }
+
+    pub async fn deliver(&mut self, letters: &Letters) -> Result<()> {
+        self.deliver_history(letters)?;
+        if letters.rejected.is_empty() { Ok(()) } else { self.deliver_rejected(letters).await }
+    }
+
+    pub fn deliver_history(&self, letters: &Letters) -> Result<()> {
+        if letters.changes.is_empty() {
+            return Ok(());
+        }
+        let (delivery, pipeline) = (format!("{}:{}", self.sender, letters.number), &self.pipeline);
+        self.warehouse.store.add_history(Some(&delivery), &pipeline.sink, Some(&pipeline.name), &letters.changes)
+    }
+
+    async fn deliver_rejected(&mut self, letters: &Letters) -> Result<()> {
+        let name = self.pipeline.sink.rejected();
+        let store = self.warehouse.files(&name)?;
+        for file in &letters.rejected {
+            match store.head(&exact_path(&file.path)?).await {
+                // The user has dropped the table, and these rows with it.
+                Err(object_store::Error::NotFound { .. }) => return Ok(()),
+                found => drop(found.map_err(|cause| store_error(format_args!("read `{name}`"), &cause))?),
+            }
+        }
+        let app_id = format!("freshet:rejected:{}", self.sender);
+        loop {
+            let Some(table) = self.open_rejected_table().await? else { continue };
+            let (delivered, columns) = (table.txn(&app_id).await?, table.columns().clone());
+            let fence = Some(Fence { app_id: &app_id, from: delivered, to: letters.number });
+            let transaction =
+                Transaction { files: &letters.rejected, fence, ..Transaction::new("STREAMING UPDATE", &columns) };
+            if delivered >= Some(letters.number) || table.commit(transaction).await? == Outcome::Committed {
+                return Ok(());
+            }
+        }
+    }
+
+    /// `None` if another process has just created it.
+    async fn open_rejected_table(&mut self) -> Result<Option<&mut Table>> {
+        let (name, columns) = (self.pipeline.sink.rejected(), rejected_columns());
+        let is_open = match &mut self.rejected_table {
+            Some(table) => table.catch_up().await.is_ok(),
+            None => false,
+        };
+        if !is_open {
+            let stored = match self.warehouse.open_table(&name).await? {
+                Some(stored) => Some(stored),
+                None => {
+                    self.warehouse
+                        .create_table(&name, &Definition { columns: columns.clone(), ..Definition::default() })
+                        .await?
+                }
+            };
+            self.rejected_table = stored.and_then(|stored| stored.table);
+        }
+        let is_ours =
+            |table: &Table| table.columns().starts_with(&columns) && table.definition().partition_by.is_empty();
+        if self.rejected_table.as_ref().is_some_and(|table| !is_ours(table)) {
+            return Err(Error::new(format!("`{name}` is needed for rejected records, and has other columns"))
+                .hint("move that table's log and data files away, or give the pipeline's table another name"));
+        }
+        Ok(self.rejected_table.as_mut())
+    }
+}

@@ -1,0 +1,63 @@
+//! DataFusion's errors in our words.
+
+use datafusion::{common::SchemaError, error::DataFusionError};
+use freshet_api::{
+    Error,
+    error::{nearest, some_of},
+};
+
+use crate::sql::Query;
+
+pub fn explain(cause: DataFusionError) -> Error {
+    translate(&cause).0
+}
+
+/// Also points at the name that the error is about, or else at the query.
+pub fn explain_in(query: &Query, cause: DataFusionError) -> Error {
+    let (error, name) = translate(&cause);
+    error.at(name.and_then(|name| query.find(&name))).at(query.span())
+}
+
+fn translate(cause: &DataFusionError) -> (Error, Option<String>) {
+    let root = cause.find_root();
+    let message = root.message();
+    let message = message.split(DataFusionError::BACK_TRACE_SEP).next().unwrap_or_default().trim();
+    let error = match root {
+        DataFusionError::External(inner) if let Some(error) = inner.downcast_ref::<Error>() => error.clone(),
+        DataFusionError::SchemaError(problem, _) => match &**problem {
+            SchemaError::FieldNotFound { field, valid_fields } => {
+                let names: Vec<_> = valid_fields.iter().map(|column| column.name.as_str()).collect();
+                let hint = match nearest(&field.name, names.iter().copied()) {
+                    Some(name) => format!("the nearest is `{name}`; the columns are {}", some_of(&names)),
+                    None => "a string goes in single quotes".into(),
+                };
+                let table = field.relation.as_ref().map_or(String::new(), |table| format!("{table}."));
+                let error = Error::new(format!("unknown column `{table}{}`", field.name)).hint(hint);
+                return (error, Some(field.name.clone()));
+            }
+            SchemaError::AmbiguousReference { field } => {
+                let error = Error::new(format!("the name `{}` stands for several columns", field.name));
+                return (
+                    error.hint("put its table in front, or give one of them another name"),
+                    Some(field.name.clone()),
+                );
+            }
+            _ => Error::new(message),
+        },
+        DataFusionError::Plan(_) if let Some(rest) = message.strip_prefix("Invalid function '") => {
+            let mut quoted = rest.split('\'').step_by(2);
+            let name = quoted.next().unwrap_or_default().to_owned();
+            let hint = quoted
+                .next()
+                .map_or("docs/sql.md lists the functions".into(), |near| format!("the nearest is `{near}`"));
+            return (Error::new(format!("unknown function `{name}`")).hint(hint), Some(name));
+        }
+        DataFusionError::ResourcesExhausted(_) => {
+            Error::new("the query needs more memory than it may have").hint("raise --memory-limit")
+        }
+        DataFusionError::NotImplemented(_) => Error::new(format!("not supported: {message}")),
+        DataFusionError::ObjectStore(cause) => freshet_storage::store_error("read a data file", cause),
+        _ => Error::new(message),
+    };
+    (error, None)
+}

@@ -1,0 +1,166 @@
+//! Queries, planned by DataFusion with Flink's names, types and functions.
+
+mod errors;
+mod functions;
+mod planners;
+mod rewrite;
+mod unnest;
+
+use std::sync::Arc;
+
+use arrow::{
+    array::RecordBatch,
+    datatypes::{DataType, Field, Fields},
+};
+use datafusion::{
+    catalog::TableProvider,
+    common::{Column, TableReference},
+    datasource::{ViewTable, provider_as_source},
+    execution::{
+        FunctionRegistry, SessionStateBuilder, SessionStateDefaults, memory_pool::MemoryPool,
+        runtime_env::RuntimeEnvBuilder,
+    },
+    logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder, cast},
+    prelude::{SessionConfig, SessionContext},
+    sql::{parser::Statement, sqlparser::ast},
+};
+use freshet_api::{
+    Result,
+    types::{self, Zone},
+};
+
+pub use self::errors::{explain, explain_in};
+use crate::sql::{Expression, Query, Spellings};
+
+pub enum Purpose {
+    /// A query that runs once, within this memory.
+    Once(Arc<dyn MemoryPool>),
+    /// A plan that runs again for each chunk of a pipeline.
+    EachChunk,
+}
+
+pub struct Planner {
+    pub context: SessionContext,
+    spellings: Spellings,
+    zone: Zone,
+}
+
+/// A plan, and its columns under the names that users should see.
+pub struct Planned {
+    pub plan: LogicalPlan,
+    pub columns: Fields,
+}
+
+impl Planned {
+    pub fn new(plan: LogicalPlan, aliases: &[&str]) -> Self {
+        let schema = plan.schema();
+        let column = |(qualifier, field): (Option<&TableReference>, &Arc<Field>)| {
+            let is_shared = schema.fields().iter().filter(|other| other.name() == field.name()).count() > 1;
+            let name = match (qualifier, aliases.iter().find(|alias| types::same_name(alias, field.name()))) {
+                (Some(table), _) if is_shared => format!("{}.{}", table.table(), field.name()),
+                (None, Some(alias)) => (*alias).to_owned(),
+                _ => field.name().clone(),
+            };
+            types::nullable(name, field.data_type().clone())
+        };
+        Self { columns: schema.iter().map(column).collect(), plan }
+    }
+}
+
+/// `rows` under the names of `columns`, with the types that they turned out to have.
+pub fn relabel<'a>(rows: &RecordBatch, names: impl IntoIterator<Item = &'a String>) -> Result<RecordBatch> {
+    let column = |(name, values): (&String, &arrow::array::ArrayRef)| types::nullable(name, values.data_type().clone());
+    let columns = names.into_iter().zip(rows.columns()).map(column).collect();
+    Ok(types::batch(&columns, rows.columns().to_vec(), rows.num_rows())?)
+}
+
+impl Planner {
+    pub fn new(zone: &Zone, purpose: Purpose) -> Result<Self> {
+        let mut config = SessionConfig::new();
+        let options = config.options_mut();
+        options.sql_parser.enable_ident_normalization = false;
+        options.sql_parser.map_string_types_to_utf8view = false;
+        options.execution.time_zone = Some(zone.name.to_string());
+        options.explain.show_statistics = false;
+        // Spreading a small scan over the cores would only shuffle its rows.
+        options.optimizer.enable_round_robin_repartition = false;
+        let (mut runtime, each_chunk) = (RuntimeEnvBuilder::new(), matches!(purpose, Purpose::EachChunk));
+        match purpose {
+            Purpose::Once(memory) => runtime = runtime.with_memory_pool(memory),
+            Purpose::EachChunk => options.execution.target_partitions = 1,
+        }
+        let mut expr_planners = SessionStateDefaults::default_expr_planners();
+        expr_planners.insert(0, Arc::new(planners::FieldsIgnoringCase));
+        let mut state = SessionStateBuilder::new()
+            .with_config(config)
+            .with_runtime_env(runtime.build_arc().map_err(explain)?)
+            .with_default_features()
+            .with_expr_planners(expr_planners)
+            .with_relation_planners(vec![Arc::new(unnest::JoinWithUnnest)])
+            .with_type_planner(Arc::new(planners::Types(zone.clone())))
+            .build();
+        state.register_function_rewrite(Arc::new(planners::InstantToLocalTime(zone.clone()))).map_err(explain)?;
+        for function in functions::all(zone, each_chunk) {
+            state.register_udf(Arc::new(function)).map_err(explain)?;
+        }
+        Ok(Self { context: SessionContext::new_with_state(state), spellings: Spellings::default(), zone: zone.clone() })
+    }
+
+    /// A table as queries see it: each name in the query's one spelling, and instants in the session's zone.
+    pub fn scan(&mut self, name: &str, table: Arc<dyn TableProvider>) -> Result<LogicalPlan> {
+        let mut present = |field: &Arc<Field>| {
+            let (value, spelling) = (column(field.name()), self.spellings.settle(field.name()));
+            match field.data_type() {
+                DataType::Timestamp(unit, Some(zone)) if *zone != self.zone.name => {
+                    cast(value, DataType::Timestamp(*unit, Some(Arc::clone(&self.zone.name)))).alias(spelling)
+                }
+                _ => value.alias(spelling),
+            }
+        };
+        let columns: Vec<_> = table.schema().fields().iter().map(&mut present).collect();
+        let scan = LogicalPlanBuilder::scan(TableReference::bare(name), provider_as_source(table), None);
+        scan.and_then(|scan| scan.project(columns)?.build()).map_err(explain)
+    }
+
+    /// `plan` with one more column.
+    pub fn compute(&mut self, plan: LogicalPlan, name: &str, expression: &Expression) -> Result<LogicalPlan> {
+        let mut parsed = expression.parse(&self.spellings)?;
+        rewrite::expression(&mut parsed).map_err(|error| error.at(expression.span()))?;
+        let parsed = ast::ExprWithAlias { expr: parsed, alias: None };
+        let planned = self.context.state().create_logical_expr_from_sql_expr(parsed, plan.schema()).and_then(|value| {
+            let columns = plan.schema().columns().into_iter().map(Expr::Column);
+            let columns: Vec<_> = columns.chain([value.alias(self.spellings.settle(name))]).collect();
+            LogicalPlanBuilder::from(plan).project(columns)?.build()
+        });
+        planned.map_err(|cause| explain(cause).context(format_args!("column `{name}`")).at(expression.span()))
+    }
+
+    /// `plan` with just these columns, in this order.
+    pub fn select(&mut self, plan: LogicalPlan, names: &[&str]) -> Result<LogicalPlan> {
+        let columns: Vec<_> = names.iter().map(|name| column(&self.spellings.settle(name))).collect();
+        LogicalPlanBuilder::from(plan).project(columns).and_then(LogicalPlanBuilder::build).map_err(explain)
+    }
+
+    /// Plans `query` over `tables`, one for each of [`Query::tables`]. With `literals_as_text`, the numbers of a
+    /// `VALUES` list stay as they are written, so that they reach their columns without passing through a float.
+    pub async fn plan(&self, query: &Query, tables: Vec<LogicalPlan>, literals_as_text: bool) -> Result<Planned> {
+        let mut registered = Vec::new();
+        for (number, (table, plan)) in query.tables.iter().zip(tables).enumerate() {
+            let name = format!("{} #{}", table.name, number + 1);
+            self.context
+                .register_table(TableReference::bare(&*name), Arc::new(ViewTable::new(plan, None)))
+                .map_err(explain)?;
+            registered.push((table, name));
+        }
+        let mut parsed = query.respelled(&self.spellings)?;
+        rewrite::query(&mut parsed, &registered, literals_as_text).map_err(|error| error.at(query.span()))?;
+        let statement = Statement::Statement(Box::new(ast::Statement::Query(parsed)));
+        let plan = self.context.state().statement_to_plan(statement).await.map_err(|cause| explain_in(query, cause))?;
+        Ok(Planned::new(plan, &query.aliases()))
+    }
+}
+
+/// A column by its exact name, which may hold dots.
+fn column(name: &str) -> Expr {
+    Expr::Column(Column::new_unqualified(name))
+}

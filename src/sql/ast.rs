@@ -1,0 +1,232 @@
+//! Parsed statements.
+
+use std::fmt;
+
+use arrow::datatypes::DataType;
+use freshet_api::{Options, Span, types};
+use serde::{Deserialize, Serialize};
+
+use super::{Expression, Query};
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct Ident {
+    pub text: String,
+    #[serde(skip)]
+    pub quoted: bool,
+    #[serde(skip)]
+    pub span: Option<Span>,
+}
+
+impl Ident {
+    pub fn plain(text: &str) -> Self {
+        Self { text: text.into(), quoted: false, span: None }
+    }
+
+    pub fn is(&self, name: &str) -> bool {
+        types::same_name(&self.text, name)
+    }
+}
+
+impl fmt::Display for Ident {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str(&self.text)
+    }
+}
+
+/// `[catalog.][database.]table`, with at least one part.
+#[derive(Clone, Debug)]
+pub struct Name {
+    pub qualifiers: Vec<Ident>,
+    pub last: Ident,
+}
+
+impl Name {
+    pub fn span(&self) -> Option<Span> {
+        let first = self.qualifiers.first().unwrap_or(&self.last);
+        Some(first.span?.to(self.last.span?))
+    }
+}
+
+impl fmt::Display for Name {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.qualifiers.iter().try_for_each(|part| write!(out, "{part}."))?;
+        write!(out, "{}", self.last)
+    }
+}
+
+/// What to do if the object to be created exists.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum IfExists {
+    Fail,
+    Keep,
+    Replace,
+}
+
+#[derive(Debug)]
+pub enum Statement {
+    CreateCatalog { name: Ident, if_exists: IfExists, options: Options },
+    CreateDatabase { name: Name, if_exists: IfExists },
+    CreateTable(Box<CreateTable>),
+    AddColumns { table: Name, columns: Vec<Column>, if_exists: IfExists },
+    Drop { kind: ObjectKind, name: Name, may_be_absent: bool, cascade: bool },
+    Insert(Box<Insert>),
+    Query(Query),
+    Explain(Box<Statement>),
+    Describe(Name),
+    ShowCreateTable(Name),
+    Show(Show),
+    UseCatalog(Ident),
+    UseDatabase(Name),
+    Set { key: Ident, value: String },
+    Reset(Option<Ident>),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ObjectKind {
+    Catalog,
+    Database,
+    Table,
+    Pipeline,
+}
+
+#[derive(Debug)]
+pub enum Show {
+    Catalogs,
+    Databases(Option<Ident>),
+    Tables(Option<Name>),
+    Pipelines,
+    Settings,
+}
+
+#[derive(Clone, Debug)]
+pub struct CreateTable {
+    pub name: Name,
+    pub if_exists: IfExists,
+    pub table: TableSpec,
+    pub body: Body,
+}
+
+/// A table as a statement describes it. Declared sources are stored in this form.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct TableSpec {
+    pub columns: Vec<Column>,
+    pub primary_key: Vec<Ident>,
+    /// The text after `WATERMARK`.
+    pub watermark: Option<String>,
+    pub comment: Option<String>,
+    pub partition_by: Vec<Ident>,
+    pub options: Options,
+}
+
+#[derive(Clone, Debug)]
+pub enum Body {
+    Empty,
+    Like { source: Name, rules: Vec<(LikeRule, LikePart)> },
+    AsTable { source: Name, hint: Options, added: Vec<Column> },
+    AsQuery(Query),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum LikeRule {
+    Including,
+    Excluding,
+    Overwriting,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum LikePart {
+    All,
+    Constraints,
+    Distribution,
+    Generated,
+    Metadata,
+    Options,
+    Partitions,
+    Watermarks,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Column {
+    pub name: Ident,
+    pub kind: ColumnKind,
+    pub comment: Option<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ColumnKind {
+    Physical { data_type: SqlType, not_null: bool },
+    Metadata { data_type: SqlType, key: String },
+    Computed(Expression),
+}
+
+/// A type that is stored as it is written in SQL.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct SqlType(pub DataType);
+
+impl From<SqlType> for String {
+    fn from(sql_type: SqlType) -> Self {
+        types::name(&sql_type.0)
+    }
+}
+
+impl TryFrom<String> for SqlType {
+    type Error = freshet_api::Error;
+
+    fn try_from(text: String) -> freshet_api::Result<Self> {
+        super::parse_type(&text).map(Self)
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Insert {
+    pub table: Name,
+    pub hint: Options,
+    pub columns: Vec<Ident>,
+    pub query: Query,
+}
+
+pub fn quote_string(text: &str) -> String {
+    format!("'{}'", text.replace('\'', "''"))
+}
+
+impl fmt::Display for Column {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "{} ", types::quote_name(&self.name.text))?;
+        match &self.kind {
+            ColumnKind::Physical { data_type, not_null } => {
+                write!(out, "{}{}", types::name(&data_type.0), if *not_null { " NOT NULL" } else { "" })?;
+            }
+            ColumnKind::Metadata { data_type, key } => {
+                write!(out, "{} METADATA FROM {}", types::name(&data_type.0), quote_string(key))?;
+            }
+            ColumnKind::Computed(expression) => write!(out, "AS {expression}")?,
+        }
+        self.comment.iter().try_for_each(|comment| write!(out, " COMMENT {}", quote_string(comment)))
+    }
+}
+
+impl TableSpec {
+    /// What follows the name in a `CREATE TABLE` that makes this table, with secrets masked.
+    pub fn to_sql(&self) -> String {
+        let names =
+            |names: &[Ident]| names.iter().map(|name| types::quote_name(&name.text)).collect::<Vec<_>>().join(", ");
+        let block = |lines: Vec<String>| format!("(\n  {}\n)", lines.join(",\n  "));
+        let mut elements: Vec<_> = self.columns.iter().map(Column::to_string).collect();
+        elements.extend(self.watermark.iter().map(|watermark| format!("WATERMARK {watermark}")));
+        elements.extend(
+            (!self.primary_key.is_empty()).then(|| format!("PRIMARY KEY ({}) NOT ENFORCED", names(&self.primary_key))),
+        );
+        let options =
+            self.options.iter().map(|entry| format!("{} = {}", quote_string(&entry.key), quote_string(entry.shown())));
+        let clauses = [
+            (!elements.is_empty()).then(|| block(elements)),
+            self.comment.as_ref().map(|comment| format!("COMMENT {}", quote_string(comment))),
+            (!self.partition_by.is_empty()).then(|| format!("PARTITIONED BY ({})", names(&self.partition_by))),
+            (!self.options.is_empty()).then(|| format!("WITH {}", block(options.collect()))),
+        ];
+        clauses.into_iter().flatten().collect::<Vec<_>>().join(" ")
+    }
+}
