@@ -39,6 +39,7 @@ transaction.state.log.min.isr=1
 log.retention.ms=-1
 # The default would take a quarter of the heap.
 log.cleaner.dedupe.buffer.size=8388608
+log.cleaner.backoff.ms=500
 # A machine busy with a build must not get its only broker fenced.
 broker.session.timeout.ms=120000
 EOF

@@ -26,7 +26,7 @@ static WARNED: LazyLock<Mutex<HashMap<String, Instant>>> = LazyLock::new(Mutex::
 
 pub fn install() {
     let ours = Targets::new().with_target("freshet", Level::INFO);
-    tracing_subscriber::registry().with(Lines.with_filter(ours)).init();
+    tracing_subscriber::registry().with(ours).with(Lines).init();
     // Whoever runs the work that panicked reports it as an error, with what was being done.
     std::panic::set_hook(Box::new(|panic| {
         if let Some(place) = panic.location().filter(|_| std::env::var_os("FRESHET_BACKTRACE").is_some()) {

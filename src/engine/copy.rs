@@ -75,7 +75,7 @@ impl Session {
         let (names, mut written) = (target.filled.unwrap_or_else(|| rows.columns().to_vec()), 0);
         while let Some(batch) = rows.next_batch().await? {
             let batch = convert::batch(&relabel(&batch, &names)?, &target.columns, &zone).map_err(|why| {
-                Error::new(why).hint("nothing was inserted; mend the value, or CAST it to accept a change")
+                Error::new(why).hint("nothing was inserted; mend the value, or if it is to be rounded, CAST it")
             })?;
             written += batch.num_rows() as u64;
             if let Some(writer) = &mut writer {

@@ -1,6 +1,6 @@
 //! `CREATE TABLE` without `AS`: a Delta table, a declared source, or a blackhole.
 
-use arrow::datatypes::{DataType, Fields};
+use arrow::datatypes::{DataType, FieldRef, Fields};
 use freshet_api::{
     Error, Options, Result,
     error::some_of,
@@ -43,6 +43,9 @@ impl Session {
             let created = match (self.existing(&table).await?, if_exists, &definition) {
                 (Some(existing), IfExists::Keep, _) => {
                     self.warn_of_differences(&table, &existing, &spec).map(|()| true)?
+                }
+                (Some(Existing::Stored(stored)), IfExists::Replace, Some(wanted)) if stored.definition == *wanted => {
+                    true
                 }
                 (Some(_), IfExists::Fail, _) => return Err(already_exists(&table, &name)),
                 (Some(Existing::Stored(_)), IfExists::Replace, _) | (Some(_), _, Some(_)) => {
@@ -102,7 +105,7 @@ impl Session {
             options: Options::default(),
         };
         let input = Input::new(origin, &Options::default(), &[], &self.settings.zone()?, 0)?;
-        Transform::new(&input, &input.raw_columns(&physical), None).await.map(drop)
+        Transform::new(&input, &input.raw_columns(&physical), None, false).await.map(drop)
     }
 
     fn warn_of_differences(&self, name: &TableRef, existing: &Existing, wanted: &TableSpec) -> Result<()> {
@@ -134,10 +137,20 @@ impl Session {
         }
         warn_of_other_types(name, &stored.columns, &declared);
         let is_fed = self.warehouse.store.pipelines()?.iter().any(|pipeline| pipeline.sink.key() == name.key());
-        let has_more = stored.columns.len() + missing.len() > declared.len();
-        if !is_partitioned_by(stored, &wanted.partition_by)
-            || (!is_fed && (has_more || !spec_of(stored).options.reads_like(&wanted.options)))
-        {
+        let outline = |columns: &mut dyn Iterator<Item = &FieldRef>| -> Vec<_> {
+            columns
+                .map(|column| {
+                    (column.name().to_lowercase(), column.is_nullable(), column.metadata().get("comment").cloned())
+                })
+                .collect()
+        };
+        let present =
+            outline(&mut declared.iter().filter(|column| types::find(&stored.columns, column.name()).is_some()));
+        let is_alike = outline(&mut stored.columns.iter()) == present
+            && stored.comment == wanted.comment
+            && spec_of(stored).options.reads_like(&wanted.options);
+        // A pipeline is meant to change its table.
+        if !is_partitioned_by(stored, &wanted.partition_by) || !(is_fed || is_alike) {
             tracing::warn!(
                 "the table `{name}` exists with another definition, which stays; DROP TABLE {name} would let it be created anew, without its rows"
             );

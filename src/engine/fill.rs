@@ -16,7 +16,7 @@ use super::{
 use crate::{
     catalog::{TableRef, warehouse::Stored},
     pipeline::{
-        input::physical_columns,
+        input::{Origin, physical_columns},
         options::{SinkKind, WriteOptions},
         supervisor::Backoff,
         transform::not_stateless,
@@ -119,7 +119,8 @@ impl Session {
     /// In a live run, a statement whose source is down or has no record yet goes on trying in the background, so
     /// that it holds up only the statements that need its table.
     async fn fill(&self, fill: Fill, place: &Place) -> Result<Option<Rows>> {
-        let mut reason = match self.try_fill(&fill).await {
+        let mut origin = None;
+        let mut reason = match self.try_fill(&fill, &mut origin).await {
             Err(error) if error.is_transient() && self.shared.live && !self.warehouse.is_rehearsal() => error,
             result => return result,
         };
@@ -133,7 +134,7 @@ impl Session {
                 if !backoff.wait(stop).await {
                     return Ok(());
                 }
-                match stop.run_until_cancelled(session.try_fill(&fill)).await {
+                match stop.run_until_cancelled(session.try_fill(&fill, &mut origin)).await {
                     Some(Err(error)) => reason = error,
                     _ => return Ok(()),
                 }
@@ -143,7 +144,8 @@ impl Session {
         Ok(None)
     }
 
-    async fn try_fill(&self, fill: &Fill) -> Result<Option<Rows>> {
+    /// `opened` keeps the source between tries, since "the latest offset" means the one when it was first reached.
+    async fn try_fill(&self, fill: &Fill, opened: &mut Option<Origin>) -> Result<Option<Rows>> {
         loop {
             let target = self.target(fill).await?;
             let mut relations = match &fill.from {
@@ -162,7 +164,9 @@ impl Session {
                 }
                 (0, ..) => self.copy(fill, target, relations).await?,
                 _ => match (relations.pop(), relations.is_empty()) {
-                    (Some(Relation::Outside(origin)), true) => self.ingest(fill, target, origin).await?,
+                    (Some(Relation::Outside(origin)), true) => {
+                        self.ingest(fill, target, opened.get_or_insert(origin).clone()).await?
+                    }
                     _ => return Err(not_stateless("more than one table").at(fill.query().map(Query::span))),
                 },
             };
@@ -210,6 +214,9 @@ fn new_table_target(
         (Some(_), IfExists::Fail) => return Err(already_exists(sink, name)),
         (Some(_), IfExists::Replace) => return Err(cannot_replace(sink, name)),
         (Some(Existing::Stored(stored)), IfExists::Keep) if write.sink == SinkKind::Delta => Some(*stored),
+        (Some(Existing::Declared(spec)), IfExists::Keep) if write.sink == SinkKind::Blackhole && !is_source(&spec) => {
+            None
+        }
         (Some(_), IfExists::Keep) => {
             return Err(Error::new(format!("`{sink}` exists with another connector"))
                 .hint("choose another name")

@@ -2,10 +2,8 @@
 
 use std::sync::Arc;
 
-use arrow::datatypes::Fields;
 use freshet_api::{
     Error, Result,
-    shape::Shape,
     sink::Sink,
     types::{self, Zone},
 };
@@ -16,6 +14,7 @@ use super::{
     create_table::definition,
     fill::{Attempt, Fill, Target},
     session::Report,
+    show::spec_of,
 };
 use crate::{
     catalog::store::PipelineEntry,
@@ -25,7 +24,7 @@ use crate::{
         note::{self, Note, digest},
         options::{NAME, SinkKind},
         recipe::{Recipe, Stage},
-        sample::{columns_for_query, sample},
+        sample::{columns_for_query, stage_for_following},
         supervisor::{Pipeline, RUNNING},
     },
 };
@@ -57,9 +56,10 @@ impl Session {
                 sink = created.table.map(|table| DeltaSink::new(table, &entry.progress_key, target.write.compression));
             }
             (Some(wanted), _) if target.stored.is_some() => {
-                drop(self.warehouse.rehearse_table(&fill.sink, Some(wanted)))
+                self.warehouse.rehearse_table(&fill.sink, Some(wanted));
             }
-            _ => {}
+            (Some(wanted), _) => self.warehouse.store.put_declared_table(&fill.sink, &spec_of(wanted))?,
+            (None, _) => {}
         }
         if self.warehouse.is_rehearsal() {
             self.warehouse.store.put_pipeline(&entry)?;
@@ -143,7 +143,7 @@ impl Session {
             partition_by,
         };
         if recipe.follows_source() {
-            let stage = self.plan_following(&mut recipe, &target.columns).await?;
+            let stage = stage_for_following(&mut recipe, &target.columns, self.warehouse.is_rehearsal()).await?;
             return Ok((recipe, stage, definition));
         }
         let frozen = earlier.map(|earlier| earlier.frozen_columns()).unwrap_or_default();
@@ -163,42 +163,6 @@ impl Session {
         tracing::warn!("{name}: it keeps the time zone that it was created with, {}", earlier.zone);
         Zone::parse(&earlier.zone)
             .map_err(|_| Error::new(format!("the pipeline's time zone `{}` is unknown", earlier.zone)))
-    }
-
-    /// `AS TABLE` reads only as much as it needs to start, since later columns arrive by themselves.
-    async fn plan_following(&self, recipe: &mut Recipe, stored: &Fields) -> Result<Stage> {
-        let is_rehearsal = self.warehouse.is_rehearsal();
-        if !stored.is_empty()
-            && !is_rehearsal
-            && let Ok(stage) = recipe.first_stage(stored).await
-        {
-            return Ok(stage);
-        }
-        let (input, mut rules) = (Arc::clone(&recipe.input), recipe.rules());
-        let generated = std::mem::take(&mut rules.reserved);
-        let known: Fields = stored.iter().filter(|column| !generated.contains(column.name())).cloned().collect();
-        let known = known
-            .iter()
-            .chain(recipe.declared.iter().filter(|column| types::find(&known, column.name()).is_none()))
-            .cloned()
-            .collect();
-        let computes = input.computed_columns().next().is_some();
-        let has_partitions = |columns: &Fields| {
-            recipe.partition_by.iter().all(|name| generated.contains(name) || types::find(columns, name).is_some())
-        };
-        let enough = |columns: &Fields| !is_rehearsal && !computes && !columns.is_empty() && has_partitions(columns);
-        let sample = sample(&input, Shape::new(&known, Arc::new(rules)), enough).await?;
-        if let Some(clash) = sample.columns.iter().find(|column| generated.contains(column.name())) {
-            return Err(input.name_taken(clash.name()));
-        }
-        if sample.columns.is_empty() || (!sample.has_rows && !has_partitions(&sample.columns)) {
-            return Err(sample.no_schema(&input));
-        }
-        recipe.source_columns = sample.columns.clone();
-        recipe
-            .first_stage(stored)
-            .await
-            .map_err(|error| if sample.has_rows { error } else { sample.no_schema(&input).context(error.message()) })
     }
 }
 

@@ -35,23 +35,17 @@ pub const SETTINGS: &[&OptionSpec] =
     &[&TIME_ZONE, &CHECKPOINTING, &RUNTIME_MODE, &PIPELINE_NAME, &STATEMENT_SIZE, &ARGUMENTS];
 
 /// How Flink's settings for its own runtime start.
-const FLINK_ONLY: [&str; 24] = [
-    "execution.buffer-timeout",
-    "execution.checkpointing.",
-    "execution.savepoint",
-    "execution.state-recovery.",
-    "execution.target",
+const FLINK_ONLY: [&str; 17] = [
+    "execution.",
     "high-availability",
     "jobmanager.",
-    "parallelism.default",
-    "pipeline.auto-",
-    "pipeline.max-parallelism",
-    "pipeline.object-reuse",
-    "pipeline.operator-chaining",
+    "parallelism.",
+    "pipeline.",
     "rest.",
     "restart-strategy",
     "sql-client.",
     "state.",
+    "table.display.",
     "table.dml-sync",
     "table.dynamic-table-options.",
     "table.exec.",
@@ -59,7 +53,6 @@ const FLINK_ONLY: [&str; 24] = [
     "table.optimizer.",
     "table.sql-dialect",
     "taskmanager.",
-    "yarn.",
 ];
 
 #[derive(Clone, Default)]
@@ -126,12 +119,11 @@ fn known_key(key: &Ident) -> Result<Option<String>> {
     if SETTINGS.iter().any(|spec| spec.covers(&lower)) {
         return Ok(Some(lower));
     }
-    let is_misspelt_interval = lower.starts_with("execution.checkpointing.int") && !lower.ends_with("backlog");
-    if FLINK_ONLY.iter().any(|start| lower.starts_with(start)) && !is_misspelt_interval {
+    let nearest = nearest(&lower, SETTINGS.iter().map(|spec| spec.key)).unwrap_or_default();
+    if FLINK_ONLY.iter().any(|start| lower.starts_with(start)) && strsim::damerau_levenshtein(&lower, nearest) > 2 {
         tracing::warn!("the setting '{key}' is Flink's own, and has no effect here");
         return Ok(None);
     }
-    let nearest = nearest(&lower, SETTINGS.iter().map(|spec| spec.key)).unwrap_or_default();
     Err(Error::new(format!("unknown setting '{key}'"))
         .hint(format!("the nearest known setting is '{nearest}'"))
         .at(key.span))

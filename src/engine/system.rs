@@ -118,7 +118,8 @@ impl Session {
             return Ok(());
         };
         let restored = DeltaSink::new(table, &status.entry.progress_key, Compression::SNAPPY).restore().await?;
-        (status.progress, status.note) = (restored.progress, Note::read(restored.note)?);
+        (status.progress, status.note) =
+            (restored.progress, Note::read(restored.note)?.or_else(|| Some(Note::default())));
         // A pipeline that was killed right after a commit has yet to hand over that commit's history.
         let outbox = Outbox::new(&self.warehouse, &status.entry, &restored.table_id)?;
         status.note.iter().try_for_each(|note| outbox.deliver_history(&note.outbox))
@@ -136,10 +137,13 @@ fn pipelines_table(rows: &[Status]) -> Result<RecordBatch> {
         ("source", texts(rows, |status| Some(status.entry.source.clone()))),
         ("state", texts(rows, |status| Some(status.state))),
         ("error", texts(rows, |status| status.error.clone())),
-        ("rows_in", numbers(rows, |status| Some(status.note.as_ref().map_or(0, |note| note.rows_in)))),
-        ("rows_rejected", numbers(rows, |status| Some(status.note.as_ref().map_or(0, |note| note.rows_rejected)))),
+        ("rows_in", numbers(rows, |status| Some(status.note.as_ref()?.rows_in))),
+        ("rows_rejected", numbers(rows, |status| Some(status.note.as_ref()?.rows_rejected))),
         ("lag", numbers(rows, |status| lag(status).map(|(count, _)| count))),
         ("lag_unit", texts(rows, |status| lag(status).map(|(_, unit)| unit))),
-        ("last_commit", instants(rows, |status| status.note.as_ref().map(|note| note.committed_at_micros))),
+        (
+            "last_commit",
+            instants(rows, |status| status.note.as_ref().map(|note| note.committed_at_micros).filter(|at| *at > 0)),
+        ),
     ])
 }

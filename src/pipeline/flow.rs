@@ -37,7 +37,7 @@ const REJECTS_WARNED_OF_PER_COMMIT: u64 = 5;
 
 /// Why a run was cut short.
 pub enum Break {
-    /// Someone else committed first. The next run starts from their commit.
+    /// Someone else committed first, or the source took back what it sent. The next run starts from the last commit.
     Fenced,
     Failed(Error),
 }
@@ -317,6 +317,11 @@ impl Flow<'_> {
         let Pending { advance, rows_in, rows_out, rejected, due: Some(_) } = std::mem::take(&mut self.pending) else {
             return Ok(());
         };
+        for member in &self.run.pipeline.recipe.input.origin.members {
+            if Arc::clone(&member.source).disowns(&advance).await {
+                return Err(Break::Fenced);
+            }
+        }
         let writers = std::mem::replace(&mut self.writers, Writers::new(&*self.run.pipeline.sink, &self.run.memory));
         let files = writers.finish().await?;
         self.warn_about_partitions(&files);

@@ -93,7 +93,7 @@ impl Recipe {
         if self.query.is_none() && self.input.computed_columns().next().is_none() {
             return Ok(None);
         }
-        Ok(Some(Arc::new(Transform::new(&self.input, raw, self.query.as_ref()).await?)))
+        Ok(Some(Arc::new(Transform::new(&self.input, raw, self.query.as_ref(), self.targets.is_some()).await?)))
     }
 
     fn complete(

@@ -54,13 +54,13 @@ impl PartitionStream for Feed {
 
 impl Transform {
     /// Plans `query`, or else just the input's computed columns, over rows with the `raw` columns.
-    pub async fn new(input: &Input, raw: &Fields, query: Option<&Query>) -> Result<Self> {
+    pub async fn new(input: &Input, raw: &Fields, query: Option<&Query>, for_insert: bool) -> Result<Self> {
         let mut planner = Planner::new(&input.zone, Purpose::EachChunk)?;
         let feed =
             StreamingTable::try_new(types::schema(raw), vec![Arc::new(Feed(types::schema(raw)))]).map_err(explain)?;
         let view = input.view(&mut planner, Arc::new(feed))?;
         let Planned { plan, columns } = match query {
-            Some(query) => planner.plan(query, vec![view; query.tables.len()], false).await?,
+            Some(query) => planner.plan(query, vec![view; query.tables.len()], for_insert).await?,
             None => Planned::new(view, &[]),
         };
         let failed = |cause| match query {

@@ -38,7 +38,7 @@ fn translate(cause: &DataFusionError) -> (Error, Option<String>) {
             SchemaError::AmbiguousReference { field } => {
                 let error = Error::new(format!("the name `{}` stands for several columns", field.name));
                 return (
-                    error.hint("put its table in front, or give one of them another name"),
+                    error.hint("give one of them another name with AS, or put its table in front"),
                     Some(field.name.clone()),
                 );
             }
@@ -51,6 +51,20 @@ fn translate(cause: &DataFusionError) -> (Error, Option<String>) {
                 .next()
                 .map_or("docs/sql.md lists the functions".into(), |near| format!("the nearest is `{near}`"));
             return (Error::new(format!("unknown function `{name}`")).hint(hint), Some(name));
+        }
+        DataFusionError::Plan(_)
+            if let Some(rest) =
+                message.strip_prefix("Projections require unique expression names but the expression \"") =>
+        {
+            let name = rest.split('"').next().unwrap_or_default();
+            Error::new(format!("the query has two columns named `{}`", name.rsplit('.').next().unwrap_or(name)))
+                .hint("give one of them another name with AS")
+        }
+        DataFusionError::Plan(_) if let Some((_, call)) = message.split_once("given name and argument types '") => {
+            let (name, given) = call.split('\'').next().and_then(|call| call.split_once('(')).unwrap_or_default();
+            let takes = message.split_once("it takes ").and_then(|(_, forms)| forms.split(['.', '\n']).next());
+            let hint = takes.map_or("CAST its arguments".into(), |forms| format!("it takes {forms}"));
+            return (Error::new(format!("the function `{name}` cannot take ({given}")).hint(hint), Some(name.into()));
         }
         DataFusionError::ResourcesExhausted(_) => {
             Error::new("the query needs more memory than it may have").hint("raise --memory-limit")

@@ -4,6 +4,7 @@ mod errors;
 mod functions;
 mod planners;
 mod rewrite;
+mod spelling;
 mod unnest;
 
 use std::sync::Arc;
@@ -14,7 +15,7 @@ use arrow::{
 };
 use datafusion::{
     catalog::TableProvider,
-    common::{Column, TableReference},
+    common::{Column, TableReference, plan_err, tree_node::TreeNode},
     datasource::{ViewTable, provider_as_source},
     execution::{
         FunctionRegistry, SessionStateBuilder, SessionStateDefaults, memory_pool::MemoryPool,
@@ -29,6 +30,8 @@ use freshet_api::{
     types::{self, Zone},
 };
 
+use parking_lot::Mutex;
+
 pub use self::errors::{explain, explain_in};
 use crate::sql::{Expression, Query, Spellings};
 
@@ -41,7 +44,7 @@ pub enum Purpose {
 
 pub struct Planner {
     pub context: SessionContext,
-    spellings: Spellings,
+    spellings: Arc<Mutex<Spellings>>,
     zone: Zone,
 }
 
@@ -58,7 +61,7 @@ impl Planned {
             let is_shared = schema.fields().iter().filter(|other| other.name() == field.name()).count() > 1;
             let name = match (qualifier, aliases.iter().find(|alias| types::same_name(alias, field.name()))) {
                 (Some(table), _) if is_shared => format!("{}.{}", table.table(), field.name()),
-                (None, Some(alias)) => (*alias).to_owned(),
+                (_, Some(alias)) => (*alias).to_owned(),
                 _ => field.name().clone(),
             };
             types::nullable(name, field.data_type().clone())
@@ -81,7 +84,8 @@ impl Planner {
         options.sql_parser.enable_ident_normalization = false;
         options.sql_parser.map_string_types_to_utf8view = false;
         options.execution.time_zone = Some(zone.name.to_string());
-        options.explain.show_statistics = false;
+        // It mistakes a column for two when a row's field is taken through an alias.
+        options.optimizer.enable_leaf_expression_pushdown = false;
         // Spreading a small scan over the cores would only shuffle its rows.
         options.optimizer.enable_round_robin_repartition = false;
         let (mut runtime, each_chunk) = (RuntimeEnvBuilder::new(), matches!(purpose, Purpose::EachChunk));
@@ -91,25 +95,26 @@ impl Planner {
         }
         let mut expr_planners = SessionStateDefaults::default_expr_planners();
         expr_planners.insert(0, Arc::new(planners::FieldsIgnoringCase));
+        let spellings = Arc::<Mutex<Spellings>>::default();
         let mut state = SessionStateBuilder::new()
             .with_config(config)
             .with_runtime_env(runtime.build_arc().map_err(explain)?)
             .with_default_features()
             .with_expr_planners(expr_planners)
-            .with_relation_planners(vec![Arc::new(unnest::JoinWithUnnest)])
+            .with_relation_planners(vec![Arc::new(unnest::JoinWithUnnest(Arc::clone(&spellings)))])
             .with_type_planner(Arc::new(planners::Types(zone.clone())))
             .build();
-        state.register_function_rewrite(Arc::new(planners::InstantToLocalTime(zone.clone()))).map_err(explain)?;
+        state.add_analyzer_rule(Arc::new(planners::CastsInZone(zone.clone())));
         for function in functions::all(zone, each_chunk) {
             state.register_udf(Arc::new(function)).map_err(explain)?;
         }
-        Ok(Self { context: SessionContext::new_with_state(state), spellings: Spellings::default(), zone: zone.clone() })
+        Ok(Self { context: SessionContext::new_with_state(state), spellings, zone: zone.clone() })
     }
 
     /// A table as queries see it: each name in the query's one spelling, and instants in the session's zone.
     pub fn scan(&mut self, name: &str, table: Arc<dyn TableProvider>) -> Result<LogicalPlan> {
-        let mut present = |field: &Arc<Field>| {
-            let (value, spelling) = (column(field.name()), self.spellings.settle(field.name()));
+        let present = |field: &Arc<Field>| {
+            let (value, spelling) = (column(field.name()), self.spellings.lock().settle(field.name()));
             match field.data_type() {
                 DataType::Timestamp(unit, Some(zone)) if *zone != self.zone.name => {
                     cast(value, DataType::Timestamp(*unit, Some(Arc::clone(&self.zone.name)))).alias(spelling)
@@ -117,19 +122,37 @@ impl Planner {
                 _ => value.alias(spelling),
             }
         };
-        let columns: Vec<_> = table.schema().fields().iter().map(&mut present).collect();
+        let columns: Vec<_> = table.schema().fields().iter().map(present).collect();
+        table.schema().fields().iter().for_each(|field| self.settle_nested(field.data_type()));
         let scan = LogicalPlanBuilder::scan(TableReference::bare(name), provider_as_source(table), None);
         scan.and_then(|scan| scan.project(columns)?.build()).map_err(explain)
     }
 
+    /// `UNNEST` can make columns of these fields.
+    fn settle_nested(&self, data_type: &DataType) {
+        match data_type {
+            DataType::List(element) => self.settle_nested(element.data_type()),
+            DataType::Struct(fields) => fields.iter().for_each(|field| {
+                self.spellings.lock().settle(field.name());
+                self.settle_nested(field.data_type());
+            }),
+            _ => {}
+        }
+    }
+
     /// `plan` with one more column.
     pub fn compute(&mut self, plan: LogicalPlan, name: &str, expression: &Expression) -> Result<LogicalPlan> {
-        let mut parsed = expression.parse(&self.spellings)?;
+        let mut parsed = expression.parse(&mut self.spellings.lock())?;
         rewrite::expression(&mut parsed).map_err(|error| error.at(expression.span()))?;
         let parsed = ast::ExprWithAlias { expr: parsed, alias: None };
         let planned = self.context.state().create_logical_expr_from_sql_expr(parsed, plan.schema()).and_then(|value| {
+            if value.exists(|part| {
+                Ok(matches!(part, Expr::AggregateFunction(_) | Expr::WindowFunction(_) | Expr::Unnest(_)))
+            })? {
+                return plan_err!("it is computed from one row, so it cannot aggregate or unnest");
+            }
             let columns = plan.schema().columns().into_iter().map(Expr::Column);
-            let columns: Vec<_> = columns.chain([value.alias(self.spellings.settle(name))]).collect();
+            let columns: Vec<_> = columns.chain([value.alias(self.spellings.lock().settle(name))]).collect();
             LogicalPlanBuilder::from(plan).project(columns)?.build()
         });
         planned.map_err(|cause| explain(cause).context(format_args!("column `{name}`")).at(expression.span()))
@@ -137,13 +160,13 @@ impl Planner {
 
     /// `plan` with just these columns, in this order.
     pub fn select(&mut self, plan: LogicalPlan, names: &[&str]) -> Result<LogicalPlan> {
-        let columns: Vec<_> = names.iter().map(|name| column(&self.spellings.settle(name))).collect();
+        let columns: Vec<_> = names.iter().map(|name| column(&self.spellings.lock().settle(name))).collect();
         LogicalPlanBuilder::from(plan).project(columns).and_then(LogicalPlanBuilder::build).map_err(explain)
     }
 
-    /// Plans `query` over `tables`, one for each of [`Query::tables`]. With `literals_as_text`, the numbers of a
-    /// `VALUES` list stay as they are written, so that they reach their columns without passing through a float.
-    pub async fn plan(&self, query: &Query, tables: Vec<LogicalPlan>, literals_as_text: bool) -> Result<Planned> {
+    /// Plans `query` over `tables`, one for each of [`Query::tables`]. `for_insert` says that its columns count by
+    /// position.
+    pub async fn plan(&self, query: &Query, tables: Vec<LogicalPlan>, for_insert: bool) -> Result<Planned> {
         let mut registered = Vec::new();
         for (number, (table, plan)) in query.tables.iter().zip(tables).enumerate() {
             let name = format!("{} #{}", table.name, number + 1);
@@ -152,8 +175,8 @@ impl Planner {
                 .map_err(explain)?;
             registered.push((table, name));
         }
-        let mut parsed = query.respelled(&self.spellings)?;
-        rewrite::query(&mut parsed, &registered, literals_as_text).map_err(|error| error.at(query.span()))?;
+        let mut parsed = query.respelled(&mut self.spellings.lock())?;
+        rewrite::query(&mut parsed, &registered, for_insert).map_err(|error| error.at(query.span()))?;
         let statement = Statement::Statement(Box::new(ast::Statement::Query(parsed)));
         let plan = self.context.state().statement_to_plan(statement).await.map_err(|cause| explain_in(query, cause))?;
         Ok(Planned::new(plan, &query.aliases()))

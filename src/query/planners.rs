@@ -2,15 +2,21 @@
 
 use std::sync::Arc;
 
-use arrow::datatypes::{DataType, Field, FieldRef, TimeUnit};
+use arrow::datatypes::{DataType, Field, FieldRef};
 use datafusion::{
-    common::{Column, DFSchema, Result, ScalarValue, TableReference, config::ConfigOptions, tree_node::Transformed},
+    common::{
+        Column, DFSchema, Result, ScalarValue, TableReference,
+        config::ConfigOptions,
+        tree_node::{Transformed, TreeNode},
+    },
     functions::core::expr_fn::get_field,
     logical_expr::{
-        Expr, ExprSchemable, GetFieldAccess, cast,
-        expr_rewriter::FunctionRewrite,
+        BinaryExpr, Cast, Expr, ExprSchemable, GetFieldAccess, LogicalPlan, Operator, TryCast, cast,
+        expr_rewriter::NamePreserver,
         planner::{ExprPlanner, PlannerResult, RawFieldAccessExpr, TypePlanner},
+        utils::merge_schema,
     },
+    optimizer::AnalyzerRule,
     sql::sqlparser::ast,
 };
 use freshet_api::types::{self, Zone};
@@ -81,26 +87,62 @@ impl TypePlanner for Types {
     }
 }
 
-/// `CAST(instant AS TIMESTAMP)` is the time in the session's zone. Arrow's cast would give the time in UTC.
+/// Converts between instants and local times in the session's zone, in the casts that users write and in those that
+/// coercion adds. Arrow's own casts give the time in UTC one way, and fail on the hour that autumn repeats the other.
 #[derive(Debug)]
-pub struct InstantToLocalTime(pub Zone);
+pub struct CastsInZone(pub Zone);
 
-impl FunctionRewrite for InstantToLocalTime {
+impl CastsInZone {
+    fn rewrite(&self, expr: Expr, schema: &DFSchema) -> Transformed<Expr> {
+        use DataType::{Date32, Timestamp, Utf8};
+        let local =
+            |value: &Expr| functions::local_time(&self.0).call(vec![cast(value.clone(), types::timestamp_ltz())]);
+        let instant = |value: &Expr, from: DataType| functions::instant(&self.0).call(vec![cast(value.clone(), from)]);
+        let rewritten = match &expr {
+            Expr::Cast(Cast { expr: value, field }) | Expr::TryCast(TryCast { expr: value, field }) => {
+                match (value.get_type(schema), field.data_type(), matches!(expr, Expr::Cast(_))) {
+                    (Ok(Timestamp(_, Some(_))), to @ Timestamp(_, None), _) => Some(cast(local(value), to.clone())),
+                    (Ok(Timestamp(_, None) | Date32), to @ Timestamp(_, Some(_)), true) => {
+                        Some(cast(instant(value, types::TIMESTAMP), to.clone()))
+                    }
+                    (Ok(Utf8), to @ Timestamp(_, Some(_)), true) => Some(cast(instant(value, Utf8), to.clone())),
+                    _ => None,
+                }
+            }
+            Expr::BinaryExpr(BinaryExpr { left, op: Operator::Minus, right }) => {
+                match (left.get_type(schema), right.get_type(schema)) {
+                    (Ok(Timestamp(_, Some(_))), Ok(to @ Timestamp(_, None))) => {
+                        Some(cast(local(left), to) - Expr::clone(right))
+                    }
+                    (Ok(to @ Timestamp(_, None)), Ok(Timestamp(_, Some(_)))) => {
+                        Some(Expr::clone(left) - cast(local(right), to))
+                    }
+                    _ => None,
+                }
+            }
+            _ => None,
+        };
+        rewritten.map_or(Transformed::no(expr), Transformed::yes)
+    }
+}
+
+impl AnalyzerRule for CastsInZone {
     fn name(&self) -> &str {
-        "instant_to_local_time"
+        "casts_in_zone"
     }
 
-    fn rewrite(&self, expr: Expr, schema: &DFSchema, _: &ConfigOptions) -> Result<Transformed<Expr>> {
-        let (value, to) = match &expr {
-            Expr::Cast(cast) => (&cast.expr, cast.field.data_type()),
-            Expr::TryCast(cast) => (&cast.expr, cast.field.data_type()),
-            _ => return Ok(Transformed::no(expr)),
-        };
-        Ok(match (value.get_type(schema), to) {
-            (Ok(DataType::Timestamp(_, Some(_))), DataType::Timestamp(TimeUnit::Microsecond, None)) => {
-                Transformed::yes(cast(functions::local_time(&self.0).call(vec![Expr::clone(value)]), to.clone()))
-            }
-            _ => Transformed::no(expr),
-        })
+    fn analyze(&self, plan: LogicalPlan, _: &ConfigOptions) -> Result<LogicalPlan> {
+        // In UTC Arrow's casts are right, and a filter that has only those can skip files.
+        if &*self.0.name == "UTC" {
+            return Ok(plan);
+        }
+        let rewritten = plan.transform_up_with_subqueries(|node| {
+            let (schema, names) = (merge_schema(&node.inputs()), NamePreserver::new(&node));
+            node.map_expressions(|expr| {
+                let name = names.save(&expr);
+                Ok(expr.transform_up(|part| Ok(self.rewrite(part, &schema)))?.update_data(|expr| name.restore(expr)))
+            })
+        });
+        Ok(rewritten?.data)
     }
 }

@@ -3,8 +3,8 @@
 use std::ops::ControlFlow;
 
 use datafusion::sql::sqlparser::ast::{
-    self, CaseWhen, Expr, FunctionArg, FunctionArgExpr, FunctionArguments, Ident, ObjectName, SelectItem, SetExpr,
-    TableAlias, TableFactor, UnaryOperator, Value, VisitMut, VisitorMut, helpers::attached_token::AttachedToken,
+    self, Expr, Ident, ObjectName, SelectItem, SetExpr, TableAlias, TableFactor, UnaryOperator, Value, VisitMut,
+    VisitorMut,
 };
 use freshet_api::{Error, Result};
 
@@ -12,9 +12,11 @@ use super::unnest;
 use crate::sql::TableUse;
 
 /// `tables` pairs each table of the query with the name that it is registered under.
-pub fn query(query: &mut ast::Query, tables: &[(&TableUse, String)], literals_as_text: bool) -> Result<()> {
-    if let (SetExpr::Values(values), true) = (&mut *query.body, literals_as_text) {
-        quote_literals(values);
+pub fn query(query: &mut ast::Query, tables: &[(&TableUse, String)], for_insert: bool) -> Result<()> {
+    match &mut *query.body {
+        SetExpr::Values(values) if for_insert => quote_literals(values),
+        SetExpr::Select(select) if for_insert => name_by_position(select),
+        _ => {}
     }
     query.visit(&mut Rewriter { tables }).break_value().map_or(Ok(()), Err)
 }
@@ -23,6 +25,17 @@ pub fn expression(expression: &mut Expr) -> Result<()> {
     expression.visit(&mut Rewriter { tables: &[] }).break_value().map_or(Ok(()), Err)
 }
 
+/// DataFusion wants distinct names, which `SELECT id, NULL, NULL` lacks.
+fn name_by_position(select: &mut ast::Select) {
+    for (position, item) in select.projection.iter_mut().enumerate() {
+        if let SelectItem::UnnamedExpr(expr) = item {
+            let alias = Ident::with_quote('"', format!("#{}", position + 1));
+            *item = SelectItem::ExprWithAlias { expr: expr.clone(), alias };
+        }
+    }
+}
+
+/// Keeps numbers as they are written, so that they reach their columns without passing through a float.
 fn quote_literals(values: &mut ast::Values) {
     let as_text = |cell: &Expr| match cell {
         Expr::Value(literal) => match &literal.value {
@@ -87,33 +100,7 @@ impl VisitorMut for Rewriter<'_> {
     }
 
     fn post_visit_expr(&mut self, expr: &mut Expr) -> ControlFlow<Error> {
-        let Expr::Function(function) = expr else { return ControlFlow::Continue(()) };
-        let FunctionArguments::List(list) = &mut function.args else { return ControlFlow::Continue(()) };
-        let plain = |argument: &FunctionArg| match argument {
-            FunctionArg::Unnamed(FunctionArgExpr::Expr(value)) => Some(value.clone()),
-            _ => None,
-        };
-        match (function.name.to_string().to_lowercase().as_str(), &list.args[..]) {
-            // A CASE evaluates only the branch that it takes.
-            ("if", [condition, then, otherwise]) => {
-                if let (Some(condition), Some(result), Some(otherwise)) =
-                    (plain(condition), plain(then), plain(otherwise))
-                {
-                    *expr = Expr::Case {
-                        case_token: AttachedToken::empty(),
-                        end_token: AttachedToken::empty(),
-                        operand: None,
-                        conditions: vec![CaseWhen { condition, result }],
-                        else_result: Some(Box::new(otherwise)),
-                    };
-                }
-            }
-            // Flink and Hive replace every match.
-            ("regexp_replace", [_, _, _]) => {
-                list.args.push(FunctionArg::Unnamed(Expr::value(Value::SingleQuotedString("g".into())).into()));
-            }
-            _ => {}
-        }
+        super::spelling::respell(expr);
         ControlFlow::Continue(())
     }
 }

@@ -1,6 +1,8 @@
 //! Flink's `FROM t CROSS JOIN UNNEST(t.items) AS i (a, b)`, which DataFusion would plan as a lateral join that it
 //! cannot run. It becomes a projection and an unnest of the left side.
 
+use std::sync::Arc;
+
 use arrow::datatypes::DataType;
 use datafusion::{
     common::{NullHandling, Result, TableReference, UnnestOptions, plan_err},
@@ -13,7 +15,10 @@ use datafusion::{
     sql::sqlparser::ast::{self, Join, JoinConstraint, JoinOperator, TableFactor, TableWithJoins},
 };
 
+use parking_lot::Mutex;
+
 use super::column;
+use crate::sql::Spellings;
 
 const ITEM: &str = "\u{0}item";
 const NUMBER: &str = "\u{0}number";
@@ -54,7 +59,7 @@ pub fn nest_joins(from: &mut Vec<TableWithJoins>) {
 }
 
 #[derive(Debug)]
-pub struct JoinWithUnnest;
+pub struct JoinWithUnnest(pub Arc<Mutex<Spellings>>);
 
 impl RelationPlanner for JoinWithUnnest {
     fn plan_relation(
@@ -69,11 +74,19 @@ impl RelationPlanner for JoinWithUnnest {
             return Ok(RelationPlanning::Original(Box::new(relation)));
         };
         let left = context.plan(nested(TableWithJoins::clone(left)))?;
-        Ok(RelationPlanning::Planned(Box::new(PlannedRelation::new(plan(left, join, context)?, alias.clone()))))
+        Ok(RelationPlanning::Planned(Box::new(PlannedRelation::new(
+            plan(left, join, context, &self.0)?,
+            alias.clone(),
+        ))))
     }
 }
 
-fn plan(left: LogicalPlan, join: Join, context: &mut dyn RelationPlannerContext) -> Result<LogicalPlan> {
+fn plan(
+    left: LogicalPlan,
+    join: Join,
+    context: &mut dyn RelationPlannerContext,
+    spellings: &Mutex<Spellings>,
+) -> Result<LogicalPlan> {
     use JoinOperator::*;
     let always = |on: &JoinConstraint| match on {
         JoinConstraint::On(ast::Expr::Value(literal)) => literal.value == ast::Value::Boolean(true),
@@ -114,7 +127,10 @@ fn plan(left: LogicalPlan, join: Join, context: &mut dyn RelationPlannerContext)
         return plan_err!("this UNNEST gives {} columns, and its alias names {}", values.len(), given.len());
     }
     let named = values.into_iter().enumerate().map(|(index, (value, name))| {
-        value.alias_qualified(Some(TableReference::bare(table)), given.get(index).unwrap_or(&name))
+        value.alias_qualified(
+            Some(TableReference::bare(table)),
+            spellings.lock().settle(given.get(index).unwrap_or(&name)),
+        )
     });
     let kept: Vec<_> = left.schema().columns().into_iter().map(Expr::Column).collect();
     let unnested =

@@ -65,7 +65,7 @@ impl Cursor<'_> {
     pub(super) fn expression(&mut self, ends: impl Fn(&Cursor) -> bool) -> Result<Expression> {
         let fragment = self.fragment(ends)?;
         let expression = Expression { text: fragment.text, offset: Some(fragment.offset) };
-        expression.parse(&Spellings::default()).map(|_| expression)
+        expression.parse(&mut Spellings::default()).map(|_| expression)
     }
 }
 
@@ -191,18 +191,18 @@ impl Spellings {
         self.0.entry(name.to_lowercase()).or_insert_with(|| name.to_owned()).clone()
     }
 
-    fn apply(&self, tokens: &[TokenWithSpan]) -> Vec<TokenWithSpan> {
-        let (mut spellings, mut tokens) = (self.clone(), tokens.to_vec());
+    fn apply(&mut self, tokens: &[TokenWithSpan]) -> Vec<TokenWithSpan> {
+        let mut tokens = tokens.to_vec();
         for pair in tokens.windows(2) {
             if let (Token::Word(before), Token::Word(alias)) = (&pair[0].token, &pair[1].token)
                 && before.keyword == Keyword::AS
             {
-                spellings.settle(&alias.value);
+                self.settle(&alias.value);
             }
         }
         for token in &mut tokens {
             if let Token::Word(word) = &mut token.token {
-                word.value = spellings.settle(&word.value);
+                word.value = self.settle(&word.value);
                 // Otherwise a column named `user` would be taken for a function.
                 if word.keyword == Keyword::USER {
                     word.keyword = Keyword::NoKeyword;
@@ -230,7 +230,7 @@ pub struct Expression {
 }
 
 impl Expression {
-    pub fn parse(&self, spellings: &Spellings) -> Result<ast::Expr> {
+    pub fn parse(&self, spellings: &mut Spellings) -> Result<ast::Expr> {
         let offset = self.offset.unwrap_or_default();
         let whole = Span { start: offset, end: offset + self.text.len() };
         parse(spellings.apply(&tokenize(&self.text, offset)?), whole, |parser| parser.parse_expr())
@@ -287,7 +287,7 @@ impl Query {
         Ok(Self { fragment, tokens, written, tables: finder.tables })
     }
 
-    pub fn respelled(&self, spellings: &Spellings) -> Result<Box<ast::Query>> {
+    pub fn respelled(&self, spellings: &mut Spellings) -> Result<Box<ast::Query>> {
         parse(spellings.apply(&self.tokens), self.span(), |parser| parser.parse_query())
     }
 
@@ -300,9 +300,13 @@ impl Query {
         find_word(&self.tokens, name)
     }
 
-    /// The text without comments, hints and layout, to tell an edited query from the same one.
+    /// The text without comments, hints, layout and case, to tell an edited query from the same one.
     pub fn normalized(&self) -> String {
-        self.fragment.normalized()
+        let spell = |token: &TokenWithSpan| match &token.token {
+            Token::Word(word) => word.value.to_lowercase(),
+            other => other.to_string(),
+        };
+        self.tokens.iter().map(spell).collect::<Vec<_>>().join(" ")
     }
 
     /// The aliases of the result's columns, as they were written.

@@ -6,7 +6,7 @@ use std::{
 };
 
 use freshet_api::{Error, Result, Span, options::secrets};
-use regex::{Captures, Regex};
+use regex::Regex;
 
 /// SQL statements, with the name that errors give as their place.
 #[derive(Clone)]
@@ -64,28 +64,54 @@ impl Script {
         let span = error.span().unwrap_or(statement);
         let (number, column, line_start) = self.position(span.start);
         let line = mask_secrets(self.text[line_start..].lines().next().unwrap_or_default());
-        let skipped = column.saturating_sub(CONTEXT);
+        let indent = mask_secrets(&self.text[line_start..self.text.floor_char_boundary(span.start)]).chars().count();
+        let skipped = indent.saturating_sub(CONTEXT);
         let shown: String =
             line.chars().skip(skipped).take(2 * CONTEXT).map(|c| if c.is_control() { ' ' } else { c }).collect();
         let mut place = format!("{}:{number}:{}\n {number} | {shown}", self.name, column + 1);
         if error.span().is_some() {
             let marked = self.text.get(span.start..span.end).and_then(|text| text.lines().next()).unwrap_or_default();
             let carets = "^".repeat(marked.chars().count().clamp(1, CONTEXT));
-            place += &format!("\n {} | {}{carets}", " ".repeat(number.to_string().len()), " ".repeat(column - skipped));
+            place += &format!("\n {} | {}{carets}", " ".repeat(number.to_string().len()), " ".repeat(indent - skipped));
         }
         error.place(place)
     }
 }
 
-/// Hides the value after each key that names a secret. It works on lines that do not parse, and keeps their width.
+/// Hides the value after each key that names a secret. It has to work on lines that do not parse.
 fn mask_secrets(line: &str) -> String {
-    static PAIR: LazyLock<Option<Regex>> = LazyLock::new(|| {
-        Regex::new(r#"([\w.-]+)(['"`]?\s*=\s*|['"`]\s+)('(?:[^']|'')*'?|"(?:[^"]|"")*"?|[^\s,)]+)"#).ok()
+    static VALUE: LazyLock<Option<Regex>> = LazyLock::new(|| {
+        let quoted = r#"'(?:[^']|'')*'?|"(?:[^"]|"")*"?"#;
+        Regex::new(&format!(r#"^['"`]?\s*(?:[=:]+\s*({quoted}|[^,)]+)|\s({quoted}))"#)).ok()
     });
-    let mask =
-        |pair: &Captures| match secrets::is_secret(&pair[1]) && !secrets::is_reference(pair[3].trim_matches('\'')) {
-            true => format!("{}{}{}", &pair[1], &pair[2], "*".repeat(pair[3].chars().count())),
-            false => pair[0].to_owned(),
+    let (mut masked, mut rest) = (String::new(), line);
+    while let Some(first) = rest.chars().next() {
+        let size = rest.find(|c: char| !c.is_alphanumeric() && !"._-".contains(c)).unwrap_or(rest.len());
+        let (word, after) = rest.split_at(size.max(first.len_utf8()));
+        masked += word;
+        let found = VALUE.as_ref().filter(|_| secrets::is_secret(word)).and_then(|value| value.captures(after));
+        rest = match found.and_then(|found| found.get(1).or(found.get(2))) {
+            Some(value) if !secrets::is_reference(value.as_str().trim_matches('\'')) => {
+                masked += &format!("{}{}", &after[..value.start()], secrets::MASK);
+                &after[value.end()..]
+            }
+            _ => after,
         };
-    PAIR.as_ref().map_or_else(String::new, |pair| pair.replace_all(line, mask).into_owned())
+    }
+    masked
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_secret_is_masked_however_its_line_is_mistyped() {
+        for line in ["'a.password' = 'x y'", "password=x y", "'password': 'x y'", "password 'x y'", "secretKey = 'x y"]
+        {
+            let masked = super::mask_secrets(&format!("WITH (b = 'c', {line}"));
+            assert!(
+                masked.starts_with("WITH (b = 'c', ") && !masked.contains('x') && !masked.ends_with('y'),
+                "{masked}"
+            );
+        }
+    }
 }

@@ -1,1 +1,15 @@
+//! Freshet from outside. The tests that need a server or Python are ignored unless `scripts/test` runs them.
+#![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 
+mod command_line;
+mod csv;
+mod exactly_once;
+mod examples;
+mod files;
+mod kafka;
+mod language;
+mod limits;
+mod readers;
+mod sink_conformance;
+mod source_conformance;
+mod support;

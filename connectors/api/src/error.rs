@@ -150,7 +150,7 @@ pub fn nearest<'a>(name: &str, candidates: impl IntoIterator<Item = &'a str>) ->
     let name = name.to_lowercase();
     let likeness = |candidate: &str| {
         let candidate = candidate.to_lowercase();
-        let bonus = if candidate.contains(&name) || name.contains(&candidate) { 0.5 } else { 0.0 };
+        let bonus = if candidate.contains(&name) { 0.5 } else { 0.0 };
         strsim::normalized_damerau_levenshtein(&name, &candidate) + bonus
     };
     candidates.into_iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b)))

@@ -89,6 +89,12 @@ pub trait Source: Send + Sync {
     /// Sends events until the read's end, or until `outlet` closes.
     async fn read(self: Arc<Self>, request: ReadRequest, outlet: Outlet) -> Result<()>;
 
+    /// Asked before each commit: whether what was read up to these positions has turned out not to be what it seemed.
+    /// If so, the engine drops it and reads again.
+    async fn disowns(self: Arc<Self>, _advance: &Advance) -> bool {
+        false
+    }
+
     /// Reports what a pipeline has committed, for the source's own monitors. Nothing may depend on it arriving.
     async fn acknowledge(self: Arc<Self>, _pipeline: &str, _committed: &Advance) -> Result<()> {
         Ok(())
@@ -137,8 +143,9 @@ pub enum Lag {
     Bytes(u64),
 }
 
-/// A chunk should close at about this many bytes, so that it is decoded within a core's cache.
-pub const CHUNK_BYTES: usize = 1 << 20;
+/// A chunk should close at about this many bytes, so that it is decoded within a core's cache, and the allocator
+/// recycles its buffer.
+pub const CHUNK_BYTES: usize = 480 << 10;
 /// And at this many records, which bounds the rows of NULLs that tiny records make in a wide table.
 pub const CHUNK_RECORDS: usize = 4096;
 

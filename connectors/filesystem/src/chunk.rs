@@ -11,7 +11,7 @@ use freshet_api::{
     Error, Result,
     progress::Advance,
     shape::Shape,
-    source::{Chunk, Decoded, TableName},
+    source::{Chunk, Decoded, Fault, TableName},
     types::{self, convert},
 };
 
@@ -68,9 +68,12 @@ impl<C: Content> Chunk for FileChunk<C> {
     fn decode(&self, shape: &Arc<Shape>, records: &[u32]) -> Result<Decoded> {
         let mut decoded = self.content.decode(shape, records)?;
         for (column, value) in &self.file.partition {
-            if decoded.rows.num_rows() > 0 {
-                fill_from_folder(&mut decoded, column, value.as_deref())
-                    .map_err(|why| Error::new(format!("the folder of `{}` does not fit: {why}", self.file.name)))?;
+            if decoded.rows.num_rows() > 0
+                && let Err(why) = fill_from_folder(&mut decoded, column, value.as_deref())
+            {
+                let fault = Fault::from(format!("`{column}`, from the file's folder: {why}"));
+                let rejected = records.iter().map(|record| (*record, fault.clone())).collect();
+                return Ok(Decoded { rejected, ..self.content.decode(shape, &[])? });
             }
         }
         Ok(decoded)

@@ -56,7 +56,7 @@ pub fn read(visit: &mut Visit, handle: File, footer: Fingerprint, done: u64) -> 
 
 fn send_rows(visit: &mut Visit, handle: File, footer: Fingerprint, mut done: u64) -> Result<(), ParquetError> {
     let metadata = with_int96_as_micros(ArrowReaderMetadata::load(&handle, ArrowReaderOptions::new())?)?;
-    if let Some(name) = types::repeated_name(metadata.schema().fields().iter().map(|field| field.name().as_str())) {
+    if let Some(name) = repeated_field(&DataType::Struct(metadata.schema().fields().clone())) {
         return Err(ParquetError::General(format!("it has two columns named `{name}` (names ignore case)")));
     }
     let groups = metadata.metadata().row_groups();
@@ -74,6 +74,19 @@ fn send_rows(visit: &mut Visit, handle: File, footer: Fingerprint, mut done: u64
         }
     }
     Ok(())
+}
+
+fn repeated_field(data_type: &DataType) -> Option<String> {
+    match data_type {
+        DataType::Struct(fields) => types::repeated_name(fields.iter().map(|field| field.name().as_str()))
+            .map(String::from)
+            .or_else(|| fields.iter().find_map(|field| repeated_field(field.data_type()))),
+        DataType::List(inner)
+        | DataType::LargeList(inner)
+        | DataType::FixedSizeList(inner, _)
+        | DataType::Map(inner, _) => repeated_field(inner.data_type()),
+        _ => None,
+    }
 }
 
 /// Read as nanoseconds, which is the default, an INT96 timestamp after the year 2262 would wrap around.

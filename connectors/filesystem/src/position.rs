@@ -17,7 +17,7 @@ const VERSION: u32 = 1;
 /// How many bytes a fingerprint covers at most.
 pub const FINGERPRINTED: usize = 1024;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Fingerprint {
     pub size: usize,
     hash: u64,
@@ -68,6 +68,14 @@ pub struct TextPlace {
 }
 
 impl Place {
+    /// The fingerprint by which a file of another name can be looked up.
+    pub fn known_by(&self) -> Fingerprint {
+        match self {
+            Self::Text(place) => place.head,
+            Self::Parquet { footer, .. } => *footer,
+        }
+    }
+
     pub fn label(&self) -> String {
         match self {
             Self::Text(place) => format!("byte {}", place.offset),

@@ -4,7 +4,7 @@
 //! may well hold the same records.
 
 use std::{
-    collections::{BTreeMap, HashMap, HashSet},
+    collections::{BTreeMap, BTreeSet, HashMap, HashSet},
     ops::Bound,
     path::Path,
     sync::Arc,
@@ -20,7 +20,7 @@ use crate::{
     Settings,
     listing::{Location, SPLIT_PREFIX, SourceFile, last_name},
     parquet_file,
-    position::{FINGERPRINTED, FileState, Place},
+    position::{FINGERPRINTED, FileState, Fingerprint, Place},
     text::Text,
     text_file,
 };
@@ -67,6 +67,21 @@ pub fn reconcile(
 
 fn path_of(split: &str) -> &Path {
     Path::new(split.strip_prefix(SPLIT_PREFIX).unwrap_or(split))
+}
+
+fn is_gzip_name(path: &Path) -> bool {
+    path.extension().is_some_and(|extension| extension == "gz")
+}
+
+/// Whether the names say that `file` is the one that was read at `old`.
+fn is_kin(old: &Path, state: &FileState, file: &SourceFile) -> bool {
+    let (old_name, name) = (last_name(old), file.file_name());
+    let stem = old_name.split('.').next().unwrap_or_default();
+    let compressed = is_gzip_name(&file.path) && !is_gzip_name(old) && name.starts_with(stem);
+    let suffixed = old.extension().is_some() && name.starts_with(&old_name);
+    let rotated = old.parent() == file.path.parent() && (compressed || suffixed);
+    let moved = old.iter().rev().take(3).eq(file.path.iter().rev().take(3));
+    state.name == file.name || ((rotated || moved) && !old.exists())
 }
 
 struct Matching<'a> {
@@ -143,22 +158,32 @@ impl<'a> Matching<'a> {
         if unmatched.is_empty() {
             return Ok(());
         }
-        let stem = |path: &Path| last_name(path).split('.').next().unwrap_or_default().to_owned();
         let (replaced, absent): (Vec<_>, Vec<_>) =
             self.free_states().into_iter().partition(|(split, _)| self.listed.contains_key(*split));
-        let mut by_stem = HashMap::<_, Vec<_>>::new();
-        absent.into_iter().for_each(|stored| by_stem.entry(stem(path_of(stored.0))).or_default().push(stored));
+        let mut by_head = HashMap::<_, Vec<_>>::new();
+        absent.into_iter().for_each(|stored| by_head.entry(stored.1.place.known_by()).or_default().push(stored));
+        let sizes: BTreeSet<_> = by_head.keys().map(|head| head.size).collect();
         for file in unmatched {
             let beside = replaced.iter().filter(|(split, _)| path_of(split).parent() == file.path.parent());
-            let elsewhere = by_stem.get(&stem(&file.path)).into_iter().flatten().filter(|(split, state)| {
-                let old = path_of(split);
-                let compressed = old.parent() == file.path.parent() && old.extension() != file.path.extension();
-                let compressed = compressed && file.path.extension().is_some_and(|extension| extension == "gz");
-                let moved = old.iter().rev().take(3).eq(file.path.iter().rev().take(3));
-                state.name == file.name || ((compressed || moved) && !old.exists())
-            });
-            for (stored, _) in beside.chain(elsewhere) {
+            let heads = if by_head.is_empty() { Vec::new() } else { self.fingerprints(file, &sizes)? };
+            let alike = heads.iter().filter_map(|head| by_head.get(head)).flatten();
+            let (kin, strangers): (Vec<_>, Vec<_>) =
+                alike.partition(|(split, state)| is_kin(path_of(split), state, file));
+            for (stored, _) in beside.chain(kin) {
                 if self.offer(file, stored)? {
+                    break;
+                }
+            }
+            for (split, state) in strangers {
+                if !self.owners.contains_key(&file.split())
+                    && !path_of(split).exists()
+                    && self.continues(file, &state.place)?
+                {
+                    tracing::warn!(
+                        "`{}` starts like `{}`, which was read and is gone; it is read as a new file",
+                        file.name,
+                        state.name
+                    );
                     break;
                 }
             }
@@ -166,15 +191,31 @@ impl<'a> Matching<'a> {
         Ok(())
     }
 
+    /// What [`Place::known_by`] could be for `file`, given the sizes that stored fingerprints have.
+    fn fingerprints(&self, file: &SourceFile, sizes: &BTreeSet<usize>) -> Result<Vec<Fingerprint>> {
+        if let Some(footer) = parquet_file::footer(file, &file.open()?)? {
+            return Ok(vec![footer]);
+        }
+        // A file that is no text will say so when its turn comes.
+        let head = self.head(file).unwrap_or_default();
+        Ok(sizes.iter().filter_map(|size| head.get(..*size)).map(Fingerprint::of).collect())
+    }
+
+    fn head(&self, file: &SourceFile) -> Result<Vec<u8>> {
+        Text::open(file, &file.open()?, self.settings.encoding, 0)?.take(FINGERPRINTED)
+    }
+
     fn copies_in_waiting(&self, files: &[Arc<SourceFile>]) -> Result<HashSet<SplitId>> {
         let mut waiting = HashSet::new();
         for file in self.unmatched(files) {
             let split = file.split();
             let suffixes = split.rmatch_indices(['.', '-']).take_while(|(at, _)| !split[*at..].contains('/'));
-            for original in suffixes.filter_map(|(at, _)| self.owners.get(&split[..at])) {
-                let Place::Text(place) = &self.states[original].place else { continue };
-                let head = Text::open(file, &file.open()?, self.settings.encoding, 0)?.take(FINGERPRINTED)?;
-                if place.head.leads(&head) {
+            for name in suffixes.map(|(at, _)| &split[..at]).filter(|name| path_of(name).extension().is_some()) {
+                let Some(Place::Text(place)) = self.owners.get(name).map(|stored| &self.states[stored].place) else {
+                    continue;
+                };
+                let could_be_copy = is_gzip_name(&file.path) || file.stamp.size <= self.listed[name].stamp.size;
+                if could_be_copy && place.head.leads(&self.head(file)?) {
                     waiting.insert(split.clone());
                 }
             }

@@ -17,8 +17,9 @@ use crate::{
     chunk::{self, Content, FileChunk},
     listing::{Location, SPLIT_PREFIX, SourceFile, Stamp},
     parquet_file,
-    position::{FileState, Place},
+    position::{FINGERPRINTED, FileState, Place},
     reconcile::{Reconciled, States, reconcile},
+    text::Text,
     text_file::{self, TextReader},
 };
 
@@ -163,18 +164,27 @@ impl Visit<'_> {
             return Ok(());
         }
         let (format, handle) = (settings.format_of(&file)?, file.open()?);
+        if let Some(before) = self.state.as_ref().and_then(|state| state.finished)
+            && before.size == file.stamp.size
+            && before.size > FINGERPRINTED as u64
+        {
+            tracing::warn!("`{}` was written to without growing; records that were read are not read again", file.name);
+        }
         let unfinished = match (format.kind, self.state.clone().map(|state| state.place)) {
             (FormatKind::Parquet, place) => match (parquet_file::footer(&file, &handle)?, place) {
                 (Some(footer), None) => parquet_file::read(self, handle, footer, 0).map(|()| None)?,
                 (Some(now), Some(Place::Parquet { rows, footer })) if now == footer => {
                     parquet_file::read(self, handle, footer, rows).map(|()| None)?
                 }
-                (None, None) => Some("it has no Parquet footer, so it is not complete or not Parquet".to_owned()),
+                (None, None) => {
+                    Some("it has no Parquet footer, so it is not complete, or gzipped, or not Parquet".to_owned())
+                }
                 _ => return Err(file.changed_meanwhile()),
             },
             (_, Some(Place::Parquet { .. })) => return Err(file.changed_meanwhile()),
             (_, place) => {
                 let place = place.and_then(|place| if let Place::Text(place) = place { Some(place) } else { None });
+                Text::open(&file, &handle, settings.encoding, 0)?.verify()?;
                 let resumed = text_file::resume(&file, &handle, settings.encoding, place.as_ref())?;
                 TextReader::new(self, &format, resumed.ok_or_else(|| file.changed_meanwhile())?, place).read()?
             }
@@ -187,7 +197,7 @@ impl Visit<'_> {
             }
             (Some(why), None) if !self.request.follow && format.kind == FormatKind::Parquet => {
                 return Err(Error::new(format!("cannot read `{}`: {why}", file.name))
-                    .hint("finish or remove the file; one that is being written can end in `.tmp`"));
+                    .hint("finish, unpack or remove the file; one that is being written can end in `.tmp`"));
             }
             (Some(why), state) if !self.request.follow && (self.request.start != Start::Sample || state.is_none()) => {
                 tracing::warn!("{}: {why}; the rest is left for a later run", file.name);

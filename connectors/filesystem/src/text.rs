@@ -14,7 +14,7 @@ use crate::listing::SourceFile;
 const SNIFFED: usize = 4096;
 
 const FOREIGN_KINDS: [(&[u8], &str, &str); 8] = [
-    (b"PAR1\x15", "a Parquet file", "set 'format' = 'parquet'"),
+    (b"PAR1\x15", "a Parquet file", "set 'format' = 'parquet', and leave it unpacked"),
     (b"PK\x03\x04", "a ZIP archive or an Excel workbook", "unpack it, or save it as CSV"),
     (b"\xd0\xcf\x11\xe0", "an Excel workbook", "save it as CSV"),
     (b"\x28\xb5\x2f\xfd", "compressed with Zstandard", "unpack it, or use gzip"),
@@ -78,6 +78,12 @@ impl<'a> Text<'a> {
             buffer[start..].iter_mut().filter(|byte| **byte == b'\r').for_each(|byte| *byte = b'\n');
         }
         Ok(buffer.len() - start < wanted)
+    }
+
+    /// A gzip stream's checksum comes last, when its rows would be committed already, so it is read twice.
+    pub fn verify(mut self) -> Result<()> {
+        let read = if self.is_plain { Ok(0) } else { io::copy(&mut self.reader, &mut io::sink()) };
+        self.check(read)
     }
 
     pub fn take(&mut self, wanted: usize) -> Result<Vec<u8>> {

@@ -79,8 +79,11 @@ fn fill(
 ) -> Result<Option<Decoded>> {
     let mut builder = format.builder(shape, records.len())?;
     let (mut origins, mut rejected) = (Vec::with_capacity(records.len()), Vec::new());
+    let buffer = all.as_text();
     for record in records {
-        match all.text(*record).ok().and_then(|text| builder.push(text)) {
+        let text =
+            buffer.and_then(|buffer| buffer.get(all.range(*record))).filter(|text| !text.starts_with('\u{feff}'));
+        match text.or_else(|| all.text(*record).ok()).and_then(|text| builder.push(text)) {
             Some(rows) => origins.resize(rows, *record),
             None => match study(format, shape, all, *record) {
                 Err(fault) => rejected.push((*record, fault)),

@@ -84,6 +84,11 @@ impl Records {
         }
     }
 
+    /// The whole buffer, if it is UTF-8. Checking it at once is faster than checking each record.
+    pub(crate) fn as_text(&self) -> Option<&str> {
+        simdutf8::basic::from_utf8(&self.bytes).ok().filter(|_| self.spans.flaws.is_empty())
+    }
+
     pub(crate) fn text(&self, record: u32) -> Result<&str, String> {
         let text = simdutf8::compat::from_utf8(self.bytes(record)?).map_err(|cause| {
             format!(

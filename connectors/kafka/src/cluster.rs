@@ -1,8 +1,11 @@
 //! What is asked of a cluster besides records: its topics, their offsets, and a group's offsets.
 
 use std::{
-    collections::{BTreeMap, HashMap},
-    sync::Arc,
+    collections::{BTreeMap, BTreeSet, HashMap},
+    sync::{
+        Arc,
+        atomic::{AtomicI32, Ordering},
+    },
     time::Duration,
 };
 
@@ -18,6 +21,7 @@ use crate::{
     native,
     position::{Offset, Partition, TopicId},
     settings::Settings,
+    startup::is_recreated,
 };
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
@@ -53,6 +57,8 @@ pub struct Cluster {
     pub settings: Settings,
     client: Mutex<Option<Arc<Client>>>,
     group_client: Mutex<Option<Arc<Client>>>,
+    /// A broker that was listed in the last answer.
+    broker: AtomicI32,
     /// The end offsets when the source was first looked at, which is what `latest-offset` means even if the
     /// pipeline then has to wait for a first record.
     pub first_ends: Mutex<Option<Offsets>>,
@@ -60,7 +66,13 @@ pub struct Cluster {
 
 impl Cluster {
     pub fn new(settings: Settings) -> Self {
-        Self { settings, client: Mutex::default(), group_client: Mutex::default(), first_ends: Mutex::default() }
+        Self {
+            settings,
+            client: Mutex::default(),
+            group_client: Mutex::default(),
+            broker: AtomicI32::new(0),
+            first_ends: Mutex::default(),
+        }
     }
 
     fn cached(&self, slot: &Mutex<Option<Arc<Client>>>, defaults: &[(&str, String)]) -> Result<Arc<Client>> {
@@ -96,6 +108,9 @@ impl Cluster {
             while client.poll(Duration::ZERO).is_some() {}
             match (metadata, client.context().0.lock().take()) {
                 (Ok(metadata), _) => {
+                    let listed = metadata.brokers().iter().map(|broker| broker.id());
+                    let broker = listed.max_by_key(|id| *id == metadata.orig_broker_id());
+                    self.broker.store(broker.unwrap_or_default(), Ordering::Relaxed);
                     let topics = metadata.topics().iter().filter(|topic| !topic.name().starts_with("__"));
                     let entry = |topic: &rdkafka::metadata::MetadataTopic| {
                         (topic.name().to_owned(), topic.partitions().iter().map(|partition| partition.id()).collect())
@@ -128,7 +143,7 @@ impl Cluster {
         if topics.is_empty() {
             return Ok(HashMap::new());
         }
-        native::topic_ids(self.client()?.client(), topics, REQUEST_TIMEOUT)
+        native::topic_ids(self.client()?.client(), self.broker.load(Ordering::Relaxed), topics, REQUEST_TIMEOUT)
             .ok_or_else(|| self.unreachable("it did not describe the topics"))
     }
 
@@ -164,21 +179,38 @@ impl Cluster {
         Ok(offsets)
     }
 
-    pub fn commit_group_offsets(&self, default_group: &str, committed: &Advance) -> Result<()> {
-        if !self.settings.properties.commits_offsets {
-            return Ok(());
-        }
+    /// This cluster's share of `advance`.
+    fn own_offsets(&self, advance: &Advance) -> Result<Vec<(Partition, Offset)>> {
         let (cluster, mut offsets) = (self.id()?, Vec::new());
-        for (split, position) in committed {
+        for (split, position) in advance {
             if let (Some(partition), Some(position)) = (Partition::from_split(split, &cluster), position) {
-                offsets.push((partition, rdkafka::Offset::Offset(Offset::read(position)?.next)));
+                offsets.push((partition, Offset::read(position)?));
             }
         }
-        if offsets.is_empty() {
+        Ok(offsets)
+    }
+
+    /// Whether a topic is no longer the one that these positions belong to. The client goes on fetching under its
+    /// name without a word, so some of what was read may be from the new one.
+    pub fn has_recreated(&self, advance: &Advance) -> Result<bool> {
+        let offsets = self.own_offsets(advance)?;
+        let topics: BTreeSet<_> = offsets.iter().map(|(partition, _)| partition.topic.as_str()).collect();
+        let ids = self.topic_ids(&topics.into_iter().collect::<Vec<_>>())?;
+        Ok(offsets
+            .iter()
+            .any(|(partition, offset)| is_recreated(offset.topic_id, ids.get(&partition.topic).copied().flatten())))
+    }
+
+    pub fn commit_group_offsets(&self, default_group: &str, committed: &Advance) -> Result<()> {
+        let offsets = self.own_offsets(committed)?;
+        if offsets.is_empty() || !self.settings.properties.commits_offsets {
             return Ok(());
         }
         let client = self.group_client(default_group)?;
-        let result = client.commit(&list(offsets.iter().map(|(partition, at)| (partition, *at)))?, CommitMode::Sync);
+        let result = client.commit(
+            &list(offsets.iter().map(|(partition, at)| (partition, rdkafka::Offset::Offset(at.next))))?,
+            CommitMode::Sync,
+        );
         while client.poll(Duration::ZERO).is_some() {}
         result.map_err(|cause| Error::transient(format!("cannot commit the group's offsets for lag monitors: {cause}")))
     }

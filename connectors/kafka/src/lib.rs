@@ -121,6 +121,13 @@ impl Source for KafkaSource {
         spawn_blocking(move || reader::read(&self.cluster, &self.filter, &request, &outlet)).await?
     }
 
+    async fn disowns(self: Arc<Self>, advance: &Advance) -> bool {
+        let advance = advance.clone();
+        let asked = spawn_blocking(move || self.cluster.has_recreated(&advance));
+        // An outage must not hold up the commit of what was read before it.
+        matches!(tokio::time::timeout(std::time::Duration::from_secs(2), asked).await, Ok(Ok(Ok(true))))
+    }
+
     async fn acknowledge(self: Arc<Self>, pipeline: &str, committed: &Advance) -> Result<()> {
         let (group, committed) = (format!("freshet-{pipeline}"), committed.clone());
         spawn_blocking(move || self.cluster.commit_group_offsets(&group, &committed)).await?

@@ -46,9 +46,10 @@ unsafe fn text<'a>(text: *const c_char) -> &'a str {
     if text.is_null() { "" } else { unsafe { CStr::from_ptr(text) }.to_str().unwrap_or_default() }
 }
 
-/// The id of each topic that exists, or `None` if the cluster did not answer.
+/// The id of each topic that exists, or `None` if `broker` did not answer.
 pub fn topic_ids<C: ClientContext>(
     client: &Client<C>,
+    broker: i32,
     topics: &[&str],
     timeout: Duration,
 ) -> Option<HashMap<String, Option<TopicId>>> {
@@ -60,7 +61,12 @@ pub fn topic_ids<C: ClientContext>(
         let collection = c::rd_kafka_TopicCollection_of_topic_names(pointers.as_mut_ptr(), pointers.len());
         let collection = Owned::new(collection, c::rd_kafka_TopicCollection_destroy)?;
         let queue = Owned::new(c::rd_kafka_queue_new(client.native_ptr()), c::rd_kafka_queue_destroy)?;
-        c::rd_kafka_DescribeTopics(client.native_ptr(), collection.0.as_ptr(), ptr::null(), queue.0.as_ptr());
+        let options =
+            c::rd_kafka_AdminOptions_new(client.native_ptr(), c::rd_kafka_admin_op_t::RD_KAFKA_ADMIN_OP_DESCRIBETOPICS);
+        let options = Owned::new(options, c::rd_kafka_AdminOptions_destroy)?;
+        // Left alone it asks the controller, which not every cluster lets its clients reach.
+        c::rd_kafka_AdminOptions_set_broker(options.0.as_ptr(), broker, ptr::null_mut(), 0);
+        c::rd_kafka_DescribeTopics(client.native_ptr(), collection.0.as_ptr(), options.0.as_ptr(), queue.0.as_ptr());
         let event = c::rd_kafka_queue_poll(queue.0.as_ptr(), timeout.as_millis() as i32);
         let event = Owned::new(event, c::rd_kafka_event_destroy)?;
         let result = c::rd_kafka_event_DescribeTopics_result(event.0.as_ptr());

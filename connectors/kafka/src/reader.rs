@@ -1,7 +1,7 @@
 //! The read loop. Partitions are assigned by hand, so no consumer group has a say in what is read.
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::{BTreeMap, BTreeSet, HashMap},
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -91,6 +91,25 @@ pub fn read(cluster: &Cluster, filter: &TableFilter, request: &ReadRequest, outl
         reader.flush()?;
         if result? == Assignment::Sound {
             return Ok(());
+        }
+        let topics: Vec<_> = reader
+            .cursors
+            .keys()
+            .map(|partition| partition.topic.as_str())
+            .collect::<BTreeSet<_>>()
+            .into_iter()
+            .collect();
+        let ids = cluster.topic_ids(&topics)?;
+        let is_recreated = |(partition, cursor): &(&Partition, &Cursor)| {
+            startup::is_recreated(cursor.topic.id, ids.get(&partition.topic).copied().flatten())
+        };
+        if let Some((partition, _)) = reader.cursors.iter().find(is_recreated) {
+            // Only the last commit tells which offsets were the old topic's.
+            return Err(Error::transient(format!(
+                "the topic `{}` was replaced while it was being read",
+                partition.topic
+            ))
+            .hint("run again"));
         }
         // A new assignment checks every position, and so names whatever was lost.
         for (partition, cursor) in std::mem::take(&mut reader.cursors) {

@@ -37,11 +37,16 @@ pub fn writer_options(rows: &RecordBatch, compression: Compression) -> parquet::
     let mut properties = WriterProperties::builder()
         .set_compression(compression)
         .set_statistics_enabled(EnabledStatistics::Chunk)
+        .set_data_page_size_limit(256 << 10)
         .set_write_batch_size(4096);
     let mut leaves = Vec::new();
     rows.columns().iter().for_each(|column| collect_leaves(column, &mut leaves));
     let schema = ArrowSchemaConverter::new().convert(rows.schema_ref())?;
     for (column, values) in schema.columns().iter().zip(leaves) {
+        // Bounds cost two comparisons for each value, and readers seldom skip by those of nested fields.
+        if column.path().parts().len() > 1 {
+            properties = properties.set_column_statistics_enabled(column.path().clone(), EnabledStatistics::None);
+        }
         if rarely_repeats(values) {
             properties = properties.set_column_dictionary_enabled(column.path().clone(), false);
         }

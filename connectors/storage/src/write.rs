@@ -8,7 +8,7 @@ use freshet_api::{
     Error, Result,
     sink::{StagedFile, Writer},
 };
-use object_store::{MultipartUpload, ObjectStoreExt};
+use object_store::{MultipartUpload, ObjectStoreExt, PutPayloadMut};
 use parquet::{arrow::ArrowWriter, basic::Compression, file::metadata::ParquetMetaData};
 
 use crate::{Store, encoding, exact_path, partition, store_error};
@@ -48,7 +48,8 @@ struct Partition {
 
 impl Partition {
     fn memory(&self) -> usize {
-        self.waiting_size + self.file.as_ref().map_or(0, |file| file.writer.memory_size() + file.writer.inner().len())
+        self.waiting_size
+            + self.file.as_ref().map_or(0, |file| file.writer.memory_size() + file.writer.inner().0.content_length())
     }
 }
 
@@ -162,10 +163,30 @@ fn write_error(cause: object_store::Error) -> Error {
     store_error("write a data file", &cause)
 }
 
+/// Encoded bytes in small blocks. One growing buffer would be copied, and hold twice its size.
+struct Blocks(PutPayloadMut);
+
+impl Default for Blocks {
+    fn default() -> Self {
+        Self(PutPayloadMut::new().with_block_size(64 << 10))
+    }
+}
+
+impl std::io::Write for Blocks {
+    fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {
+        self.0.extend_from_slice(bytes);
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> std::io::Result<()> {
+        Ok(())
+    }
+}
+
 struct OpenFile {
     path: String,
     schema: SchemaRef,
-    writer: ArrowWriter<Vec<u8>>,
+    writer: ArrowWriter<Blocks>,
     /// Started only when the file outgrows a single write. The lock just makes it `Sync`.
     upload: Option<tokio::sync::Mutex<Box<dyn MultipartUpload>>>,
 }
@@ -178,25 +199,25 @@ impl OpenFile {
             format!("{}part-{now}-{}.parquet", partition::folder(&layout.partition_by, values), uuid::Uuid::new_v4());
         let options = encoding::writer_options(first_rows, layout.compression).map_err(encoding_error)?;
         let schema = first_rows.schema();
-        let writer = ArrowWriter::try_new_with_options(Vec::new(), Arc::clone(&schema), options);
+        let writer = ArrowWriter::try_new_with_options(Blocks::default(), Arc::clone(&schema), options);
         Ok(Self { path, schema, writer: writer.map_err(encoding_error)?, upload: None })
     }
 
     /// Sends on the finished row groups, if they make a part.
     async fn upload(&mut self, store: &Store) -> Result<()> {
-        if self.writer.inner().len() < SMALLEST_PART {
+        if self.writer.inner().0.content_length() < SMALLEST_PART {
             return Ok(());
         }
         let upload = match &mut self.upload {
             Some(upload) => upload,
             none => none.insert(store.put_multipart(&exact_path(&self.path)?).await.map_err(write_error)?.into()),
         };
-        upload.get_mut().put_part(std::mem::take(self.writer.inner_mut()).into()).await.map_err(write_error)
+        upload.get_mut().put_part(std::mem::take(self.writer.inner_mut()).0.freeze()).await.map_err(write_error)
     }
 
     async fn close(mut self, layout: &Layout, values: partition::Values) -> Result<StagedFile> {
         let metadata = self.writer.finish().map_err(encoding_error)?;
-        let (size, rest) = (self.writer.bytes_written() as u64, std::mem::take(self.writer.inner_mut()).into());
+        let (size, rest) = (self.writer.bytes_written() as u64, std::mem::take(self.writer.inner_mut()).0.freeze());
         match self.upload.map(tokio::sync::Mutex::into_inner) {
             Some(mut upload) => {
                 upload.put_part(rest).await.map_err(write_error)?;

@@ -45,8 +45,8 @@ fn translate(pattern: &str) -> Result<String, String> {
             ('S', 3) => "%3f",
             ('S', 6) => "%6f",
             ('S', 9) => "%9f",
-            ('Z', 1..=3) | ('x', 2) => "%z",
-            ('x', 3) => "%:z",
+            ('Z', 1..=3) | ('x' | 'X', 2) => "%z",
+            ('x' | 'X', 3) => "%:z",
             ('Y', _) => return Err(format!("`Y` in `{pattern}` is the year of the week; write `yyyy` for the year")),
             _ => return Err(format!("`{}` in `{pattern}` is not supported", letter.to_string().repeat(count))),
         };

@@ -20,7 +20,7 @@ use datafusion::{
 };
 use freshet_api::types::{self, Zone};
 
-pub use self::time::local_time;
+pub use self::time::{instant, local_time};
 
 /// `each_chunk` makes the clock functions tick, where a single query sees one moment.
 pub fn all(zone: &Zone, each_chunk: bool) -> Vec<ScalarUDF> {
@@ -93,7 +93,10 @@ impl ScalarUDFImpl for Function {
             fitting.map(|form| form.iter().zip(given).map(|(parameter, given)| parameter.takes(given)).collect());
         match coerced.find_map(|coerced: Option<Vec<_>>| coerced) {
             Some(coerced) => Ok(coerced),
-            None => plan_err!("{} takes {:?}", self.name.to_uppercase(), self.forms),
+            None => {
+                let form = |form: &&[Parameter]| format!("{form:?}").to_lowercase().replace('[', "(").replace(']', ")");
+                plan_err!("it takes {}", self.forms.iter().map(form).collect::<Vec<_>>().join(" or "))
+            }
         }
     }
 

@@ -93,7 +93,7 @@ fn complete(mut parsed: Parsed, zone: &Zone) -> Option<Moment> {
     if parsed.ordinal().is_none() {
         let _ = (parsed.set_month(1), parsed.set_day(1));
     }
-    let _ = parsed.set_minute(0);
+    let _ = (parsed.set_minute(0), parsed.set_ampm(false));
     let time = if parsed.hour_mod_12().is_some() { parsed.to_naive_time().ok()? } else { NaiveTime::MIN };
     let local = parsed.to_naive_date().ok()?.and_time(time);
     Some(match parsed.to_fixed_offset() {
@@ -198,6 +198,25 @@ pub fn local_time(zone: &Zone) -> ScalarUDF {
     })
 }
 
+pub fn instant(zone: &Zone) -> ScalarUDF {
+    in_zone(
+        zone,
+        "to_timestamp_ltz",
+        &[&[Number], &[Number, Integer], &[Time], &[Text, Text]],
+        instant_type(zone),
+        |arguments, zone| {
+            let moments = match arguments {
+                [number] if number.data_type().is_numeric() => since_1970(number, std::iter::repeat(Some(3)), zone),
+                [number, precision] if number.data_type().is_numeric() => {
+                    since_1970(number, precision.as_primitive::<Int64Type>().iter(), zone)
+                }
+                _ => moments(&arguments[0], arguments.get(1), zone),
+            };
+            instant_array(moments?, zone)
+        },
+    )
+}
+
 pub fn functions(zone: &Zone) -> Vec<ScalarUDF> {
     type Part = fn(NaiveDateTime) -> i64;
     let parts: [(&str, Part); 12] = [
@@ -231,22 +250,7 @@ pub fn functions(zone: &Zone) -> Vec<ScalarUDF> {
         in_zone(zone, "from_unixtime", &[&[Number], &[Number, Text]], DataType::Utf8, |arguments, zone| {
             format(moments(&arguments[0], None, zone)?, arguments.get(1))
         }),
-        in_zone(
-            zone,
-            "to_timestamp_ltz",
-            &[&[Number], &[Number, Integer], &[Time], &[Text, Text]],
-            instant_type(zone),
-            |arguments, zone| {
-                let moments = match arguments {
-                    [number] if number.data_type().is_numeric() => since_1970(number, std::iter::repeat(Some(3)), zone),
-                    [number, precision] if number.data_type().is_numeric() => {
-                        since_1970(number, precision.as_primitive::<Int64Type>().iter(), zone)
-                    }
-                    _ => moments(&arguments[0], arguments.get(1), zone),
-                };
-                instant_array(moments?, zone)
-            },
-        ),
+        instant(zone),
     ];
     parts.into_iter().chain(others).collect()
 }

@@ -72,7 +72,9 @@ pub fn misfit(text: &str, to: &DataType) -> String {
         DataType::Timestamp(..) if text.parse::<f64>().is_ok() => {
             "; a number has no unit, so keep it as BIGINT and add a column with TO_TIMESTAMP_LTZ"
         }
-        DataType::Timestamp(..) => ", which takes '2025-03-09 10:00:00' or ISO 8601, down to microseconds",
+        DataType::Timestamp(..) => {
+            ", which takes '2025-03-09 10:00:00' or ISO 8601, down to microseconds; declared as STRING, the column takes anything"
+        }
         _ => "",
     };
     format!("the value `{}` does not fit {}{advice}", excerpt(text), super::name(to))

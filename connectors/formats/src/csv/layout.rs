@@ -55,22 +55,32 @@ impl Layout {
         if rows.is_empty() {
             return Ok(None);
         }
-        let without_header = Some((Self { delimiter, header: None, width }, from));
-        let first = rows.iter().position(|row| !is_title(row, width)).unwrap_or(0);
+        let first = (0..rows.len()).position(|row| !is_title(&rows[row..], width)).unwrap_or(0);
+        // Until a row follows, the header may yet turn out to be a title.
+        if first + 1 == rows.len() && input == Input::Growing && declared.is_empty() && dialect.header != Some(false) {
+            return Ok(None);
+        }
         let cells = &rows[first].cells;
-        let names_declared = || {
-            let is_declared = |cell: &&Vec<u8>| {
-                declared.iter().any(|name| types::same_name(name, String::from_utf8_lossy(cell).trim()))
-            };
-            2 * cells.iter().filter(is_declared).count() >= cells.len().min(declared.len())
-        };
-        if !dialect.header.unwrap_or_else(|| declared.is_empty() || names_declared()) {
-            return Ok(without_header);
+        if !has_header(dialect, declared, cells).map_err(|error| error.place(file))? {
+            return Ok(Some((Self { delimiter, header: None, width }, from)));
+        }
+        if first > 0 && dialect.delimiter.or(named).is_none() && !is_surely_title(&rows[first - 1..]) {
+            return Err(Error::new("the first line may be a title, or the header of a single column")
+                .place(file)
+                .hint(format!(
+                    "set '{}' to '{}' if it is a title, or else to a character that the file lacks",
+                    dialect::DELIMITER.key,
+                    delimiter.escape_ascii()
+                )));
+        }
+        if names_numbers(&rows[first + 1..]) && rows.len() > first + 2 {
+            tracing::warn!(
+                "{file}: the row after the header has only text where later rows have numbers; it is read as data"
+            );
         }
         let header = names(dialect, cells).map_err(|error| error.place(file))?;
-        // Until a row follows, the header may yet turn out to be a title.
-        if first + 1 == rows.len() && input == Input::Growing {
-            return Ok(None);
+        for column in declared.iter().filter(|column| !header.iter().any(|name| types::same_name(name, column))) {
+            tracing::warn!("{file}: its header has no `{column}`, which reads NULL");
         }
         for title in &rows[..first] {
             let text = String::from_utf8_lossy(bytes[title.start..title.end].trim_ascii());
@@ -110,13 +120,12 @@ impl Layout {
         let mut cells = Vec::new();
         let lines = bytes.split_inclusive(|byte| *byte == b'\n').filter(|line| !line.trim_ascii().is_empty());
         let lines: Vec<_> = lines.filter(|line| line.ends_with(b"\n")).take(CONVINCING).collect();
-        let enough = if input == Input::Partial { CONVINCING } else { 1 };
-        self.width > 1
-            && lines.len() >= enough
-            && lines.iter().all(|line| {
-                dialect.split(self.delimiter, line, &mut cells);
-                cells.len() == self.width
-            })
+        let is_row = |line: &&&[u8]| {
+            dialect.split(self.delimiter, line, &mut cells);
+            cells.len() == self.width
+        };
+        let rows = lines.iter().filter(is_row).count();
+        self.width > 1 && (input != Input::Partial || lines.len() == CONVINCING) && rows >= 2 && 2 * rows > lines.len()
     }
 }
 
@@ -159,9 +168,46 @@ fn usual_width(rows: &[Row]) -> (usize, usize) {
         .unwrap_or_default()
 }
 
-fn is_title(row: &Row, width: usize) -> bool {
+fn is_number(cell: &[u8]) -> bool {
+    std::str::from_utf8(cell).is_ok_and(is_plain_number)
+}
+
+/// Whether the first of `rows` has no number, and stands above a column that has nothing else.
+fn names_numbers(rows: &[Row]) -> bool {
+    let [first, later @ ..] = rows else { return false };
+    let is_numeric = |column: usize| later.iter().all(|row| row.cells.get(column).is_some_and(|cell| is_number(cell)));
+    !later.is_empty() && !first.cells.iter().any(|cell| is_number(cell)) && (0..first.cells.len()).any(is_numeric)
+}
+
+/// Whether the first of `rows` comes before the header.
+fn is_title(rows: &[Row], width: usize) -> bool {
+    let row = &rows[0];
     let only_first_cell = row.cells.iter().skip(1).all(|cell| cell.trim_ascii().is_empty());
-    (width > 1 && only_first_cell) || (row.cells.len() < width && row.before_gap)
+    let signs = [row.cells.len() < width, row.before_gap, names_numbers(&rows[1..])];
+    (width > 1 && only_first_cell) || signs.into_iter().filter(|sign| *sign).count() >= 2
+}
+
+/// A lone cell above wider rows could also head one column whose values hold the delimiter.
+fn is_surely_title(rows: &[Row]) -> bool {
+    let (title, header) = (&rows[0], &rows[1]);
+    let looks_like_name = |cell: &Vec<u8>| cell.first().is_some_and(|first| *first != b' ' && !first.is_ascii_digit());
+    let is_prose =
+        title.cells.first().is_some_and(|cell| cell.contains(&b' ')) && header.cells.iter().all(looks_like_name);
+    title.cells.len() > 1 || title.before_gap || is_prose || names_numbers(&rows[1..])
+}
+
+fn has_header(dialect: &Dialect, declared: &[String], cells: &[Vec<u8>]) -> Result<bool> {
+    let is_declared =
+        |cell: &&Vec<u8>| declared.iter().any(|name| types::same_name(name, String::from_utf8_lossy(cell).trim()));
+    match (dialect.header, cells.iter().filter(is_declared).count()) {
+        (Some(header), _) => Ok(header),
+        (None, named) if named >= cells.len().min(declared.len()) => Ok(true),
+        (None, 0) => Ok(false),
+        (None, _) => {
+            Err(Error::new("the first row has some of the declared columns' names, so it may or may not be a header")
+                .hint(format!("set '{}' to 'true' or 'false'", dialect::HEADER.key)))
+        }
+    }
 }
 
 fn names(dialect: &Dialect, cells: &[Vec<u8>]) -> Result<Vec<String>> {

@@ -29,7 +29,7 @@ impl Place {
                 *self = Place::Start;
                 Frame::Skip(1)
             }
-            (Place::InArray, ..) => Skipper::value().feed(bytes).map_or(Frame::Incomplete, Frame::whole),
+            (Place::InArray, ..) => element(bytes),
             (Place::Start, Some(b'['), _) if matches!(bytes[1..].trim_ascii_start(), [] | [b'{' | b']', ..]) => {
                 if bytes[1..].trim_ascii_start().is_empty() {
                     return Frame::Incomplete;
@@ -57,13 +57,27 @@ fn looks_whole(line: &[u8]) -> bool {
     line.first() == Some(&b'{') && line.trim_ascii_end().last() == Some(&b'}')
 }
 
+/// An element ends where its brackets close. If a fault in it keeps them from closing, it ends with its line.
+fn element(bytes: &[u8]) -> Frame {
+    let end = Skipper::value().feed(bytes);
+    match memchr(b'\n', &bytes[..end.unwrap_or(bytes.len())]) {
+        Some(line_end)
+            if bytes[..line_end].trim_ascii() != b"{" && scan(bytes).is_err_and(|stop| stop != Stop::Ended) =>
+        {
+            Frame::line(bytes, line_end)
+        }
+        _ => end.map_or(Frame::Incomplete, Frame::whole),
+    }
+}
+
 fn top_level(bytes: &[u8], input: Input) -> Frame {
     let Some(line_end) = memchr(b'\n', bytes) else {
         let complete = input == Input::Ended && scan(bytes) != Err(Stop::Ended);
         return if complete { Frame::whole(bytes.len()) } else { Frame::Incomplete };
     };
     let first_line = Frame::line(bytes, line_end);
-    if looks_whole(&bytes[..line_end]) || bytes[0] != b'{' {
+    let runs_on = matches!(bytes[line_end..].trim_ascii_start(), [b',' | b']' | b'}', ..]);
+    if (looks_whole(&bytes[..line_end]) && !runs_on) || bytes[0] != b'{' {
         return first_line;
     }
     let mut later_lines = bytes[line_end + 1..].split_inclusive(|byte| *byte == b'\n');

@@ -1,0 +1,41 @@
+//! The files in `pipelines/` and the generated page of `docs/` are true.
+
+use std::fs;
+
+use crate::support::*;
+
+pub fn example(name: &str) -> String {
+    repository().join("pipelines").join(name).to_str().unwrap().to_owned()
+}
+
+#[test]
+fn the_quickstart_prints_what_the_readme_shows_each_time() {
+    let (project, readme) = (Project::new(), fs::read_to_string(repository().join("README.md")).unwrap());
+    for _ in 0..2 {
+        let outcome = project.call(&["run", "--once", &example("quickstart.sql")]);
+        assert!(outcome.code == Some(0) && !outcome.err.contains("warning"), "{}", outcome.err);
+        assert!(outcome.out.contains("coupon") && readme.contains(&outcome.out), "{}", outcome.out);
+    }
+}
+
+#[test]
+fn the_clicks_example_flattens_its_events_and_rejects_one() {
+    let outcome = Project::new().call(&["run", "--once", "--format", "csv", &example("clicks.sql")]);
+    let tables =
+        ["day,clicks\n2026-01-01,2\n2026-01-02,1\n", "user_id,os,tag\n1,linux,lamp\n1,linux,sale\n2,ios,desk\n"];
+    assert_mentions(&outcome.out, &[tables[0], tables[1], "`yesterday` does not fit TIMESTAMP"]);
+}
+
+#[test]
+fn every_example_is_run_by_a_test() {
+    let files = fs::read_dir(example("")).unwrap().map(|entry| entry.unwrap().file_name().into_string().unwrap());
+    let mut examples: Vec<_> = files.filter(|name| name.ends_with(".sql")).collect();
+    examples.sort();
+    assert_eq!(examples, ["clicks.sql", "kafka.sql", "quickstart.sql"]);
+}
+
+#[test]
+fn the_page_of_options_is_current() {
+    let page = fs::read_to_string(repository().join("docs/options.md")).unwrap();
+    assert!(page == Project::new().call(&["options"]).out, "run: cargo run -- options > docs/options.md");
+}

@@ -1,0 +1,93 @@
+//! Tables are read back, and Parquet sources written, by engines that we did not write.
+
+use serde_json::{Value, json};
+
+use crate::support::*;
+
+fn python(script: &str, arguments: &[&std::path::Path]) -> String {
+    let python = std::env::var("FRESHET_TEST_PYTHON").expect("run this through scripts/test");
+    let outcome = Project::finish(
+        std::process::Command::new(python).arg(repository().join("tests/readers").join(script)).args(arguments),
+    );
+    assert_eq!(outcome.code, Some(0), "{}", outcome.err);
+    outcome.out
+}
+
+/// Asserts that `deltalake` and Polars both find `expected`, which is in the order of `id`.
+#[track_caller]
+fn assert_read_as(project: &Project, expected: &Value) {
+    let found: Value = serde_json::from_str(&python("read_table.py", &[&project.path("warehouse/default/t")])).unwrap();
+    assert_eq!(found, json!({"deltalake": expected, "polars": expected}));
+}
+
+#[test]
+#[ignore = "needs Python readers; run scripts/test"]
+fn every_type_and_codec_reads_back() {
+    let columns = "id TINYINT NOT NULL, f FLOAT, money DECIMAL(38, 2), day DATE, at TIMESTAMP, instant TIMESTAMP_LTZ, \
+                   blob BYTES, tags MAP<STRING, INT>, items ARRAY<ROW<n SMALLINT>>";
+    let record = json!({
+        "id": 1, "f": 1.5, "money": "123456789012345678901234567890123456.78", "day": "2025-03-09",
+        "at": "2025-03-09 10:00:00.000001", "instant": "2025-03-09 10:00:00+00:00", "blob": "/wA=",
+        "tags": {"a": 1}, "items": [{"n": 2}, null],
+    });
+    for codec in ["snappy", "zstd", "gzip", "lz4", "uncompressed"] {
+        let project = Project::new();
+        project.append(EVENTS, format!("{record}\n"));
+        project.run(&sync(&format!("parquet.compression = {codec}")).replace("t WITH", &format!("t ({columns}) WITH")));
+        assert_read_as(&project, &json!([record]));
+    }
+}
+
+#[test]
+#[ignore = "needs Python readers; run scripts/test"]
+fn files_from_before_each_change_of_schema_read_back() {
+    let project = Project::new();
+    for record in [
+        json!({"id": 1, "v": 1, "geo": {"lat": 1}, "items": [{"n": 1}]}),
+        json!({"id": 2, "v": "two", "geo": {"lat": 2.5}}),
+        json!({"id": 3, "geo": {"city": "Łódź"}, "items": [{"sku": "x"}], "late name": true}),
+    ] {
+        project.append(EVENTS, format!("{record}\n"));
+        project.run(&sync(""));
+    }
+    project.run("ALTER TABLE t ADD COLUMN at TIMESTAMP");
+    let expected = json!([
+        {"id": 1, "v": "1", "geo": {"lat": 1.0, "city": null}, "items": [{"n": 1, "sku": null}], "late name": null, "at": null},
+        {"id": 2, "v": "two", "geo": {"lat": 2.5, "city": null}, "items": null, "late name": null, "at": null},
+        {"id": 3, "v": null, "geo": {"lat": null, "city": "Łódź"}, "items": [{"n": null, "sku": "x"}], "late name": true, "at": null},
+    ]);
+    assert_read_as(&project, &expected);
+}
+
+#[test]
+#[ignore = "needs Python readers; run scripts/test"]
+fn partition_values_read_back() {
+    let (project, long) = (Project::new(), "日".repeat(300));
+    let values =
+        ["a/b", "x=1", "50%", "%2F", "a b+c", "..", "#?\n", "__HIVE_DEFAULT_PARTITION__", &long].map(Value::from);
+    let record = |(id, p)| json!({"id": id, "p": p, "day": "2025-03-09", "at": "2025-03-09 10:00:00.500000+00:00"});
+    let records: Vec<_> = values.into_iter().chain([Value::Null]).enumerate().map(record).collect();
+    project.append(EVENTS, json!(records).to_string());
+    project.run(&format!(
+        "{CATALOG} CREATE TABLE t (day DATE, at TIMESTAMP_LTZ) PARTITIONED BY (p, day, at) AS TABLE src.app.events"
+    ));
+    assert_read_as(&project, &json!(records));
+}
+
+#[test]
+#[ignore = "needs Python readers; run scripts/test"]
+fn parquet_files_and_delta_tables_of_other_writers_are_read() {
+    let project = Project::new();
+    python("write_sources.py", &[&project.path("src/app/events"), &project.path("warehouse/default/foreign")]);
+    project.run(&sync(""));
+    let expected = json!([
+        [1, 18446744073709551615u64, "a", "2025-03-09T10:00:00", "10:00:00", [1, 2], null],
+        [5000000000u64, 1, "b", "9999-12-31T00:00:00", null, null, {"k": 1}],
+    ]);
+    assert_eq!(project.rows("SELECT * FROM t ORDER BY id"), expected);
+    assert_mentions(&project.column("SELECT error FROM t__rejected").to_string(), &["down to microseconds"]);
+    assert_eq!(
+        project.rows("INSERT INTO foreign VALUES (3, 'c d'); SELECT * FROM foreign ORDER BY id"),
+        json!([[2, "a/b %"], [3, "c d"]])
+    );
+}

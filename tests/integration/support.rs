@@ -1,0 +1,213 @@
+//! A scratch project that drives the real binary.
+
+use std::{
+    fs::{self, File},
+    io::Write,
+    path::{Path, PathBuf},
+    process::{Child, Command, Stdio},
+    sync::atomic::{AtomicUsize, Ordering},
+    time::{Duration, Instant},
+};
+
+use serde_json::Value;
+
+pub const CATALOG: &str = "CREATE CATALOG IF NOT EXISTS src WITH (type = filesystem, path = 'src');";
+/// The table `src.app.events`.
+pub const EVENTS: &str = "src/app/events/a.json";
+
+/// Follows `src.app.events` into `t`, with more `options` if any.
+pub fn sync(options: &str) -> String {
+    format!(
+        "{CATALOG} CREATE TABLE IF NOT EXISTS t WITH ('checkpoint.interval' = '50ms', {options}) AS TABLE src.app.events;"
+    )
+}
+
+pub fn repository() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR"))
+}
+
+pub fn gzip(bytes: &[u8]) -> Vec<u8> {
+    let mut encoder = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
+    encoder.write_all(bytes).unwrap();
+    encoder.finish().unwrap()
+}
+
+pub fn utf16(text: &str) -> Vec<u8> {
+    "\u{feff}".encode_utf16().chain(text.encode_utf16()).flat_map(u16::to_le_bytes).collect()
+}
+
+pub fn numbered(ids: std::ops::Range<usize>) -> String {
+    ids.map(|id| format!("{{\"id\":{id}}}\n")).collect()
+}
+
+#[track_caller]
+pub fn eventually(mut holds: impl FnMut() -> bool) {
+    let deadline = Instant::now() + Duration::from_secs(90);
+    while !holds() {
+        assert!(Instant::now() < deadline, "timed out");
+        std::thread::sleep(Duration::from_millis(50));
+    }
+}
+
+#[track_caller]
+pub fn assert_mentions(text: &str, parts: &[&str]) {
+    for part in parts {
+        assert!(text.contains(part), "`{part}` is not in:\n{text}");
+    }
+}
+
+/// Seeded waits, for killing a process at all sorts of moments.
+pub fn pauses(longest_millis: u64) -> impl Iterator<Item = Duration> {
+    let states =
+        std::iter::successors(Some(1u64), |state| Some(state.wrapping_mul(6364136223846793005).wrapping_add(1)));
+    states.map(move |state| Duration::from_millis((state >> 33) % longest_millis))
+}
+
+pub struct Outcome {
+    pub code: Option<i32>,
+    pub out: String,
+    pub err: String,
+}
+
+pub struct Project(tempfile::TempDir);
+
+impl Project {
+    pub fn new() -> Self {
+        Self(tempfile::tempdir().unwrap())
+    }
+
+    pub fn path(&self, relative: &str) -> PathBuf {
+        self.0.path().join(relative)
+    }
+
+    pub fn write(&self, relative: &str, content: impl AsRef<[u8]>) {
+        fs::create_dir_all(self.path(relative).parent().unwrap()).unwrap();
+        fs::write(self.path(relative), content).unwrap();
+    }
+
+    pub fn append(&self, relative: &str, content: impl AsRef<[u8]>) {
+        fs::create_dir_all(self.path(relative).parent().unwrap()).unwrap();
+        File::options()
+            .create(true)
+            .append(true)
+            .open(self.path(relative))
+            .unwrap()
+            .write_all(content.as_ref())
+            .unwrap();
+    }
+
+    pub fn rename(&self, from: &str, to: &str) {
+        fs::rename(self.path(from), self.path(to)).unwrap();
+    }
+
+    pub fn command(&self, arguments: &[&str]) -> Command {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_freshet"));
+        command.args(arguments).current_dir(self.0.path()).env_remove("FRESHET_WAREHOUSE").stdin(Stdio::null());
+        command
+    }
+
+    pub fn finish(command: &mut Command) -> Outcome {
+        let output = command.output().unwrap();
+        let [out, err] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+        assert!(!err.contains("internal error") && !err.contains("panicked"), "{err}");
+        Outcome { code: output.status.code(), out, err }
+    }
+
+    pub fn call(&self, arguments: &[&str]) -> Outcome {
+        Self::finish(&mut self.command(arguments))
+    }
+
+    fn script(&self, sql: &str) -> Outcome {
+        self.call(&["sql", "--format", "json", "-e", sql])
+    }
+
+    /// Returns what it wrote to standard error.
+    #[track_caller]
+    pub fn run(&self, sql: &str) -> String {
+        let outcome = self.script(sql);
+        assert_eq!(outcome.code, Some(0), "{}", outcome.err);
+        outcome.err
+    }
+
+    #[track_caller]
+    pub fn fails(&self, sql: &str) -> String {
+        let outcome = self.script(sql);
+        assert_eq!(outcome.code, Some(1), "{}", outcome.err);
+        outcome.err
+    }
+
+    /// An array with an array of values for each row.
+    #[track_caller]
+    pub fn rows(&self, sql: &str) -> Value {
+        let outcome = self.script(sql);
+        assert_eq!(outcome.code, Some(0), "{}", outcome.err);
+        let row = |line| serde_json::from_str::<serde_json::Map<_, _>>(line).unwrap().into_values().collect::<Value>();
+        outcome.out.lines().map(row).collect()
+    }
+
+    #[track_caller]
+    pub fn column(&self, sql: &str) -> Value {
+        self.rows(sql).as_array().unwrap().iter().map(|row| row[0].clone()).collect()
+    }
+
+    #[track_caller]
+    pub fn ids(&self) -> Value {
+        self.column("SELECT id FROM t ORDER BY id")
+    }
+
+    /// Zero for a table that does not exist yet.
+    pub fn count(&self, table: &str) -> u64 {
+        let outcome = self.script(&format!("SELECT count(*) AS n FROM {table}"));
+        assert!(outcome.code == Some(0) || outcome.err.contains("does not exist"), "{}", outcome.err);
+        serde_json::from_str::<Value>(&outcome.out).map_or(0, |row| row["n"].as_u64().unwrap())
+    }
+
+    pub fn start(&self, sql: &str) -> Live {
+        static STARTED: AtomicUsize = AtomicUsize::new(0);
+        let name = format!("live-{}", STARTED.fetch_add(1, Ordering::Relaxed));
+        let (file, log) = (format!("{name}.sql"), self.path(&format!("{name}.log")));
+        self.write(&file, sql);
+        Live { child: self.command(&["run", &file]).stderr(File::create(&log).unwrap()).spawn().unwrap(), log }
+    }
+}
+
+/// A `freshet run`, which gets SIGKILL when this is dropped.
+pub struct Live {
+    child: Child,
+    log: PathBuf,
+}
+
+impl Live {
+    pub fn log(&self) -> String {
+        fs::read_to_string(&self.log).unwrap()
+    }
+
+    #[track_caller]
+    pub fn says(&self, text: &str) {
+        eventually(|| self.log().contains(text));
+    }
+
+    pub fn signal(&self, name: &str) {
+        let kill = format!("kill -s {name} {}", self.child.id());
+        assert!(Command::new("sh").args(["-c", &kill]).status().unwrap().success());
+    }
+
+    #[track_caller]
+    pub fn exit_code(&mut self) -> Option<i32> {
+        eventually(|| self.child.try_wait().unwrap().is_some());
+        self.child.wait().unwrap().code()
+    }
+
+    #[track_caller]
+    pub fn stop(mut self) {
+        self.signal("TERM");
+        assert_eq!(self.exit_code(), Some(0), "{}", self.log());
+    }
+}
+
+impl Drop for Live {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+}
