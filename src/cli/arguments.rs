@@ -6,7 +6,6 @@ use clap::{Parser, Subcommand};
 use freshet_api::options::units;
 
 use super::output::Format;
-use crate::pipeline::memory::SMALLEST_LIMIT;
 
 /// Turns one SQL statement into a running, exactly-once ingestion pipeline.
 #[derive(Parser)]
@@ -28,7 +27,7 @@ pub struct Arguments {
     pub settings: Vec<(String, String)>,
 
     /// The memory that pipelines and queries share
-    #[arg(long, global = true, value_name = "SIZE", default_value = "1GiB", value_parser = memory_limit)]
+    #[arg(long, global = true, value_name = "SIZE", default_value = "1GiB", value_parser = units::size)]
     pub memory_limit: usize,
 }
 
@@ -71,9 +70,4 @@ fn setting(text: &str) -> Result<(String, String), String> {
             .to_owned()
     };
     Ok((unquoted(key), unquoted(value)))
-}
-
-fn memory_limit(text: &str) -> Result<usize, String> {
-    let limit = units::size(text).ok().filter(|limit| *limit >= SMALLEST_LIMIT);
-    limit.ok_or_else(|| format!("give a size of at least {}, such as 512MiB", units::show_size(SMALLEST_LIMIT)))
 }

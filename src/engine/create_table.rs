@@ -101,6 +101,7 @@ impl Session {
             members,
             matched,
             merges: Merges::Nothing,
+            literal: None,
             columns,
             options: Options::default(),
         };

@@ -109,7 +109,8 @@ impl Session {
         name: &str,
     ) -> Result<(Recipe, Stage, note::Definition)> {
         let zone = self.pipeline_zone(earlier.as_ref(), name)?;
-        let source = origin.name.clone();
+        earlier.iter().try_for_each(|earlier| check_same_meaning(earlier, &origin))?;
+        let (source, literal) = (origin.name.clone(), origin.literal.clone());
         let input = Arc::new(Input::new(
             origin,
             &target.options,
@@ -121,8 +122,13 @@ impl Session {
             Some(query) => query.normalized(),
             None => fill.added().iter().map(ToString::to_string).collect(),
         };
-        let mut definition =
-            note::Definition { zone: zone.name.to_string(), source, logic: digest(&logic), source_columns: Vec::new() };
+        let mut definition = note::Definition {
+            zone: zone.name.to_string(),
+            source,
+            literal,
+            logic: digest(&logic),
+            source_columns: Vec::new(),
+        };
         let is_edited = earlier.as_ref().is_some_and(|earlier| earlier.logic != definition.logic);
         if is_edited {
             tracing::warn!(
@@ -164,6 +170,22 @@ impl Session {
         Zone::parse(&earlier.zone)
             .map_err(|_| Error::new(format!("the pipeline's time zone `{}` is unknown", earlier.zone)))
     }
+}
+
+/// What a name means depends on which tables exist, and must not change under a pipeline.
+fn check_same_meaning(earlier: &note::Definition, origin: &Origin) -> Result<()> {
+    if earlier.source != origin.name || earlier.literal == origin.literal {
+        return Ok(());
+    }
+    let meaning =
+        |literal: &Option<String>| literal.as_ref().map_or("a pattern".into(), |table| format!("the table `{table}`"));
+    Err(Error::new(format!(
+        "`{}` used to stand for {}, and would now stand for {}",
+        origin.name,
+        meaning(&earlier.literal),
+        meaning(&origin.literal)
+    ))
+    .hint("write the source's name in another way that says which is meant, such as in its own case or in brackets"))
 }
 
 /// Changed options apply, and `SHOW CREATE TABLE` should say so.

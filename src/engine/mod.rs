@@ -18,7 +18,7 @@ mod system;
 use std::{collections::HashMap, path::PathBuf, sync::Arc};
 
 use datafusion::execution::memory_pool::{FairSpillPool, MemoryPool};
-use freshet_api::{Error, Result, options::units::show_size};
+use freshet_api::Result;
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
@@ -29,10 +29,7 @@ pub use self::{
 };
 use crate::{
     catalog::warehouse::{StorageLayer, Warehouse},
-    pipeline::{
-        memory::SMALLEST_LIMIT,
-        supervisor::{Activity, Supervisor},
-    },
+    pipeline::supervisor::{Activity, Supervisor},
 };
 
 /// How to open an [`Engine`].
@@ -90,11 +87,6 @@ struct Shared {
 impl Engine {
     /// Nothing is created on disk until a statement needs it.
     pub fn open(config: Config) -> Result<Self> {
-        if config.memory_limit < SMALLEST_LIMIT {
-            return Err(
-                Error::new("the memory limit is too low").hint(format!("give at least {}", show_size(SMALLEST_LIMIT)))
-            );
-        }
         let warehouse = Warehouse::open(&config.warehouse, config.storage_layer)?;
         let warehouse = Arc::new(if config.rehearse { warehouse.rehearsal()? } else { warehouse });
         let supervisor = Supervisor::new(config.memory_limit);

@@ -241,6 +241,7 @@ impl Session {
             members: Vec::new(),
             matched: Vec::new(),
             merges: if which.is_pattern() { Merges::Catalogs } else { Merges::Nothing },
+            literal: None,
             columns: Vec::new(),
             options: connectors::with_hint(options, hint)?,
         };
@@ -271,7 +272,7 @@ impl Session {
             };
             return Err(Error::new(message).hint(format!("the tables that exist are {}", some_of(others))));
         }
-        Ok(origin)
+        Ok(Origin { literal: origin.matched.first().filter(|_| origin.merges == Merges::Nothing).cloned(), ..origin })
     }
 }
 
@@ -286,7 +287,15 @@ async fn declared_origin(name: &TableRef, spec: TableSpec, hint: &Options) -> Re
     let source = connectors::open_table(&options)?;
     let matched = source.tables().await?.iter().map(TableName::to_string).collect();
     let members = vec![Member { catalog: name.to_string(), source }];
-    Ok(Origin { name: name.to_string(), members, matched, merges: Merges::Nothing, columns: spec.columns, options })
+    Ok(Origin {
+        name: name.to_string(),
+        members,
+        matched,
+        merges: Merges::Nothing,
+        literal: None,
+        columns: spec.columns,
+        options,
+    })
 }
 
 fn no_database(catalog: &str, database: &Ident, existing: &[String]) -> Error {

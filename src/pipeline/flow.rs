@@ -289,6 +289,10 @@ impl Flow<'_> {
         if self.writers.file_count() > MAX_FILES_PER_COMMIT {
             self.checkpoint().await?;
         }
+        if halt.is_some() {
+            // The source has reported how far its reader is, which is past this point.
+            self.lags.fill(None);
+        }
         Ok(halt.map(|(record, fault)| halted(chunk.position(record), &fault)))
     }
 

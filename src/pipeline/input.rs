@@ -54,6 +54,8 @@ pub struct Origin {
     pub members: Vec<Member>,
     pub matched: Vec<String>,
     pub merges: Merges,
+    /// The one table of a catalog that the name stands for, unless it is a pattern or a declared source.
+    pub literal: Option<String>,
     /// Those of a declared source.
     pub columns: Vec<Column>,
     pub options: Options,

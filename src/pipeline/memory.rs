@@ -5,11 +5,14 @@ use std::sync::{
     atomic::{AtomicUsize, Ordering},
 };
 
+use freshet_api::options::units::show_size;
+
 const MIB: usize = 1 << 20;
 
-/// What the program needs before it holds any row.
-const BASE: usize = 48 * MIB;
-pub const SMALLEST_LIMIT: usize = 96 * MIB;
+/// What the program, its libraries and its allocator take besides the rows.
+const BASE: usize = 96 * MIB;
+/// A lower limit cannot be kept.
+const SMALLEST_LIMIT: usize = 128 * MIB;
 
 pub struct Memory {
     limit: usize,
@@ -21,7 +24,13 @@ pub struct Share(Arc<Memory>);
 
 impl Memory {
     pub fn new(limit: usize) -> Self {
-        Self { limit: limit.saturating_sub(BASE), pipelines: AtomicUsize::new(0) }
+        if limit < SMALLEST_LIMIT {
+            tracing::warn!(
+                "the memory limit is below the {} that Freshet needs, so that is used",
+                show_size(SMALLEST_LIMIT)
+            );
+        }
+        Self { limit: limit.max(SMALLEST_LIMIT) - BASE, pipelines: AtomicUsize::new(0) }
     }
 
     /// What queries may hold before they spill.
@@ -49,9 +58,9 @@ impl Memory {
         (self.per_pipeline() / (48 * MIB)).clamp(1, cores)
     }
 
-    /// What each writer may buffer. Writing a row group out takes as much again.
+    /// What each writer may buffer. Writing it out takes as much again. Only many partitions need it all.
     pub fn per_writer(&self) -> usize {
-        (self.per_pipeline() / 6 / self.parallelism()).clamp(MIB, 16 * MIB)
+        (self.per_pipeline() / 6 / self.parallelism()).clamp(MIB, 128 * MIB)
     }
 }
 

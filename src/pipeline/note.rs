@@ -26,6 +26,8 @@ pub struct Note {
 pub struct Definition {
     pub zone: String,
     pub source: String,
+    /// The table that `source` stood for, unless it was a pattern or a declared source.
+    pub literal: Option<String>,
     /// A digest of its query or added columns.
     pub logic: String,
     /// The source's columns when its query was compiled.

@@ -28,7 +28,7 @@ use crate::catalog::{
     warehouse::Warehouse,
 };
 
-const WRITER_MEMORY: usize = 2 << 20;
+const WRITER_MEMORY: usize = 4 << 20;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Letters {

@@ -1,8 +1,8 @@
 //! Patterns for catalog, database and table names.
 
-use std::fmt;
+use std::{collections::BTreeSet, fmt};
 
-use freshet_api::{Error, Result};
+use freshet_api::{Error, Result, error::some_of};
 use regex::{Regex, RegexBuilder};
 
 use crate::{catalog::warehouse::pick, sql::ast::Ident};
@@ -17,7 +17,13 @@ pub enum Matcher {
 impl Matcher {
     /// A quoted part is a pattern if it is none of `existing` and has a character that means something in one.
     pub fn new<'a>(part: &Ident, existing: impl IntoIterator<Item = &'a String>) -> Result<Self> {
-        let literal = pick(existing, &part.text);
+        let spellings: BTreeSet<_> = existing.into_iter().filter(|name| part.is(name)).collect();
+        let literal = pick(spellings.iter().copied(), &part.text);
+        if spellings.len() > 1 && literal != Some(&part.text) {
+            return Err(Error::new(format!("`{part}` could be any of {}", some_of(spellings)))
+                .hint("write it in the case of the one that is meant")
+                .at(part.span));
+        }
         if literal.is_some() || !part.quoted || !part.text.contains(|c| r"\.+*?()|[]{}^$".contains(c)) {
             return Ok(Self::Literal(literal.unwrap_or(&part.text).clone()));
         }
@@ -132,6 +138,13 @@ mod tests {
     fn a_name_that_exists_is_no_pattern() {
         let matcher = Matcher::new(&quoted("a.b"), [&"A.b".to_owned()]).unwrap();
         assert!(matcher.matches("A.b") && !matcher.matches("axb"));
+    }
+
+    #[test]
+    fn of_names_that_differ_in_case_only_the_exact_one_is_taken() {
+        let existing = ["Ord".to_owned(), "ord".to_owned()];
+        assert!(Matcher::new(&quoted("ord"), &existing).unwrap().matches("ord"));
+        assert!(Matcher::new(&quoted("ORD"), &existing).is_err());
     }
 
     #[test]

@@ -37,9 +37,13 @@ fn an_error_shows_its_place_and_the_script_stops_there() {
 
 #[test]
 fn wrong_usage_exits_with_two() {
-    for arguments in
-        [&["run"][..], &["sql", "--format", "xml"], &["sql", "--set", "x"], &["sql", "--memory-limit", "1kb"], &["nap"]]
-    {
+    for arguments in [
+        &["run"][..],
+        &["sql", "--format", "xml"],
+        &["sql", "--set", "x"],
+        &["sql", "--memory-limit", "lots"],
+        &["nap"],
+    ] {
         assert_eq!(Project::new().call(arguments).code, Some(2), "{arguments:?}");
     }
 }

@@ -97,7 +97,7 @@ fn a_sort_larger_than_the_memory_limit_spills() {
     let outcome = Project::new().call(&[
         "sql",
         "--memory-limit",
-        "96MiB",
+        "128MiB",
         "--format",
         "csv",
         "-e",

@@ -40,7 +40,7 @@ pub trait Writer: Send {
     /// Stages rows. Each batch has the columns of the one before, or more.
     async fn write(&mut self, rows: RecordBatch) -> Result<()>;
 
-    /// How many files [`Writer::finish`] would return now.
+    /// About how many files [`Writer::finish`] would return now.
     fn file_count(&self) -> usize;
 
     /// Makes all that was written durable and hands it over. The writer can then be used again.

@@ -1,6 +1,9 @@
 //! Reads a text file in blocks, and cuts those into chunks of records without copying them.
 
-use std::{fs::File, sync::Arc};
+use std::{
+    fs::File,
+    sync::{Arc, OnceLock},
+};
 
 use bytes::Bytes;
 use encoding_rs::Encoding;
@@ -74,6 +77,8 @@ struct Lines {
     /// Where each record ends in the buffer, and the framer's state there.
     ends: Vec<(usize, Framer)>,
     start: Cursor,
+    /// Where the buffer's lines end, found once a record's position is asked for.
+    line_ends: OnceLock<Vec<usize>>,
 }
 
 impl Content for Lines {
@@ -91,7 +96,8 @@ impl Content for Lines {
 
     fn position(&self, record: u32) -> String {
         let start = self.records.range(record).start;
-        let line = self.start.lines + count_lines(&self.records.buffer()[..start]) + 1;
+        let line_ends = self.line_ends.get_or_init(|| memchr::memchr_iter(b'\n', self.records.buffer()).collect());
+        let line = self.start.lines + line_ends.partition_point(|end| *end < start) as u64 + 1;
         match self.ends[record as usize].1.is_inside_array() {
             // A whole array may stand on one line.
             true => format!("line {line}, byte {}", self.start.offset + start as u64),
@@ -251,7 +257,12 @@ impl<'a, 'v> TextReader<'a, 'v> {
         let decoder = self.format.decoder(&self.visit.request.declared_columns, &self.framer)?;
         let finished = self.input != Input::Partial && self.unfinished_end().is_none();
         let bytes_done = if self.text.is_plain { self.cursor.offset } else { 0 };
-        self.visit.send(Lines { decoder, records, ends, start }, Place::Text(place), finished, bytes_done);
+        self.visit.send(
+            Lines { decoder, records, ends, start, line_ends: OnceLock::new() },
+            Place::Text(place),
+            finished,
+            bytes_done,
+        );
         Ok(())
     }
 }

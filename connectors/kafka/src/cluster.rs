@@ -24,6 +24,8 @@ use crate::{
     startup::is_recreated,
 };
 
+const INTERNAL_TOPICS: [&str; 3] = ["__consumer_offsets", "__share_group_state", "__transaction_state"];
+
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// The waits for metadata, in seconds. Short ones come first so that a refused login is reported at once.
@@ -111,7 +113,7 @@ impl Cluster {
                     let listed = metadata.brokers().iter().map(|broker| broker.id());
                     let broker = listed.max_by_key(|id| *id == metadata.orig_broker_id());
                     self.broker.store(broker.unwrap_or_default(), Ordering::Relaxed);
-                    let topics = metadata.topics().iter().filter(|topic| !topic.name().starts_with("__"));
+                    let topics = metadata.topics().iter().filter(|topic| !INTERNAL_TOPICS.contains(&topic.name()));
                     let entry = |topic: &rdkafka::metadata::MetadataTopic| {
                         (topic.name().to_owned(), topic.partitions().iter().map(|partition| partition.id()).collect())
                     };

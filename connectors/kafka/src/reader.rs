@@ -130,10 +130,13 @@ impl<'a> Reader<'a> {
             ("receive.message.max.bytes", (1u32 << 30).to_string()),
             ("fetch.queue.backoff.ms", "5".into()),
             ("fetch.wait.max.ms", "200".into()),
+            // No group is joined, but the client insists that this exceed any session time-out.
+            ("max.poll.interval.ms", "86400000".into()),
         ];
         let consumer = cluster::connect(&self.cluster.settings.properties.config(&defaults))?;
         let mut queue = Queue::of(consumer.client()).ok_or_else(|| Error::internal("a consumer without a queue"))?;
         self.discover(&consumer, true)?;
+        self.report_deleted_topics()?;
         let (mut discovered, mut heard) = (Instant::now(), Instant::now());
         while !self.outlet.is_closed() && (self.follow || self.cursors.values().any(|cursor| cursor.next < cursor.end))
         {
@@ -166,6 +169,22 @@ impl<'a> Reader<'a> {
         Ok(Assignment::Sound)
     }
 
+    /// Deleting a topic is routine under a pattern, and nothing tells whether it had more records.
+    fn report_deleted_topics(&self) -> Result<()> {
+        let is_gone = |partition: &Partition| {
+            (self.filter)(&table_name(&partition.topic)) && !self.cursors.contains_key(partition)
+        };
+        for (partition, stored) in self.stored.iter().filter(|(partition, _)| is_gone(partition)) {
+            let message =
+                format!("{partition} was deleted, with any records that it had from offset {} on", stored.next);
+            if self.cursors.is_empty() {
+                return Err(Error::transient(message).hint("there is no other topic to read"));
+            }
+            tracing::warn!("{message}");
+        }
+        Ok(())
+    }
+
     fn longest_silence(&self) -> Duration {
         if self.follow { Duration::MAX } else { Duration::from_secs(2) }
     }
@@ -184,7 +203,7 @@ impl<'a> Reader<'a> {
                     let stored = Offset { next: cursor.next, topic_id: None };
                     startup::resume(partition, stored, gone, self.cluster.settings.accepts_data_loss)?;
                 }
-                None => tracing::warn!("the topic `{}` was deleted", partition.topic),
+                None => {}
             }
             return Ok(Assignment::Stale);
         }

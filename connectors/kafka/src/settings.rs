@@ -35,6 +35,8 @@ const DISCOVERY_INTERVAL: OptionSpec = OptionSpec::with_default(
 const VALUE: OptionSpec =
     OptionSpec::new("value.*", "`value.format` and the like, as other names for the format's options.");
 
+const VALUE_FIELDS: OptionSpec = OptionSpec::with_default("value.fields-include", "ALL", "Only `ALL`.");
+
 pub const OPTIONS: &[&OptionSpec] = &[
     &properties::SERVERS,
     &properties::GROUP,
@@ -45,6 +47,7 @@ pub const OPTIONS: &[&OptionSpec] = &[
     &BOUNDED_MODE,
     &DISCOVERY_INTERVAL,
     &ON_DATA_LOSS,
+    &VALUE_FIELDS,
     &VALUE,
 ];
 
@@ -92,7 +95,9 @@ impl Settings {
 
 fn format(options: &Options) -> Result<Option<Format>> {
     let unprefixed = |entry: &Entry| Some(Entry { key: entry.key.strip_prefix("value.")?.into(), ..entry.clone() });
-    let for_values: Options = options.iter().filter_map(unprefixed).collect();
+    options.optional(&VALUE_FIELDS, |text| units::choice(text, &[("ALL", ())]))?;
+    let for_values: Options =
+        options.iter().filter(|entry| entry.key != VALUE_FIELDS.key).filter_map(unprefixed).collect();
     for_values.check_known(&[freshet_formats::OPTIONS])?;
     let options = options.overridden_by(&for_values);
     let Some(kind) = FormatKind::from_options(&options)? else { return Ok(None) };

@@ -62,6 +62,10 @@ pub fn configured(cluster: &Cluster, partitions: &[Partition], ends: &Offsets) -
                     "'scan.startup.specific-offsets' names partition {number}, which does not exist"
                 )));
             }
+            let is_past_end = |partition: &&Partition| offsets.get(&partition.number) > ends.get(partition);
+            if let Some(partition) = partitions.iter().find(is_past_end) {
+                return Err(Error::new(format!("'scan.startup.specific-offsets' is past the end of {partition}")));
+            }
             partitions
                 .iter()
                 .filter_map(|partition| Some((partition.clone(), *offsets.get(&partition.number)?)))

@@ -17,7 +17,6 @@ use object_store::{
     PutMultipartOptions, PutOptions, PutPayload, PutResult, Result, UploadPart, local::LocalFileSystem, path::Path,
     prefix::PrefixStore,
 };
-use tokio::sync::Mutex;
 
 #[derive(Debug)]
 pub struct DurableStore {
@@ -51,10 +50,10 @@ pub fn sync_folder(folder: &LocalPath) -> io::Result<()> {
     File::open(folder)?.sync_all()
 }
 
-/// A file that is written under a hidden name, which is removed when this is dropped.
+/// A file that is written under a hidden name, which is removed when this is dropped. It is open only during each
+/// write, so that any number of uploads can be under way.
 #[derive(Debug)]
 struct Draft {
-    file: File,
     path: PathBuf,
     destination: PathBuf,
 }
@@ -63,17 +62,22 @@ impl Draft {
     fn create(destination: PathBuf) -> io::Result<Self> {
         let path = destination.with_file_name(format!(".{}.tmp", uuid::Uuid::new_v4().simple()));
         path.parent().map_or(Ok(()), create_folder)?;
-        Ok(Self { file: File::create_new(&path)?, path, destination })
+        File::create_new(&path).map(|_| Self { path, destination })
     }
 
-    fn write_at(&mut self, offset: u64, payload: &PutPayload) -> io::Result<()> {
-        self.file.seek(SeekFrom::Start(offset))?;
-        payload.iter().try_for_each(|bytes| self.file.write_all(bytes))
+    fn open(&self) -> io::Result<File> {
+        File::options().write(true).open(&self.path)
+    }
+
+    fn write_at(&self, offset: u64, payload: &PutPayload) -> io::Result<()> {
+        let mut file = self.open()?;
+        file.seek(SeekFrom::Start(offset))?;
+        payload.iter().try_for_each(|bytes| file.write_all(bytes))
     }
 
     /// The content is durable before the name appears, and the name before this returns.
     fn publish(&self, overwrite: bool) -> io::Result<()> {
-        self.file.sync_all()?;
+        self.open()?.sync_all()?;
         if overwrite {
             fs::rename(&self.path, &self.destination)
         } else {
@@ -108,7 +112,7 @@ fn unsupported(what: &str) -> Error {
 #[derive(Debug)]
 struct Upload {
     location: Path,
-    draft: Arc<Mutex<Draft>>,
+    draft: Arc<Draft>,
     size: u64,
 }
 
@@ -117,12 +121,12 @@ impl MultipartUpload for Upload {
     fn put_part(&mut self, payload: PutPayload) -> UploadPart {
         let (draft, offset) = (Arc::clone(&self.draft), self.size);
         self.size += payload.content_length() as u64;
-        Box::pin(blocking(self.location.clone(), move || draft.blocking_lock().write_at(offset, &payload)))
+        Box::pin(blocking(self.location.clone(), move || draft.write_at(offset, &payload)))
     }
 
     async fn complete(&mut self) -> Result<PutResult> {
         let draft = Arc::clone(&self.draft);
-        blocking(self.location.clone(), move || draft.blocking_lock().publish(true).map(|()| WRITTEN)).await
+        blocking(self.location.clone(), move || draft.publish(true).map(|()| WRITTEN)).await
     }
 
     async fn abort(&mut self) -> Result<()> {
@@ -138,7 +142,7 @@ impl ObjectStore for DurableStore {
         }
         let destination = self.local(location);
         blocking(location.clone(), move || {
-            let mut draft = Draft::create(destination)?;
+            let draft = Draft::create(destination)?;
             draft.write_at(0, &payload)?;
             draft.publish(options.mode == PutMode::Overwrite).map(|()| WRITTEN)
         })
@@ -148,7 +152,7 @@ impl ObjectStore for DurableStore {
     async fn put_multipart_opts(&self, location: &Path, _: PutMultipartOptions) -> Result<Box<dyn MultipartUpload>> {
         let destination = self.local(location);
         let draft = blocking(location.clone(), move || Draft::create(destination)).await?;
-        Ok(Box::new(Upload { location: location.clone(), draft: Arc::new(Mutex::new(draft)), size: 0 }))
+        Ok(Box::new(Upload { location: location.clone(), draft: Arc::new(draft), size: 0 }))
     }
 
     async fn get_opts(&self, location: &Path, options: GetOptions) -> Result<GetResult> {

@@ -37,6 +37,7 @@ pub fn writer_options(rows: &RecordBatch, compression: Compression) -> parquet::
     let mut properties = WriterProperties::builder()
         .set_compression(compression)
         .set_statistics_enabled(EnabledStatistics::Chunk)
+        .set_max_row_group_row_count(None)
         .set_data_page_size_limit(256 << 10)
         .set_write_batch_size(4096);
     let mut leaves = Vec::new();

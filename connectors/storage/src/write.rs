@@ -1,8 +1,8 @@
-//! Writes rows into Parquet files, by partition, within bounds on memory and open files.
+//! Writes rows into Parquet files, by partition, within a bound on memory.
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use arrow::{array::RecordBatch, datatypes::SchemaRef};
+use arrow::{array::RecordBatch, compute::concat_batches, datatypes::SchemaRef};
 use async_trait::async_trait;
 use freshet_api::{
     Error, Result,
@@ -13,12 +13,13 @@ use parquet::{arrow::ArrowWriter, basic::Compression, file::metadata::ParquetMet
 
 use crate::{Store, encoding, exact_path, partition, store_error};
 
-const MAX_OPEN_FILES: usize = 16;
 const TARGET_FILE_SIZE: usize = 256 << 20;
-/// A partition's rows wait as they are until they are worth the buffers of an open file.
-const WORTH_OPENING: usize = 256 << 10;
-/// The least that object stores take as a part of an upload.
-const SMALLEST_PART: usize = 5 << 20;
+/// What a row group may take in memory. A larger one is no faster to write or to read.
+const ROW_GROUP_MEMORY: usize = 16 << 20;
+/// A partition's rows wait as they are until they are worth the buffers of an encoder.
+const WORTH_ENCODING: usize = 256 << 10;
+/// About what a finished row group's description of one column takes, which is held until its file is closed.
+const COLUMN_METADATA_SIZE: usize = 700;
 
 /// Where and how a table's data files are written.
 #[derive(Clone)]
@@ -34,83 +35,120 @@ pub struct FileWriter {
     layout: Layout,
     memory: usize,
     schema: Option<SchemaRef>,
+    /// Rows are split by partition many batches at a time, or each would become a handful of tiny ones.
+    unsplit: Waiting,
     partitions: BTreeMap<partition::Values, Partition>,
-    open_files: usize,
     staged: Vec<StagedFile>,
 }
 
 #[derive(Default)]
+struct Waiting {
+    batches: Vec<RecordBatch>,
+    size: usize,
+}
+
+impl Waiting {
+    fn push(&mut self, rows: RecordBatch) {
+        self.size += rows.get_array_memory_size();
+        self.batches.push(rows);
+    }
+
+    fn take(&mut self) -> Result<Option<RecordBatch>> {
+        let Self { mut batches, .. } = std::mem::take(self);
+        Ok(match &batches[..] {
+            [first, _, ..] => Some(concat_batches(first.schema_ref(), &batches)?),
+            _ => batches.pop(),
+        })
+    }
+}
+
+#[derive(Default)]
 struct Partition {
-    waiting: Vec<RecordBatch>,
-    waiting_size: usize,
+    waiting: Waiting,
     file: Option<OpenFile>,
 }
 
 impl Partition {
-    fn memory(&self) -> usize {
-        self.waiting_size
-            + self.file.as_ref().map_or(0, |file| file.writer.memory_size() + file.writer.inner().0.content_length())
+    /// The memory that ending its row group frees.
+    fn rows_memory(&self) -> usize {
+        self.waiting.size + self.file.as_ref().map_or(0, |file| file.writer.memory_size())
+    }
+
+    /// The memory that only closing its file frees.
+    fn file_memory(&self) -> usize {
+        let groups = self.file.iter().flat_map(|file| file.writer.flushed_row_groups());
+        groups.map(|group| (16 << 10) + group.num_columns() * COLUMN_METADATA_SIZE).sum()
+    }
+
+    fn encode(&mut self, layout: &Layout, values: &partition::Values) -> Result<()> {
+        let Some(rows) = self.waiting.take()? else { return Ok(()) };
+        let file = match &mut self.file {
+            Some(file) => file,
+            none => none.insert(OpenFile::new(layout, values, &rows)?),
+        };
+        file.writer.write(&rows).map_err(encoding_error)
     }
 }
 
 impl FileWriter {
     pub fn new(layout: Layout, memory: usize) -> Self {
-        Self { layout, memory, schema: None, partitions: BTreeMap::new(), open_files: 0, staged: Vec::new() }
+        let (unsplit, partitions) = (Waiting::default(), BTreeMap::new());
+        Self { layout, memory, schema: None, unsplit, partitions, staged: Vec::new() }
     }
 
-    /// Encodes a partition's waiting rows into its file, which is opened if need be.
-    fn encode(&mut self, values: &partition::Values, part: &mut Partition) -> Result<()> {
-        for rows in part.waiting.drain(..) {
-            let file = match &mut part.file {
-                Some(file) => file,
-                none => {
-                    let file = OpenFile::new(&self.layout, values, &rows)?;
-                    self.open_files += 1;
-                    none.insert(file)
-                }
-            };
-            file.writer.write(&rows).map_err(encoding_error)?;
+    async fn split(&mut self) -> Result<()> {
+        let Some(rows) = self.unsplit.take()? else { return Ok(()) };
+        for (values, rows) in partition::split(&rows, &self.layout.partition_by)? {
+            let part = self.partitions.entry(values.clone()).or_default();
+            part.waiting.push(rows);
+            if part.waiting.size >= WORTH_ENCODING {
+                part.encode(&self.layout, &values)?;
+            }
+            if part.rows_memory() >= ROW_GROUP_MEMORY {
+                self.write_out(values, false).await?;
+            }
         }
-        part.waiting_size = 0;
-        Ok(())
+        self.make_room().await
     }
 
-    async fn close(&mut self, values: partition::Values, mut part: Partition) -> Result<()> {
-        self.encode(&values, &mut part)?;
-        if let Some(file) = part.file {
-            self.open_files -= 1;
+    /// Ends a partition's row group, and its file too if that is asked for or is large enough.
+    async fn write_out(&mut self, values: partition::Values, close: bool) -> Result<()> {
+        let Some(mut part) = self.partitions.remove(&values) else { return Ok(()) };
+        part.encode(&self.layout, &values)?;
+        let Some(mut file) = part.file else { return Ok(()) };
+        if close || file.writer.bytes_written() + file.writer.in_progress_size() >= TARGET_FILE_SIZE {
             self.staged.push(file.close(&self.layout, values).await?);
+        } else {
+            file.end_row_group(&self.layout.store).await?;
+            self.partitions.insert(values, Partition { file: Some(file), ..Partition::default() });
         }
         Ok(())
     }
 
     async fn close_all(&mut self) -> Result<()> {
-        for (values, part) in std::mem::take(&mut self.partitions) {
-            self.close(values, part).await?;
+        self.split().await?;
+        let all: Vec<_> = self.partitions.keys().cloned().collect();
+        for values in all {
+            self.write_out(values, true).await?;
         }
         Ok(())
     }
 
-    /// Writes out the largest partitions until half of the memory is free.
+    /// Writes out the largest partitions until half of their memory is free.
     async fn make_room(&mut self) -> Result<()> {
-        let mut used: usize = self.partitions.values().map(Partition::memory).sum();
-        if used <= self.memory {
+        let budget = if self.layout.partition_by.is_empty() { self.memory } else { self.memory / 2 };
+        let size = |part: &Partition| part.rows_memory() + part.file_memory();
+        let mut used: usize = self.partitions.values().map(size).sum();
+        if used <= budget {
             return Ok(());
         }
-        let mut by_size: Vec<_> =
-            self.partitions.iter().map(|(values, part)| (part.memory(), values.clone())).collect();
+        let mut by_size: Vec<_> = self.partitions.iter().map(|(values, part)| (size(part), values.clone())).collect();
         by_size.sort();
-        while let Some((size, values)) = by_size.pop().filter(|_| used > self.memory / 2) {
-            let Some(mut part) = self.partitions.remove(&values) else { continue };
-            used -= size;
-            match &mut part.file {
-                Some(file) if file.writer.in_progress_size() >= SMALLEST_PART => {
-                    file.writer.flush().map_err(encoding_error)?;
-                    file.upload(&self.layout.store).await?;
-                    self.partitions.insert(values, part);
-                }
-                _ => self.close(values, part).await?,
-            }
+        while let Some((size, values)) = by_size.pop().filter(|_| used > budget / 2) {
+            let rows_memory = self.partitions[&values].rows_memory();
+            let close = 2 * rows_memory < size || rows_memory < WORTH_ENCODING / 4;
+            used -= if close { size } else { rows_memory };
+            self.write_out(values, close).await?;
         }
         Ok(())
     }
@@ -125,24 +163,11 @@ impl Writer for FileWriter {
         if self.schema.replace(rows.schema()).is_some_and(|schema| schema != rows.schema()) {
             self.close_all().await?;
         }
-        for (values, rows) in partition::split(&rows, &self.layout.partition_by)? {
-            let mut part = self.partitions.remove(&values).unwrap_or_default();
-            part.waiting_size += rows.get_array_memory_size();
-            part.waiting.push(rows);
-            if part.file.is_some() || (part.waiting_size >= WORTH_OPENING && self.open_files < MAX_OPEN_FILES) {
-                self.encode(&values, &mut part)?;
-            }
-            match &mut part.file {
-                Some(file) if file.writer.bytes_written() >= TARGET_FILE_SIZE => self.close(values, part).await?,
-                file => {
-                    if let Some(file) = file {
-                        file.upload(&self.layout.store).await?;
-                    }
-                    self.partitions.insert(values, part);
-                }
-            }
+        self.unsplit.push(rows);
+        if self.layout.partition_by.is_empty() || self.unsplit.size >= self.memory / 8 {
+            self.split().await?;
         }
-        self.make_room().await
+        Ok(())
     }
 
     fn file_count(&self) -> usize {
@@ -203,11 +228,8 @@ impl OpenFile {
         Ok(Self { path, schema, writer: writer.map_err(encoding_error)?, upload: None })
     }
 
-    /// Sends on the finished row groups, if they make a part.
-    async fn upload(&mut self, store: &Store) -> Result<()> {
-        if self.writer.inner().0.content_length() < SMALLEST_PART {
-            return Ok(());
-        }
+    async fn end_row_group(&mut self, store: &Store) -> Result<()> {
+        self.writer.flush().map_err(encoding_error)?;
         let upload = match &mut self.upload {
             Some(upload) => upload,
             none => none.insert(store.put_multipart(&exact_path(&self.path)?).await.map_err(write_error)?.into()),
@@ -233,5 +255,49 @@ impl OpenFile {
             partition: layout.partition_by.iter().cloned().zip(values).collect(),
             stats: (layout.stats)(&metadata, &self.schema),
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use arrow::{
+        array::{ArrayRef, AsArray, Int64Array},
+        datatypes::Int64Type,
+    };
+    use futures::TryStreamExt;
+
+    use super::*;
+    use crate::durable::DurableStore;
+
+    #[tokio::test]
+    async fn a_small_budget_makes_more_row_groups_and_not_more_files() {
+        let folder = tempfile::tempdir().unwrap();
+        let store: Store = Arc::new(DurableStore::new(folder.path()).unwrap());
+        let stats = |file: &ParquetMetaData, _: &SchemaRef| Some(file.num_row_groups().to_string());
+        let layout = Layout {
+            store: Arc::clone(&store),
+            partition_by: vec!["p".into()],
+            compression: Compression::SNAPPY,
+            stats,
+        };
+        let mut writer = FileWriter::new(layout, 4 << 20);
+        for start in (0..800_000).step_by(4000) {
+            let column =
+                |value: fn(i64) -> i64| Arc::new((start..start + 4000).map(value).collect::<Int64Array>()) as ArrayRef;
+            writer
+                .write(RecordBatch::try_from_iter([("p", column(|n| n % 8)), ("n", column(|n| n))]).unwrap())
+                .await
+                .unwrap();
+        }
+        let files = writer.finish().await.unwrap();
+        assert_eq!(files.len(), 8);
+        for (partition, file) in (0..).zip(files) {
+            assert!(file.stats.unwrap().parse::<usize>().unwrap() > 1);
+            let batches: Vec<_> =
+                crate::read::rows(&store, &file.path, file.size, None).await.unwrap().try_collect().await.unwrap();
+            let values =
+                batches.iter().flat_map(|rows| rows.column(0).as_primitive::<Int64Type>().values().iter().copied());
+            assert!(values.eq((partition..800_000).step_by(8)));
+        }
     }
 }

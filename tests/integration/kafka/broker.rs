@@ -107,8 +107,12 @@ impl Topic {
         block_on(admin().delete_records(&offsets, &AdminOptions::new().operation_timeout(Some(PATIENCE)))).unwrap();
     }
 
-    pub fn recreate(self, settings: &[(&str, &str)]) -> Self {
+    pub fn delete(&self) {
         block_on(admin().delete_topics(&[&self.name], &AdminOptions::new())).unwrap().remove(0).unwrap();
+    }
+
+    pub fn recreate(self, settings: &[(&str, &str)]) -> Self {
+        self.delete();
         Self::named(&self.name, 1, settings)
     }
 }

@@ -153,3 +153,19 @@ fn a_live_run_outlasts_outages_before_and_after_its_start() {
     eventually(|| project.count("t") == 2);
     live.stop();
 }
+
+#[test]
+#[ignore = "needs Kafka; run scripts/test"]
+fn a_deleted_topic_is_reported_and_its_name_does_not_become_a_pattern() {
+    let (merged, single, kept) = (Project::new(), Project::new(), Topic::new(1));
+    let (doomed, lookalike) =
+        (Topic::named(&format!("{}.1", kept.name), 1, &[]), Topic::named(&format!("{}-1", kept.name), 1, &[]));
+    doomed.send_ids(0, 0..2);
+    lookalike.send_ids(0, 2..3);
+    let scripts = [kept.sync("").replace(&kept.name, &format!("{}*", kept.name)), doomed.sync("")];
+    merged.run(&scripts[0]);
+    single.run(&scripts[1]);
+    doomed.delete();
+    eventually(|| merged.run(&scripts[0]).contains("was deleted, with any records that it had from offset 2 on"));
+    assert_mentions(&single.fails(&scripts[1]), &["would now stand for a pattern"]);
+}
