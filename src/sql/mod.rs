@@ -4,17 +4,23 @@
 //! Queries and expressions within them go to `sqlparser`.
 
 pub mod ast;
+mod column_names;
 mod create_table;
 mod cursor;
+mod expression;
+mod fragment;
 mod parser;
 mod query;
 mod script;
+mod tokens;
 mod types;
 
 pub use self::{
     cursor::ends_statement,
+    expression::Expression,
     parser::Parser,
-    query::{Expression, Query, Spellings, TableUse},
+    query::{Query, TableUse},
     script::Script,
+    tokens::Spellings,
     types::{from_placeholder, parse_type},
 };

@@ -148,7 +148,7 @@ impl Cursor<'_> {
         self.insert(Some(with))
     }
 
-    fn insert(&mut self, with: Option<super::query::Fragment>) -> Result<Statement> {
+    fn insert(&mut self, with: Option<super::fragment::Fragment>) -> Result<Statement> {
         self.expect("INTO")?;
         self.eat_before_name("TABLE");
         let (table, hint) = (self.name()?, self.hint()?);

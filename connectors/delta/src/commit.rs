@@ -1,6 +1,6 @@
 //! The one commit loop: catch up with the log, check what the change rests on, and try for the next version.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::collections::BTreeMap;
 
 use arrow::datatypes::Fields;
 use deltalake_core::{DeltaTable, checkpoints};
@@ -89,7 +89,7 @@ impl Table {
         match (outcome, rewrite) {
             (Outcome::Fenced, Some(rewrite)) => self.discard(&rewrite.written).await,
             (Outcome::Committed, _) if self.version.is_multiple_of(COMMITS_PER_CHECKPOINT) => {
-                tokio::spawn(write_checkpoint(Arc::clone(&self.store), self.name().to_owned()));
+                write_checkpoint(&self.store, self.name()).await;
             }
             _ => {}
         }
@@ -104,9 +104,9 @@ impl Table {
     }
 }
 
-/// A checkpoint only speeds up readers, so the commit does not wait for it.
-async fn write_checkpoint(store: Store, name: String) {
-    let Ok(log) = log_store(&store) else { return };
+/// A checkpoint only speeds up readers, so its failure is not the commit's.
+async fn write_checkpoint(store: &Store, name: &str) {
+    let Ok(log) = log_store(store) else { return };
     let mut table = DeltaTable::new(log);
     let written = async {
         table.load().await?;

@@ -174,7 +174,10 @@ impl Leaf {
     }
 
     pub fn reserve(&mut self, rows: usize) {
-        either!(&mut self.values, values => values.reserve(rows), packed => packed.offsets.reserve(rows));
+        either!(&mut self.values, values => values.reserve(rows), packed => {
+            packed.offsets.reserve(rows);
+            packed.bytes.reserve(rows * 24);
+        });
     }
 
     pub fn len(&self) -> usize {
