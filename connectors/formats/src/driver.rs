@@ -30,8 +30,9 @@ pub trait TextFormat {
 }
 
 pub trait RowBuilder {
-    /// Adds a record's rows and returns how many there are now, or adds nothing and returns `None`.
-    fn push(&mut self, record: &str) -> Option<usize>;
+    /// Adds a record's rows and returns how many there are now, or adds nothing and returns `None`. `padded` is the
+    /// record and any bytes after it.
+    fn push(&mut self, record: &str, padded: &[u8]) -> Option<usize>;
 
     fn finish(self) -> Result<RecordBatch>;
 }
@@ -81,9 +82,12 @@ fn fill(
     let (mut origins, mut rejected) = (Vec::with_capacity(records.len()), Vec::new());
     let buffer = all.as_text();
     for record in records {
-        let text =
-            buffer.and_then(|buffer| buffer.get(all.range(*record))).filter(|text| !text.starts_with('\u{feff}'));
-        match text.or_else(|| all.text(*record).ok()).and_then(|text| builder.push(text)) {
+        let range = all.range(*record);
+        let pushed = match buffer.and_then(|buffer| buffer.get(range.clone())).filter(|text| !text.starts_with('\u{feff}')) {
+            Some(text) => builder.push(text, &all.buffer()[range.start..]),
+            None => all.text(*record).ok().and_then(|text| builder.push(text, text.as_bytes())),
+        };
+        match pushed {
             Some(rows) => origins.resize(rows, *record),
             None => match study(format, shape, all, *record) {
                 Err(fault) => rejected.push((*record, fault)),

@@ -7,7 +7,7 @@ use arrow::{
         ArrayRef, BinaryArray, BooleanArray, BooleanBufferBuilder, Date32Array, Decimal128Array, Float32Array,
         Float64Array, Int64Array, StringArray,
     },
-    buffer::{NullBuffer, OffsetBuffer},
+    buffer::{BooleanBuffer, NullBuffer, OffsetBuffer},
     datatypes::DataType,
     error::ArrowError,
 };
@@ -239,7 +239,7 @@ impl Leaf {
         let rows = self.len();
         let nulls = self.nulls.finish(rows);
         Ok(match self.values {
-            Values::Bool(values) => Arc::new(BooleanArray::new(values.into(), nulls)),
+            Values::Bool(values) => Arc::new(BooleanArray::new(BooleanBuffer::collect_bool(rows, |row| values[row]), nulls)),
             Values::BigInt(values) | Values::SmallInt(values, _) => {
                 arrow::compute::cast(&Int64Array::new(values.into(), nulls), &self.data_type)?
             }

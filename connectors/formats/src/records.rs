@@ -17,7 +17,7 @@ impl Spans {
     pub const KEPT_OF_OVERSIZED: usize = 64 << 10;
 
     pub fn new(max_record_size: usize) -> Self {
-        Self { ranges: Vec::new(), flaws: BTreeMap::new(), max_record_size }
+        Self { ranges: Vec::with_capacity(1024), flaws: BTreeMap::new(), max_record_size }
     }
 
     pub fn len(&self) -> usize {
@@ -29,6 +29,7 @@ impl Spans {
     }
 
     /// Adds a record of `size` bytes. Of an oversized one, the buffer need hold only the part that is kept.
+    #[inline]
     pub fn push(&mut self, start: usize, size: usize) {
         if size <= self.max_record_size {
             return self.ranges.push(start as u32..(start + size) as u32);

@@ -46,7 +46,8 @@ fn record() -> impl Strategy<Value = Value> {
         1 => any::<bool>().prop_map(Value::from),
         4 => (any::<i64>(), 0..64u32).prop_map(|(value, shift)| Value::from(value >> shift)),
         1 => any::<u64>().prop_map(Value::from),
-        2 => prop::num::f64::NORMAL.prop_map(Value::from),
+        1 => prop::num::f64::NORMAL.prop_map(Value::from),
+        2 => (any::<i64>(), 8..60u32, 1..9).prop_map(|(digits, shift, places)| Value::from((digits >> shift) as f64 / 10f64.powi(places))),
         2 => "(?s).{0,40}".prop_map(Value::from),
     ];
     object_of(leaf.prop_recursive(3, 16, 3, |inner| {

@@ -7,7 +7,7 @@ use arrow::{
     datatypes::DataType,
     row::{RowConverter, SortField},
 };
-use freshet_api::{OptionSpec, Options, Result, options::units};
+use freshet_api::{OptionSpec, Options, Result, options::units, source::CHUNK_RECORDS};
 use parquet::{
     arrow::{ArrowSchemaConverter, arrow_writer::ArrowWriterOptions},
     basic::Compression,
@@ -39,7 +39,7 @@ pub fn writer_options(rows: &RecordBatch, compression: Compression) -> parquet::
         .set_statistics_enabled(EnabledStatistics::Chunk)
         .set_max_row_group_row_count(None)
         .set_data_page_size_limit(256 << 10)
-        .set_write_batch_size(4096);
+        .set_write_batch_size(CHUNK_RECORDS);
     let mut leaves = Vec::new();
     rows.columns().iter().for_each(|column| collect_leaves(column, &mut leaves));
     let schema = ArrowSchemaConverter::new().convert(rows.schema_ref())?;

@@ -187,7 +187,7 @@ impl Rows<'_> {
 }
 
 impl RowBuilder for Rows<'_> {
-    fn push(&mut self, record: &str) -> Option<usize> {
+    fn push(&mut self, record: &str, _: &[u8]) -> Option<usize> {
         if self.csv.split(record, &mut self.cells).ok()? && self.push_cells(record).is_none() {
             self.leaves.iter_mut().flatten().for_each(|leaf| leaf.truncate(self.rows));
             return None;

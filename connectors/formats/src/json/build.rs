@@ -57,9 +57,9 @@ impl<'a> Rows<'a> {
 }
 
 impl RowBuilder for Rows<'_> {
-    fn push(&mut self, record: &str) -> Option<usize> {
+    fn push(&mut self, record: &str, padded: &[u8]) -> Option<usize> {
         let before = self.root.rows;
-        if self.record(&mut Scanner::new(record)).is_err() {
+        if self.record(&mut Scanner::padded(record, padded)).is_err() {
             self.root.truncate(before);
             return None;
         }
@@ -127,7 +127,10 @@ impl Column {
                     }
                 }
                 (Values::Double(values), b'-' | b'0'..=b'9') => {
-                    values.push(double(scanner.number()?).ok_or(Stop::Misfit)?);
+                    values.push(match scanner.short_fraction() {
+ Some(value) => value,
+ None => double(scanner.number()?).ok_or(Stop::Misfit)?,
+});
                     return Ok(());
                 }
                 (Values::Bool(values), b't' | b'f') => {
@@ -248,8 +251,7 @@ impl Items {
             more = scanner.more(close)?;
         }
         self.offsets.push(end);
-        names.sort_unstable();
-        if names.windows(2).any(|pair| pair[0] == pair[1]) { Err(Stop::Misfit) } else { Ok(()) }
+        if names.len() > 1 && has_repeats(names) { Err(Stop::Misfit) } else { Ok(()) }
     }
 
     fn finish(self) -> Result<ArrayRef, ArrowError> {
@@ -265,16 +267,27 @@ impl Items {
     }
 }
 
+fn has_repeats(mut names: Vec<std::borrow::Cow<str>>) -> bool {
+    names.sort_unstable();
+    names.windows(2).any(|pair| pair[0] == pair[1])
+}
+
 /// One spelling of a member's name, with its quotes and colon, as it has been seen in this chunk.
 struct Key {
     token: Box<[u8]>,
     /// The token's first sixteen bytes, and a mask that covers them.
-    head: u128,
-    mask: u128,
+    head: [u64; 2],
+    mask: [u64; 2],
     /// The column that takes the member, if there is one.
     column: Option<usize>,
     /// The key that came after this one last time.
     next: usize,
+}
+
+#[inline(always)]
+fn words(block: &[u8; 16]) -> [u64; 2] {
+    let halves = block.as_chunks::<8>().0;
+    [u64::from_le_bytes(halves[0]), u64::from_le_bytes(halves[1])]
 }
 
 impl Key {
@@ -283,14 +296,17 @@ impl Key {
         let length = token.len().min(16);
         head[..length].copy_from_slice(&token[..length]);
         mask[..length].fill(0xff);
-        let (head, mask) = (u128::from_le_bytes(head), u128::from_le_bytes(mask));
+        let (head, mask) = (words(&head), words(&mask));
         Self { token: token.into(), head, mask, column, next: START }
     }
 
     #[inline(always)]
     fn leads(&self, input: &[u8]) -> bool {
         match input.first_chunk() {
-            Some(block) if self.token.len() <= 16 => u128::from_le_bytes(*block) & self.mask == self.head,
+            Some(block) if self.token.len() <= 16 => {
+ let [low, high] = words(block);
+ ((low & self.mask[0]) ^ self.head[0]) | ((high & self.mask[1]) ^ self.head[1]) == 0
+ }
             _ => input.starts_with(&self.token),
         }
     }
@@ -334,16 +350,18 @@ impl Object {
         let (mut previous, mut filled) = (START, 0);
         let mut more = scanner.open(b'}', depth)?;
         while more {
-            scanner.peek()?;
-            let mut key = self.keys[previous].next;
-            if self.keys[key].leads(scanner.rest()) {
-                scanner.at += self.keys[key].token.len();
+            let predicted = self.keys[previous].next;
+            let key = &self.keys[predicted];
+            let column = if key.leads(scanner.rest()) || (scanner.peek().is_ok() && key.leads(scanner.rest())) {
+                scanner.at += key.token.len();
+                previous = predicted;
+                key.column
             } else {
-                key = self.look_up(scanner)?;
-                self.keys[previous].next = key;
-            }
-            previous = key;
-            match self.keys[key].column {
+                let found = self.look_up(scanner)?;
+                self.keys[std::mem::replace(&mut previous, found)].next = found;
+                self.keys[found].column
+            };
+            match column {
                 Some(column) => {
                     if std::mem::replace(&mut self.set_in[column], self.objects) == self.objects {
                         return Err(Stop::Misfit);

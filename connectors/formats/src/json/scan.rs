@@ -19,14 +19,42 @@ pub enum Stop {
 
 pub type Scan<T> = Result<T, Stop>;
 
+/// The index of the first quote, backslash or control character, or 16.
+#[inline(always)]
+fn first_special(block: &[u8; 16]) -> usize {
+    let bytes = u8x16::from(*block);
+    let control = bytes.min(u8x16::splat(0x1f)).cmp_eq(bytes);
+    let special = bytes.cmp_eq(u8x16::splat(b'"')) | bytes.cmp_eq(u8x16::splat(b'\\')) | control;
+    (special.move_mask() | 1 << 16).trailing_zeros() as usize
+}
+
+/// Adds the digits from `at` on to `value`, and returns the index of the byte after them, if there is one.
+#[inline(always)]
+fn digit_run(bytes: &[u8], mut at: usize, mut value: i64) -> Option<(usize, i64)> {
+    loop {
+        let digit = bytes.get(at)?.wrapping_sub(b'0');
+        if digit > 9 {
+            return Some((at, value));
+        }
+        value = value.wrapping_mul(10).wrapping_add(digit.into());
+        at += 1;
+    }
+}
+
 pub struct Scanner<'a> {
     text: &'a str,
+    /// The text and whatever follows it in its buffer, so that whole blocks can be read up to its end.
+    padded: &'a [u8],
     pub at: usize,
 }
 
 impl<'a> Scanner<'a> {
     pub fn new(text: &'a str) -> Self {
-        Self { text, at: 0 }
+        Self::padded(text, text.as_bytes())
+    }
+
+    pub fn padded(text: &'a str, padded: &'a [u8]) -> Self {
+        Self { text, padded, at: 0 }
     }
 
     #[inline(always)]
@@ -111,18 +139,13 @@ impl<'a> Scanner<'a> {
     }
 
     /// Moves to the next quote, backslash or control character, and returns it.
-    #[inline(always)]
     fn plain_run(&mut self) -> Scan<u8> {
         while let Some(block) = self.rest().first_chunk::<16>() {
-            let bytes = u8x16::from(*block);
-            let control = bytes.min(u8x16::splat(0x1f)).cmp_eq(bytes);
-            let special = (bytes.cmp_eq(u8x16::splat(b'"')) | bytes.cmp_eq(u8x16::splat(b'\\')) | control).move_mask();
-            if special != 0 {
-                let found = special.trailing_zeros() as usize;
-                self.at += found;
-                return Ok(block[found & 15]);
+            let found = first_special(block);
+            self.at += found;
+            if let Some(special) = block.get(found) {
+                return Ok(*special);
             }
-            self.at += 16;
         }
         loop {
             match self.byte().ok_or(Stop::Ended)? {
@@ -135,20 +158,33 @@ impl<'a> Scanner<'a> {
     /// Takes the string at the cursor, and appends its value to `out`.
     #[inline(always)]
     pub fn string_into(&mut self, out: &mut Vec<u8>) -> Scan<()> {
-        self.at += 1;
+        // Whole blocks are copied as they are scanned, and the excess dropped: a copy of a constant size is two
+        // instructions, where any other is a call.
+        let (bytes, mut at) = (self.padded, self.at + 1);
+        while let Some(block) = bytes.get(at..).and_then(<[u8]>::first_chunk::<16>) {
+            let (found, start) = (first_special(block), out.len());
+            out.extend_from_slice(block);
+            if found < 16 {
+                out.truncate(start + found);
+                at += found;
+                if block[found] == b'"' && at < self.text.len() {
+                    self.at = at + 1;
+                    return Ok(());
+                }
+                break;
+            }
+            at += 16;
+        }
+        self.at = at;
+        self.rest_of_string_into(out)
+    }
+
+    #[inline(never)]
+    fn rest_of_string_into(&mut self, out: &mut Vec<u8>) -> Scan<()> {
         loop {
             let (rest, start) = (self.rest(), self.at);
             let special = self.plain_run()?;
-            let length = self.at - start;
-            match rest.first_chunk::<32>() {
-                // A copy of a constant size is two instructions, where any other is a call.
-                Some(block) if length <= 32 => {
-                    let end = out.len() + length;
-                    out.extend_from_slice(block);
-                    out.truncate(end);
-                }
-                _ => out.extend_from_slice(&rest[..length]),
-            }
+            out.extend_from_slice(&rest[..self.at - start]);
             match special {
                 b'"' => {
                     self.at += 1;
@@ -209,20 +245,31 @@ impl<'a> Scanner<'a> {
     pub fn short_integer(&mut self) -> Option<i64> {
         let rest = self.rest();
         let sign = usize::from(rest.first() == Some(&b'-'));
-        let (mut end, mut value) = (sign, 0i64);
-        let after = loop {
-            let byte = *rest.get(end)?;
-            if !byte.is_ascii_digit() {
-                break byte;
-            }
-            value = value.wrapping_mul(10).wrapping_add(i64::from(byte - b'0'));
-            end += 1;
-        };
+        let (end, value) = digit_run(rest, sign, 0)?;
+        let after = rest[end];
         let digits = end - sign;
         if !(1..=18).contains(&digits) || (digits > 1 && rest[sign] == b'0') || matches!(after, b'.' | b'e' | b'E') {
             return None;
         }
         self.at += end;
+        Some(if sign == 1 { -value } else { value })
+    }
+
+    /// Takes a number of up to 15 digits with a point and no exponent. Anything else is left where it is. Its digits
+    /// and its power of ten are both exact as a `DOUBLE`, so one division rounds it correctly.
+    #[inline(always)]
+    pub fn short_fraction(&mut self) -> Option<f64> {
+        const POWERS: [f64; 15] = [1e0, 1e1, 1e2, 1e3, 1e4, 1e5, 1e6, 1e7, 1e8, 1e9, 1e10, 1e11, 1e12, 1e13, 1e14];
+        let rest = self.rest();
+        let sign = usize::from(rest.first() == Some(&b'-'));
+        let (point, whole) = digit_run(rest, sign, 0)?;
+        let (end, digits) = digit_run(rest, point + 1, whole).filter(|_| rest[point] == b'.')?;
+        let is_plain = point > sign && end > point + 1 && (point == sign + 1 || rest[sign] != b'0');
+        if !is_plain || end - sign > 16 || matches!(rest[end], b'e' | b'E') {
+            return None;
+        }
+        self.at += end;
+        let value = digits as f64 / POWERS[end - point - 1];
         Some(if sign == 1 { -value } else { value })
     }
 
