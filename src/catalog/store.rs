@@ -6,7 +6,8 @@ use std::{
     time::Duration,
 };
 
-use freshet_api::{Error, Options, Result};
+use arrow::datatypes::{DataType, Field};
+use freshet_api::{Error, Options, Result, types};
 use parking_lot::Mutex;
 use rusqlite::{Connection, OpenFlags, Params, Row, TransactionBehavior, params};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
@@ -39,27 +40,35 @@ pub struct PipelineEntry {
     pub error: Option<String>,
 }
 
-/// One column added or widened.
+/// A change of one column.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct SchemaChange {
+    pub kind: String,
     pub column: String,
     pub old_type: Option<String>,
-    pub new_type: String,
+    pub new_type: Option<String>,
     pub source: Option<String>,
     pub at_micros: i64,
 }
 
 impl SchemaChange {
-    pub fn new(change: &freshet_api::types::widen::Change, source: Option<String>) -> Self {
-        use freshet_api::types::name;
-        let (old_type, new_type) = (change.from.as_ref().map(name), name(&change.to));
-        Self {
-            column: change.path.join("."),
-            old_type,
-            new_type,
-            source,
-            at_micros: chrono::Utc::now().timestamp_micros(),
-        }
+    fn now(kind: String, column: String, old: Option<&DataType>, new: Option<&DataType>) -> Self {
+        let (old_type, new_type) = (old.map(types::name), new.map(types::name));
+        Self { kind, column, old_type, new_type, source: None, at_micros: chrono::Utc::now().timestamp_micros() }
+    }
+
+    pub fn new(change: &types::widen::Change, source: Option<String>) -> Self {
+        let kind = if change.from.is_some() { "widen column" } else { "add column" };
+        Self { source, ..Self::now(kind.into(), change.path.join("."), change.from.as_ref(), Some(&change.to)) }
+    }
+
+    pub fn dropped(column: &Field) -> Self {
+        Self::now("drop column".into(), column.name().clone(), Some(column.data_type()), None)
+    }
+
+    pub fn renamed(column: &Field, to: &str) -> Self {
+        let data_type = Some(column.data_type());
+        Self::now(format!("rename column to {to}"), column.name().clone(), data_type, data_type)
     }
 }
 

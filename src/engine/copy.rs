@@ -1,12 +1,6 @@
 //! A one-time fill: a query's rows go into a table in one commit.
 
-use freshet_api::{
-    Error, Result,
-    sink::{Outcome, Writer},
-    types::{convert, widen},
-};
-use freshet_delta::{Table, Transaction};
-use freshet_storage::write::FileWriter;
+use freshet_api::{Error, Result, sink::Outcome};
 
 use super::{
     Rows, Session,
@@ -15,6 +9,7 @@ use super::{
     resolve::Relation,
     select::{Reading, start},
     session::Report,
+    staging::{conform, reads_other_version},
 };
 use crate::{
     pipeline::{
@@ -27,6 +22,11 @@ use crate::{
 
 impl Session {
     pub(super) async fn copy(&self, fill: &Fill, mut target: Target, mut relations: Vec<Relation>) -> Result<Attempt> {
+        let replaced =
+            target.stored.as_ref().and_then(|stored| stored.table.as_ref()).filter(|_| target.overwrite.is_some());
+        if replaced.is_some_and(|table| reads_other_version(&relations, table)) {
+            return Ok(Attempt::Raced);
+        }
         let (mut planner, reading) = (self.planner()?, Reading { options: &target.options, strict: true });
         let planned = match fill.query() {
             Some(query) => {
@@ -61,41 +61,38 @@ impl Session {
             report.add_plan(&plan);
             return Ok(Attempt::Done(Some(report.into_rows())));
         }
-        // A failed commit may have landed, so nothing here may be tried again.
-        let written = self.write_once(rows, target).await.map_err(Error::permanent)?;
+        let Some(written) = self.write_once(rows, target).await? else { return Ok(Attempt::Raced) };
         tracing::info!("{}: {} inserted", fill.sink, count(written, "row"));
         Ok(Attempt::Done(None))
     }
 
-    async fn write_once(&self, mut rows: Rows, target: Target) -> Result<u64> {
-        let (zone, mut table) = (self.settings.zone()?, target.stored.and_then(|stored| stored.table));
-        table.iter().try_for_each(Table::check_writable)?;
-        let memory = self.shared.supervisor.memory.per_writer();
-        let mut writer = table.as_ref().map(|table| FileWriter::new(table.layout(target.write.compression), memory));
+    /// Returns the number of rows, or `None` if the table changed meanwhile and nothing was inserted.
+    async fn write_once(&self, mut rows: Rows, target: Target) -> Result<Option<u64>> {
+        let (zone, table) = (self.settings.zone()?, target.stored.and_then(|stored| stored.table));
+        let mut staging = table.map(|table| self.staging(table, target.write.compression)).transpose()?;
+        let is_new = target.filled.is_none();
         let (names, mut written) = (target.filled.unwrap_or_else(|| rows.columns().to_vec()), 0);
-        while let Some(batch) = rows.next_batch().await? {
-            let batch = convert::batch(&relabel(&batch, &names)?, &target.columns, &zone).map_err(|why| {
-                Error::new(why).hint("nothing was inserted; mend the value, or if it is to be rounded, CAST it")
-            })?;
+        while let Some(batch) = rows.next_batch().await.map_err(Error::permanent)? {
+            let batch = target
+                .overwrite
+                .iter()
+                .try_fold(relabel(&batch, &names)?, |batch, overwrite| overwrite.complete(&batch))?;
             written += batch.num_rows() as u64;
-            if let Some(writer) = &mut writer {
-                writer.write(batch).await?;
+            match &mut staging {
+                Some(staging) => staging.write(&batch).await.map_err(Error::permanent)?,
+                None => drop(conform(&batch, &target.columns, &zone)?),
             }
         }
-        let (Some(table), Some(writer), 1..) = (&mut table, &mut writer, written) else { return Ok(written) };
-        let (files, mut columns) = (writer.finish().await?, target.columns);
-        while table.commit(Transaction { files: &files, ..Transaction::new("WRITE", &columns) }).await?
-            == Outcome::Fenced
-        {
-            // Columns that were added meanwhile read NULL in these files. Any other change spoils them.
-            let only_grew = widen::changes(&columns, table.columns()).iter().all(|change| change.from.is_none());
-            if !only_grew || table.columns().len() < columns.len() {
-                table.discard(&files).await;
-                return Err(Error::new("the table's columns changed meanwhile, and nothing was inserted")
-                    .hint("run the statement again"));
-            }
-            columns = table.columns().clone();
+        let Some(mut staging) = staging else { return Ok(Some(written)) };
+        let replaced = match &target.overwrite {
+            Some(overwrite) => Some(overwrite.replaced(staging.table.files().await?, staging.files().await?)?),
+            None => None,
+        };
+        match (staging.commit("WRITE", replaced.as_deref()).await?, is_new) {
+            (Outcome::Committed, _) => Ok(Some(written)),
+            (Outcome::Fenced, false) => Ok(None),
+            (Outcome::Fenced, true) => Err(Error::new("the new table was changed before its rows were inserted")
+                .hint("drop it, and run the statement again")),
         }
-        Ok(written)
     }
 }

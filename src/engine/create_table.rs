@@ -194,7 +194,7 @@ pub(super) fn cannot_replace(table: &TableRef, name: &Name) -> Error {
 }
 
 pub(super) fn keys_unsupported(spec: &TableSpec) -> Error {
-    Error::new("a PRIMARY KEY is not supported: tables only append")
+    Error::new("a PRIMARY KEY is not supported: pipelines only append")
         .hint("leave it out to keep every record as a row")
         .at(spec.primary_key.first().and_then(|column| column.span))
 }

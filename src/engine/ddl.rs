@@ -1,24 +1,11 @@
-//! Catalogs, databases, `ALTER TABLE` and `DROP`.
+//! Catalogs, databases and `DROP`.
 
-use arrow::datatypes::Fields;
-use freshet_api::{
-    Error, Options, Result,
-    error::some_of,
-    options::Entry,
-    sink::Outcome,
-    types::{self, widen},
-};
-use freshet_delta::Transaction;
+use freshet_api::{Error, Options, Result, error::some_of, options::Entry, types};
 
-use super::{Session, resolve::Existing};
+use super::Session;
 use crate::{
-    catalog::{
-        DEFAULT_DATABASE, SYSTEM_DATABASE, TableRef, WAREHOUSE, connectors,
-        store::SchemaChange,
-        warehouse::{Stored, pick},
-    },
-    pipeline::input::physical_columns,
-    sql::ast::{Column, ColumnKind, Ident, IfExists, Name, ObjectKind},
+    catalog::{DEFAULT_DATABASE, SYSTEM_DATABASE, TableRef, WAREHOUSE, connectors, warehouse::pick},
+    sql::ast::{Ident, IfExists, Name, ObjectKind},
 };
 
 pub(super) enum Likeness {
@@ -100,71 +87,6 @@ impl Session {
                 .hint("write CREATE DATABASE IF NOT EXISTS to keep it")
                 .at(name.span())),
         }
-    }
-
-    pub(super) async fn add_columns(&self, name: &Name, columns: &[Column], if_exists: IfExists) -> Result<()> {
-        let table = self.table_ref(name)?;
-        loop {
-            let existing = self.required(&table).await.map_err(|error| error.at(name.span()))?;
-            let mut names: Vec<_> = match &existing {
-                Existing::Stored(stored) => {
-                    stored.definition.columns.iter().map(|column| column.name().clone()).collect()
-                }
-                Existing::Declared(spec) => spec.columns.iter().map(|column| column.name.text.clone()).collect(),
-            };
-            let mut new = Vec::new();
-            for column in columns {
-                match (pick(&names, &column.name.text), if_exists) {
-                    (None, _) => new.push(column.clone()),
-                    (Some(_), IfExists::Keep) => continue,
-                    (Some(old), _) => {
-                        return Err(Error::new(format!("`{table}` already has a column `{old}`"))
-                            .hint("write ADD COLUMN IF NOT EXISTS to keep it")
-                            .at(column.name.span));
-                    }
-                }
-                names.push(column.name.text.clone());
-            }
-            let outcome = match existing {
-                _ if new.is_empty() => Outcome::Committed,
-                Existing::Stored(stored) => self.add_stored_columns(&table, *stored, &new).await?,
-                Existing::Declared(mut spec) => {
-                    spec.columns.extend(new);
-                    self.check_declared(&table, name, &spec).await?;
-                    self.warehouse.store.put_declared_table(&table, &spec).map(|()| Outcome::Committed)?
-                }
-            };
-            if outcome == Outcome::Committed {
-                return Ok(());
-            }
-        }
-    }
-
-    async fn add_stored_columns(&self, name: &TableRef, mut stored: Stored, new: &[Column]) -> Result<Outcome> {
-        if let Some(column) =
-            new.iter().find(|column| !matches!(column.kind, ColumnKind::Physical { not_null: false, .. }))
-        {
-            return Err(Error::new(format!(
-                "the column `{}` cannot be added: the rows that exist have no value for it",
-                column.name
-            ))
-            .hint("add it with just a type, without NOT NULL, AS or METADATA")
-            .at(column.name.span));
-        }
-        let before = stored.definition.columns.clone();
-        stored.definition.columns = before.iter().chain(&physical_columns(new)).cloned().collect::<Fields>();
-        let Some(table) = stored.table.as_mut().filter(|_| !self.warehouse.is_rehearsal()) else {
-            self.warehouse.rehearse_table(name, Some(&stored.definition));
-            return Ok(Outcome::Committed);
-        };
-        let columns = &stored.definition.columns;
-        let outcome = table.commit(Transaction { columns, ..Transaction::new("ADD COLUMNS", &before) }).await?;
-        if outcome == Outcome::Committed {
-            let changes: Vec<_> =
-                widen::changes(&before, columns).iter().map(|change| SchemaChange::new(change, None)).collect();
-            self.warehouse.store.add_history(None, name, None, &changes)?;
-        }
-        Ok(outcome)
     }
 
     pub(super) async fn drop(

@@ -2,13 +2,14 @@
 
 use std::time::Duration;
 
-use arrow::datatypes::Fields;
+use arrow::datatypes::{FieldRef, Fields};
 use freshet_api::{Error, Options, Result, error::some_of, types};
 use tokio_util::sync::CancellationToken;
 
 use super::{
     Rows, Session,
     create_table::{already_exists, cannot_replace, is_partitioned_by, keys_unsupported, warn_of_other_types},
+    overwrite::Overwrite,
     resolve::{Existing, Relation, is_source},
     session::Place,
     show::spec_of,
@@ -23,7 +24,7 @@ use crate::{
     },
     sql::{
         Query,
-        ast::{Body, Column, ColumnKind, CreateTable, Ident, IfExists, Insert, Name, TableSpec},
+        ast::{Body, Column, ColumnKind, CreateTable, Ident, IfExists, Insert, Name, PartitionColumn, TableSpec},
     },
 };
 
@@ -42,7 +43,7 @@ pub(super) enum Feed {
 
 pub(super) enum Destination {
     NewTable { spec: TableSpec, if_exists: IfExists },
-    Columns { listed: Vec<Ident>, hint: Options },
+    Columns { listed: Vec<Ident>, hint: Options, overwrite: Option<Vec<PartitionColumn>> },
 }
 
 /// The table of a [`Fill`], as it is found.
@@ -52,6 +53,7 @@ pub(super) struct Target {
     pub columns: Fields,
     /// For `INSERT`, the columns that the query fills, in its order.
     pub filled: Option<Vec<String>>,
+    pub overwrite: Option<Overwrite>,
     pub options: Options,
     pub write: WriteOptions,
 }
@@ -109,11 +111,14 @@ impl Session {
     }
 
     pub(super) async fn insert(&self, statement: Insert, place: &Place) -> Result<Option<Rows>> {
-        let Insert { table: name, hint, columns: listed, query } = statement;
+        let Insert { table: name, hint, columns: listed, overwrite, query } = statement;
         let sink = self.table_ref(&name)?;
         self.required(&sink).await.map_err(|error| error.at(name.span()))?;
-        self.fill(Fill { sink, name, from: Feed::Query(query), into: Destination::Columns { listed, hint } }, place)
-            .await
+        self.fill(
+            Fill { sink, name, from: Feed::Query(query), into: Destination::Columns { listed, hint, overwrite } },
+            place,
+        )
+        .await
     }
 
     /// In a live run, a statement whose source is down or has no record yet goes on trying in the background, so
@@ -157,7 +162,9 @@ impl Session {
                 .iter()
                 .find_map(|relation| if let Relation::Stored(name, _) = relation { Some(name) } else { None });
             let attempt = match (outside, stored, &fill.into) {
-                _ if self.settings.is_batch()? => self.copy(fill, target, relations).await?,
+                _ if self.settings.is_batch()? || target.overwrite.is_some() => {
+                    self.copy(fill, target, relations).await?
+                }
                 (0, Some(name), Destination::NewTable { .. }) => {
                     return Err(Error::new(format!("a pipeline cannot follow the warehouse table `{name}`"))
                         .hint("for a one-time copy, first SET 'execution.runtime-mode' = 'batch'"));
@@ -179,11 +186,11 @@ impl Session {
     async fn target(&self, fill: &Fill) -> Result<Target> {
         let (sink, name, settings) = (&fill.sink, &fill.name, self.settings.pipeline_options());
         let existing = self.existing(sink).await?;
-        let (listed, hint) = match &fill.into {
+        let (listed, hint, overwrite) = match &fill.into {
             Destination::NewTable { spec, if_exists } => {
                 return new_table_target(fill, spec, *if_exists, existing, &settings);
             }
-            Destination::Columns { listed, hint } => (listed, hint),
+            Destination::Columns { listed, hint, overwrite } => (listed, hint, overwrite),
         };
         let (columns, options, stored) = match existing {
             Some(Existing::Stored(stored)) => {
@@ -195,8 +202,12 @@ impl Session {
             _ => return Err(Error::new(format!("`{sink}` is a source, which cannot be written to")).at(name.span())),
         };
         let options = crate::catalog::connectors::with_hint(&options.overridden_by(&settings), hint)?;
-        let filled = Some(filled_columns(&columns, listed)?);
-        Ok(Target { stored, columns, filled, write: WriteOptions::new(&options)?, options })
+        let definition = stored.as_ref().map(|stored| stored.definition.clone()).unwrap_or_default();
+        let overwrite =
+            overwrite.as_ref().map(|clause| Overwrite::new(&definition, clause, &self.settings.zone()?)).transpose()?;
+        let is_open = |column: &&FieldRef| overwrite.as_ref().is_none_or(|overwrite| !overwrite.gives(column.name()));
+        let filled = Some(filled_columns(&columns.iter().filter(is_open).cloned().collect(), listed)?);
+        Ok(Target { stored, columns, filled, overwrite, write: WriteOptions::new(&options)?, options })
     }
 }
 
@@ -237,14 +248,12 @@ fn new_table_target(
         warn_of_other_types(sink, &definition.columns, &fill.declared());
     }
     let columns = stored.as_ref().map(|stored| stored.definition.columns.clone()).unwrap_or_default();
-    Ok(Target { stored, columns, filled: None, options, write })
+    Ok(Target { stored, columns, filled: None, overwrite: None, options, write })
 }
 
-fn filled_columns(columns: &Fields, listed: &[Ident]) -> Result<Vec<String>> {
+/// The stored spelling of each of `listed`.
+pub(super) fn find_columns(columns: &Fields, listed: &[Ident]) -> Result<Vec<String>> {
     let names = || columns.iter().map(|column| column.name().clone());
-    if listed.is_empty() {
-        return Ok(names().collect());
-    }
     let mut filled = Vec::new();
     for name in listed {
         match types::find(columns, &name.text) {
@@ -257,6 +266,14 @@ fn filled_columns(columns: &Fields, listed: &[Ident]) -> Result<Vec<String>> {
             }
         }
     }
+    Ok(filled)
+}
+
+fn filled_columns(columns: &Fields, listed: &[Ident]) -> Result<Vec<String>> {
+    if listed.is_empty() {
+        return Ok(columns.iter().map(|column| column.name().clone()).collect());
+    }
+    let filled = find_columns(columns, listed)?;
     match columns.iter().find(|column| !column.is_nullable() && !filled.contains(column.name())) {
         Some(column) => Err(Error::new(format!("the column `{}` is NOT NULL, and is not listed", column.name()))
             .hint("give it a value")),

@@ -1,11 +1,14 @@
 //! Executes statements.
 
+mod alter;
 mod copy;
 mod create_table;
 mod ddl;
 mod fill;
 mod ingest;
 mod like;
+mod modify;
+mod overwrite;
 mod reference;
 mod resolve;
 mod rows;
@@ -13,6 +16,7 @@ mod select;
 mod session;
 mod settings;
 mod show;
+mod staging;
 mod system;
 
 use std::{collections::HashMap, path::PathBuf, sync::Arc};

@@ -53,7 +53,9 @@ impl Session {
                 return input.view(planner, source_table(&input, &columns, reading.strict)?);
             }
             Relation::Stored(name, stored) => match stored.table {
-                Some(mut table) => planner.scan(&name.to_string(), Arc::new(DeltaScan::new(&mut table).await?))?,
+                Some(mut table) => {
+                    planner.scan(&name.to_string(), Arc::new(DeltaScan::new(&mut table, false).await?))?
+                }
                 None => {
                     let empty =
                         MemTable::try_new(types::schema(&types::relaxed(&stored.definition.columns)), vec![Vec::new()]);

@@ -93,6 +93,12 @@ impl Session {
             Statement::Show(what) => return self.show(what).await.map(Some),
             Statement::CreateTable(statement) => return self.create_table(*statement, place).await,
             Statement::Insert(statement) => return self.insert(*statement, place).await,
+            Statement::Modify(statement) => self.modify(&statement).await?,
+            Statement::Truncate(table) => self.truncate(&table).await?,
+            Statement::DropColumn { table, column, may_be_absent } => {
+                self.drop_column(&table, &column, may_be_absent).await?
+            }
+            Statement::RenameColumn { table, column, to } => self.rename_column(&table, &column, &to).await?,
             Statement::Explain(statement) => return self.explain(*statement, place).await,
             Statement::CreateCatalog { name, if_exists, options } => self.create_catalog(&name, if_exists, &options)?,
             Statement::CreateDatabase { name, if_exists } => self.create_database(&name, if_exists)?,

@@ -97,15 +97,10 @@ impl Session {
                     ("id", numbers(&rows, |row| Some(row.id as u64))),
                     ("table_name", texts(&rows, |row| Some(row.table.clone()))),
                     ("pipeline", texts(&rows, |row| row.pipeline.clone())),
-                    (
-                        "change",
-                        texts(&rows, |row| {
-                            Some(if row.change.old_type.is_some() { "widen column" } else { "add column" })
-                        }),
-                    ),
+                    ("change", texts(&rows, |row| Some(row.change.kind.clone()))),
                     ("column_name", texts(&rows, |row| Some(row.change.column.clone()))),
                     ("old_type", texts(&rows, |row| row.change.old_type.clone())),
-                    ("new_type", texts(&rows, |row| Some(row.change.new_type.clone()))),
+                    ("new_type", texts(&rows, |row| row.change.new_type.clone())),
                     ("source", texts(&rows, |row| row.change.source.clone())),
                     ("changed_at", instants(&rows, |row| Some(row.change.at_micros))),
                 ])

@@ -112,6 +112,10 @@ impl Recipe {
                 .filter_map(|name| Some(types::find(&raw, name)?.1.clone()))
                 .collect(),
         };
+        if let Some(gone) = self.targets.iter().flatten().find(|name| types::find(columns, name).is_none()) {
+            return Err(Error::new(format!("the column `{gone}` that the INSERT fills was dropped or renamed"))
+                .hint("run the statement again, with its columns as they are now"));
+        }
         let columns = match &self.targets {
             Some(targets) => check_targets(targets, &output, self.query.as_ref()).map(|()| columns.clone())?,
             None if columns.is_empty() => new_table_columns(&output, &self.declared, self.query.as_ref())?,

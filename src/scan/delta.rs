@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use arrow::datatypes::{Fields, SchemaRef};
+use arrow::datatypes::{DataType, Field, Fields, SchemaRef};
 use async_trait::async_trait;
 use datafusion::{
     catalog::{Session, TableProvider},
@@ -16,12 +16,15 @@ use datafusion::{
     },
     execution::object_store::ObjectStoreUrl,
     logical_expr::Expr,
+    parquet::arrow::RowNumber,
     physical_plan::ExecutionPlan,
 };
 use freshet_api::{Error, Result, types};
 use freshet_delta::Table;
 use freshet_storage::{Store, exact_path, partition};
 use object_store::ObjectMeta;
+
+use crate::sql::ast::Modify;
 
 #[derive(Debug)]
 pub struct DeltaScan {
@@ -34,20 +37,22 @@ pub struct DeltaScan {
 }
 
 impl DeltaScan {
-    pub async fn new(table: &mut Table) -> Result<Self> {
+    /// With `row_ids`, two columns come first: the index of a row's file in [`Table::files`], and its number there.
+    pub async fn new(table: &mut Table, row_ids: bool) -> Result<Self> {
         let definition = table.definition();
-        let columns = types::relaxed(&definition.columns);
+        let mut columns = types::relaxed(&definition.columns);
         let is_partition = |name: &str| definition.partition_by.iter().any(|column| types::same_name(column, name));
-        let (partition_columns, stored): (Vec<_>, Vec<_>) =
+        let (mut partition_columns, stored): (Vec<_>, Vec<_>) =
             columns.iter().cloned().partition(|column| is_partition(column.name()));
         let mut files = Vec::new();
-        for file in table.files().await? {
+        for (number, file) in (0i64..).zip(table.files().await?) {
             let value = |column: &arrow::datatypes::FieldRef| {
                 let text = file.partition_values.iter().find(|(name, _)| types::same_name(name, column.name()));
                 let value = partition::parse(text.and_then(|(_, text)| text.as_deref()), column.data_type(), 1)?;
                 ScalarValue::try_from_array(&value, 0).map_err(Error::internal)
             };
-            let values = partition_columns.iter().map(value).collect::<Result<_>>()?;
+            let mut values: Vec<_> = partition_columns.iter().map(value).collect::<Result<_>>()?;
+            values.extend(row_ids.then(|| number.into()));
             let last_modified = chrono::DateTime::from_timestamp_millis(file.modification_time).unwrap_or_default();
             let meta = ObjectMeta {
                 location: exact_path(&file.path)?,
@@ -58,8 +63,15 @@ impl DeltaScan {
             };
             files.push(PartitionedFile::new_from_meta(meta).with_partition_values(values));
         }
-        let layout =
-            TableSchema::builder(types::schema(&stored.into())).with_table_partition_cols(partition_columns).build();
+        let mut layout = TableSchema::builder(types::schema(&stored.into()));
+        if row_ids {
+            let file = types::nullable(Modify::FILE, DataType::Int64);
+            let row = Arc::new(Field::new(Modify::ROW, DataType::Int64, false).with_extension_type(RowNumber));
+            partition_columns.push(Arc::clone(&file));
+            layout = layout.with_virtual_columns(vec![Arc::clone(&row)]);
+            columns = [file, row].into_iter().chain(columns.iter().cloned()).collect();
+        }
+        let layout = layout.with_table_partition_cols(partition_columns).build();
         let id = table.name().bytes().map(|byte| format!("{byte:02x}")).collect();
         Ok(Self { id, store: Arc::clone(table.store()), columns, layout, files })
     }

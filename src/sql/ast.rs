@@ -71,6 +71,10 @@ pub enum Statement {
     AddColumns { table: Name, columns: Vec<Column>, if_exists: IfExists },
     Drop { kind: ObjectKind, name: Name, may_be_absent: bool, cascade: bool },
     Insert(Box<Insert>),
+    Modify(Box<Modify>),
+    Truncate(Name),
+    DropColumn { table: Name, column: Ident, may_be_absent: bool },
+    RenameColumn { table: Name, column: Ident, to: Ident },
     Query(Query),
     Explain(Box<Statement>),
     Describe(Name),
@@ -185,7 +189,25 @@ pub struct Insert {
     pub table: Name,
     pub hint: Options,
     pub columns: Vec<Ident>,
+    /// For `INSERT OVERWRITE`, its `PARTITION` clause, which may be empty.
+    pub overwrite: Option<Vec<PartitionColumn>>,
     pub query: Query,
+}
+
+#[derive(Clone, Debug)]
+pub struct PartitionColumn {
+    pub name: Ident,
+    /// Its literal, in which `None` is NULL, unless the query gives its values.
+    pub value: Option<Option<String>>,
+}
+
+/// `UPDATE`, or with nothing `assigned`, `DELETE`.
+#[derive(Clone, Debug)]
+pub struct Modify {
+    pub table: Name,
+    pub assigned: Vec<Ident>,
+    /// The matching rows: their ids, and for an update all their columns and then the assigned values.
+    pub matches: Query,
 }
 
 pub fn quote_string(text: &str) -> String {
@@ -229,4 +251,11 @@ impl TableSpec {
         ];
         clauses.into_iter().flatten().collect::<Vec<_>>().join(" ")
     }
+}
+
+impl Modify {
+    /// The hidden column with the number of a row's file.
+    pub const FILE: &str = "#file";
+    /// The hidden column with a row's number in its file.
+    pub const ROW: &str = "#row";
 }

@@ -60,7 +60,7 @@ impl Cursor<'_> {
 }
 
 impl Fragment {
-    fn append(&mut self, offset: usize, text: &str) {
+    pub(super) fn append(&mut self, offset: usize, text: &str) {
         self.text.extend(std::iter::repeat_n(' ', offset - self.offset - self.text.len()));
         self.text.push_str(text);
     }

@@ -7,6 +7,7 @@ pub mod ast;
 mod column_names;
 mod create_table;
 mod cursor;
+mod dml;
 mod expression;
 mod fragment;
 mod parser;

@@ -4,17 +4,17 @@ use freshet_api::{Error, Result, Span, error::nearest, options::units::show_size
 
 use super::{
     Script,
-    ast::{IfExists, Insert, ObjectKind, Show, Statement},
+    ast::{IfExists, ObjectKind, Show, Statement},
     cursor::{Cursor, Kind},
 };
 
-const FIRST_WORDS: [&str; 13] = [
-    "ALTER", "CREATE", "DESCRIBE", "DROP", "EXPLAIN", "INSERT", "RESET", "SELECT", "SET", "SHOW", "USE", "VALUES",
-    "WITH",
+const FIRST_WORDS: [&str; 16] = [
+    "ALTER", "CREATE", "DELETE", "DESCRIBE", "DROP", "EXPLAIN", "INSERT", "RESET", "SELECT", "SET", "SHOW", "TRUNCATE",
+    "UPDATE", "USE", "VALUES", "WITH",
 ];
 
 /// Statements of the language's wider family, which are refused by name.
-const UNSUPPORTED: [&str; 21] = [
+const UNSUPPORTED: [&str; 17] = [
     "ALTER DYNAMIC TABLE",
     "ALTER PIPELINE",
     "BEGIN STATEMENT SET",
@@ -24,15 +24,11 @@ const UNSUPPORTED: [&str; 21] = [
     "CREATE OR REPLACE VIEW",
     "CREATE TEMPORARY",
     "CREATE VIEW",
-    "DELETE",
     "DROP VIEW",
     "EXECUTE STATEMENT SET",
-    "INSERT OVERWRITE",
     "MERGE",
     "OPTIMIZE",
     "REFRESH",
-    "TRUNCATE",
-    "UPDATE",
     "VACUUM",
     "VERIFY TABLE",
     "WAIT FOR PIPELINE",
@@ -97,6 +93,12 @@ impl Cursor<'_> {
             "DROP" => self.drop(),
             "ALTER" => self.alter(),
             "INSERT" => self.insert(None),
+            "UPDATE" => self.update(),
+            "DELETE" => self.delete(),
+            "TRUNCATE" => {
+                self.eat_before_name("TABLE");
+                Ok(Statement::Truncate(self.name()?))
+            }
             "SHOW" => self.show(),
             "DESCRIBE" | "DESC" => {
                 self.eat_before_name("TABLE");
@@ -128,7 +130,7 @@ impl Cursor<'_> {
     }
 
     /// Takes `word` unless it is itself the name that has to follow.
-    fn eat_before_name(&mut self, word: &str) -> bool {
+    pub(super) fn eat_before_name(&mut self, word: &str) -> bool {
         let mut ahead = self.clone();
         ahead.eat(word) && !ahead.at_statement_end() && !ahead.sees(".") && self.eat(word)
     }
@@ -141,26 +143,8 @@ impl Cursor<'_> {
             return Ok(Statement::Query(self.query(None)?));
         }
         *self = ahead;
-        let insert = self.next();
-        if self.sees("OVERWRITE") {
-            return Err(unsupported("INSERT OVERWRITE", insert.span));
-        }
+        self.next();
         self.insert(Some(with))
-    }
-
-    fn insert(&mut self, with: Option<super::fragment::Fragment>) -> Result<Statement> {
-        self.expect("INTO")?;
-        self.eat_before_name("TABLE");
-        let (table, hint) = (self.name()?, self.hint()?);
-        if self.sees("PARTITION") {
-            return Err(Error::new("INSERT INTO takes no PARTITION clause")
-                .hint("give the partition columns in the query, like any others")
-                .at(self.peek().span));
-        }
-        let lists_columns =
-            self.sees("(") && !["( SELECT", "( WITH", "( VALUES", "( ("].iter().any(|words| self.sees(words));
-        let columns = if lists_columns { self.list(Self::ident)? } else { Vec::new() };
-        Ok(Statement::Insert(Box::new(Insert { table, hint, columns, query: self.query(with)? })))
     }
 
     pub(super) fn if_not_exists(&mut self, otherwise: IfExists) -> Result<IfExists> {
@@ -213,8 +197,18 @@ impl Cursor<'_> {
     fn alter(&mut self) -> Result<Statement> {
         self.expect("TABLE")?;
         let table = self.name()?;
+        if self.eat("DROP") {
+            self.eat_before_name("COLUMN");
+            return Ok(Statement::DropColumn { table, may_be_absent: self.eat("IF EXISTS"), column: self.ident()? });
+        }
+        if !self.sees("RENAME TO") && self.eat("RENAME") {
+            self.eat("COLUMN");
+            let column = self.ident()?;
+            self.expect("TO")?;
+            return Ok(Statement::RenameColumn { table, column, to: self.ident()? });
+        }
         if !self.eat("ADD") {
-            return Err(self.expected("ADD COLUMN").hint("adding columns is the only change that ALTER TABLE makes"));
+            return Err(self.expected("ADD COLUMN, DROP COLUMN or RENAME COLUMN"));
         }
         self.pick(&[("COLUMNS", ()), ("COLUMN", ())]);
         let if_exists = self.if_not_exists(IfExists::Fail)?;

@@ -28,6 +28,11 @@ impl TableUse {
     }
 }
 
+pub(super) enum Part {
+    Sql(String),
+    Written(Fragment),
+}
+
 #[derive(Clone, Debug)]
 pub struct Query {
     pub(super) fragment: Fragment,
@@ -38,7 +43,33 @@ pub struct Query {
 
 impl Query {
     pub(super) fn new(fragment: Fragment) -> Result<Self> {
-        let tokens = tokenize(&fragment.text, fragment.offset)?;
+        Self::from_tokens(tokenize(&fragment.text, fragment.offset)?, fragment)
+    }
+
+    /// A query made of our own text and the user's, in which errors still point into the script.
+    pub(super) fn compose(parts: Vec<Part>) -> Result<Self> {
+        let (mut tokens, mut written) = (Vec::new(), Vec::new());
+        for part in parts {
+            match part {
+                Part::Sql(text) => {
+                    tokens.extend(tokenize(&text, 0)?.into_iter().map(|token| TokenWithSpan::wrap(token.token)))
+                }
+                Part::Written(fragment) => {
+                    tokens.extend(tokenize(&fragment.text, fragment.offset)?);
+                    written.push(fragment);
+                }
+            }
+        }
+        written.sort_by_key(|fragment| fragment.offset);
+        let whole = written.into_iter().reduce(|mut whole, mut next| {
+            whole.append(next.offset, &next.text);
+            whole.hints.append(&mut next.hints);
+            whole
+        });
+        Self::from_tokens(tokens, whole.ok_or_else(|| Error::internal("a query of no text"))?)
+    }
+
+    fn from_tokens(tokens: Vec<TokenWithSpan>, fragment: Fragment) -> Result<Self> {
         let written = parse(tokens.clone(), fragment.span(), |parser| parser.parse_query())?;
         let mut finder = TableFinder { scopes: Vec::new(), hints: fragment.hints.clone(), tables: Vec::new() };
         let _ = written.visit(&mut finder);

@@ -100,3 +100,50 @@ fn progress_survives_a_checkpoint_and_cleaning_of_the_log() {
     project.run(&sync(""));
     assert_eq!(project.rows("SELECT id, count(*) FROM t GROUP BY id ORDER BY id"), json!([[-1, 105], [0, 1], [1, 1]]));
 }
+
+#[test]
+fn updates_from_several_processes_beside_a_pipeline_lose_nothing() {
+    let project = Project::new();
+    project.append(EVENTS, "{\"id\":0,\"hits\":0}\n");
+    let live = project.start(&sync(""));
+    eventually(|| project.count("t") == 1);
+    std::thread::scope(|scope| {
+        for _ in 0..3 {
+            scope.spawn(|| project.run(&"UPDATE t SET hits = hits + 1 WHERE id = 0;".repeat(5)));
+        }
+        for (id, pause) in (1..40).zip(pauses(40)) {
+            project.append(EVENTS, format!("{{\"id\":{id},\"c{}\":1}}\n", id / 10));
+            std::thread::sleep(pause);
+        }
+    });
+    eventually(|| project.count("t") >= 40);
+    live.stop();
+    assert_eq!(project.rows("SELECT count(*) a, count(DISTINCT id) b, sum(hits) c FROM t"), json!([[40, 40, 15]]));
+}
+
+#[test]
+fn rival_overwrites_leave_the_rows_of_one() {
+    let project = Project::new();
+    project.run("CREATE TABLE t (id INT)");
+    std::thread::scope(|scope| {
+        for _ in 0..4 {
+            scope.spawn(|| project.run("INSERT OVERWRITE t SELECT count(*) FROM range(200000)"));
+        }
+    });
+    assert_eq!(project.count("t"), 1);
+}
+
+#[test]
+fn an_insert_pipeline_stops_when_a_column_that_it_fills_is_renamed() {
+    let project = Project::new();
+    project.append(EVENTS, numbered(0..1));
+    let insert = "INSERT INTO t /*+ OPTIONS('checkpoint.interval' = '50ms') */ SELECT id FROM src.app.events";
+    let mut live = project.start(&format!("{CATALOG} CREATE TABLE t (id INT); {insert}"));
+    eventually(|| project.count("t") == 1);
+    project.run("ALTER TABLE t RENAME COLUMN id TO n");
+    project.append(EVENTS, numbered(1..2));
+    assert_eq!(live.exit_code(), Some(1));
+    assert_mentions(&live.log(), &["`id` that the INSERT fills was dropped or renamed"]);
+    project.run(insert);
+    assert_eq!(project.column("SELECT n FROM t ORDER BY n"), json!([0, 1]));
+}

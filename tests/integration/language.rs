@@ -71,4 +71,4 @@ macro_rules! files {
     };
 }
 
-files!(as_select, as_table, catalogs, evolution, functions, like, patterns, syntax, tables);
+files!(as_select, as_table, catalogs, changing, evolution, functions, like, patterns, syntax, tables);

@@ -91,3 +91,19 @@ fn parquet_files_and_delta_tables_of_other_writers_are_read() {
         json!([[2, "a/b %"], [3, "c d"]])
     );
 }
+
+#[test]
+#[ignore = "needs Python readers; run scripts/test"]
+fn replaced_rows_and_columns_read_back() {
+    let project = Project::new();
+    project.run(
+        "CREATE TABLE t (id INT, a STRING, b INT, p STRING) PARTITIONED BY (p);
+         INSERT INTO t VALUES (1, 'x', 1, 'a b'), (2, 'y', 2, 'a b'), (3, 'z', 3, '50%'), (4, 'w', 4, NULL);
+         DELETE FROM t WHERE id = 1; UPDATE t SET a = upper(a) WHERE id = 3;
+         INSERT OVERWRITE t PARTITION (p = NULL) VALUES (5, 'v', 5);
+         ALTER TABLE t DROP COLUMN b; ALTER TABLE t RENAME COLUMN a TO b",
+    );
+    let expected =
+        json!([{"id": 2, "b": "y", "p": "a b"}, {"id": 3, "b": "Z", "p": "50%"}, {"id": 5, "b": "v", "p": null}]);
+    assert_read_as(&project, &expected);
+}

@@ -26,6 +26,14 @@ pub struct Line {
     pub txn: Option<Txn>,
     pub add: Option<DataFile>,
     pub remove: Option<Removal>,
+    pub commit_info: Option<Value>,
+}
+
+impl Line {
+    /// Whether its commit does more than add rows without having read any.
+    pub fn replaces_rows(&self) -> bool {
+        self.remove.is_some() || self.commit_info.as_ref().is_some_and(|info| info["isBlindAppend"] == false)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -133,11 +141,12 @@ pub fn txn(app_id: &str, version: i64) -> Value {
     json!({"txn": {"appId": app_id, "version": version}})
 }
 
-pub fn commit_info(operation: &str) -> Value {
+pub fn commit_info(operation: &str, only_appends: bool) -> Value {
     json!({"commitInfo": {
         "timestamp": now_millis(),
         "operation": operation,
         "operationParameters": {},
+        "isBlindAppend": only_appends,
         "engineInfo": concat!("Freshet/", env!("CARGO_PKG_VERSION")),
         "txnId": uuid::Uuid::new_v4().to_string(),
     }})

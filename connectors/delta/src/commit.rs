@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use arrow::datatypes::Fields;
+use arrow::datatypes::{FieldRef, Fields};
 use deltalake_core::{DeltaTable, checkpoints};
 use freshet_api::{
     Result,
@@ -14,7 +14,7 @@ use parquet::basic::Compression;
 use serde_json::json;
 
 use crate::{
-    actions,
+    actions::{self, DataFile},
     rewrite::Rewrite,
     table::{Table, log_store},
 };
@@ -26,8 +26,11 @@ pub struct Transaction<'a> {
     pub operation: &'static str,
     /// The columns that the change was prepared against. If they have changed, it is fenced.
     pub based_on: &'a Fields,
-    /// Those, or a widening of them. A changed type rewrites the table's files in the same commit.
+    /// Those that the table is to have. Any change but an added one rewrites its files in the same commit.
     pub columns: &'a Fields,
+    /// A column's old and new name.
+    pub renames: Option<(&'a str, &'a str)>,
+    pub replaces: Option<Replaced<'a>>,
     pub files: &'a [StagedFile],
     pub fence: Option<Fence<'a>>,
     /// Replaces the table's options.
@@ -40,8 +43,32 @@ impl<'a> Transaction<'a> {
     /// A transaction that changes nothing yet.
     pub fn new(operation: &'static str, columns: &'a Fields) -> Self {
         let compression = Compression::SNAPPY;
-        Self { operation, based_on: columns, columns, files: &[], fence: None, options: None, compression }
+        Self {
+            operation,
+            based_on: columns,
+            columns,
+            renames: None,
+            replaces: None,
+            files: &[],
+            fence: None,
+            options: None,
+            compression,
+        }
     }
+}
+
+/// Files to remove. Rows that were appended since they were listed count as having come later, and stay. If anyone
+/// has replaced rows since, the commit is fenced.
+#[derive(Clone, Copy)]
+pub struct Replaced<'a> {
+    pub files: &'a [DataFile],
+    pub listed_at: u64,
+}
+
+/// Whether files that were written for the columns `old` are sound under `new`.
+pub fn only_adds(old: &Fields, new: &Fields) -> bool {
+    let is_kept = |column: &FieldRef| new.iter().any(|other| other.name() == column.name());
+    old.iter().all(is_kept) && widen::changes(old, new).iter().all(|change| change.from.is_none())
 }
 
 /// Moves an application's `txn` from one version to another. If it is no longer at `from`, the commit is fenced.
@@ -54,12 +81,19 @@ pub struct Fence<'a> {
 impl Table {
     /// After an error, the commit may or may not have landed, so its files must stay.
     pub async fn commit(&mut self, change: Transaction<'_>) -> Result<Outcome> {
-        let retypes = widen::changes(change.based_on, change.columns).iter().any(|change| change.from.is_some());
-        let mut rewrite = retypes.then(|| Rewrite::new(self, change.columns, change.compression)).transpose()?;
+        let rewrites = !only_adds(change.based_on, change.columns);
+        let mut rewrite = rewrites.then(|| Rewrite::new(self, &change)).transpose()?;
         let outcome = loop {
             self.catch_up().await?;
             self.check_writable()?;
-            let mut entry = vec![actions::commit_info(change.operation)];
+            let mut entry = vec![actions::commit_info(change.operation, !rewrites && change.replaces.is_none())];
+            if let Some(Replaced { files, listed_at }) = change.replaces {
+                self.check_replaceable()?;
+                if self.last_replacement > listed_at {
+                    break Outcome::Fenced;
+                }
+                entry.extend(files.iter().map(actions::remove));
+            }
             if let Some(Fence { app_id, from, to }) = change.fence {
                 if self.txn(app_id).await? != from {
                     break Outcome::Fenced;

@@ -13,7 +13,7 @@ mod stats;
 mod table;
 
 pub use actions::DataFile;
-pub use commit::{Fence, Transaction};
+pub use commit::{Fence, Replaced, Transaction, only_adds};
 pub use sink::DeltaSink;
 pub use stats::of_file as file_stats;
 pub use table::{Definition, Table};

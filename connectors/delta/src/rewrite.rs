@@ -1,8 +1,12 @@
-//! Rewrites a table's files for wider types, since few readers widen by themselves.
+//! Rewrites a table's files for changed columns. Few readers widen by themselves, and the values of a dropped
+//! column would come back if it were added again.
 
 use std::collections::{BTreeSet, HashMap};
 
-use arrow::{array::RecordBatch, datatypes::Fields};
+use arrow::{
+    array::RecordBatch,
+    datatypes::{FieldRef, Fields},
+};
 use freshet_api::{
     Error, Result,
     sink::{StagedFile, Writer},
@@ -10,11 +14,11 @@ use freshet_api::{
 };
 use freshet_storage::{partition, read, write::FileWriter};
 use futures::{Stream, TryStreamExt};
-use parquet::basic::Compression;
 use serde_json::Value;
 
 use crate::{
     actions::{self, DataFile},
+    commit::Transaction,
     table::Table,
 };
 
@@ -22,21 +26,27 @@ const WRITER_MEMORY: usize = 16 << 20;
 
 pub struct Rewrite {
     columns: Fields,
+    renames: Option<(String, String)>,
     writer: FileWriter,
     replaced: HashMap<String, DataFile>,
     pub written: Vec<StagedFile>,
 }
 
 impl Rewrite {
-    pub fn new(table: &Table, columns: &Fields, compression: Compression) -> Result<Self> {
-        if table.metadata.configuration.get("delta.appendOnly").is_some_and(|value| value == "true") {
-            return Err(table.about(
-                Error::new("a column must widen, which rewrites its files, and it is append-only")
-                    .hint("declare the column's type in the statement, or unset 'delta.appendOnly'"),
-            ));
-        }
-        let writer = FileWriter::new(table.layout(compression), WRITER_MEMORY);
-        Ok(Self { columns: columns.clone(), writer, replaced: HashMap::new(), written: Vec::new() })
+    pub fn new(table: &Table, change: &Transaction) -> Result<Self> {
+        table.check_replaceable().map_err(|error| error.context("a column must change, which rewrites files"))?;
+        let writer = FileWriter::new(table.layout(change.compression), WRITER_MEMORY);
+        let renames = change.renames.map(|(old, new)| (old.to_owned(), new.to_owned()));
+        Ok(Self { columns: change.columns.clone(), renames, writer, replaced: HashMap::new(), written: Vec::new() })
+    }
+
+    fn renamed(&self, rows: RecordBatch) -> Result<RecordBatch> {
+        let Some((old, new)) = &self.renames else { return Ok(rows) };
+        let name =
+            |field: &FieldRef| if types::same_name(field.name(), old) { new.clone() } else { field.name().clone() };
+        let fields =
+            rows.schema_ref().fields().iter().map(|field| types::nullable(name(field), field.data_type().clone()));
+        Ok(types::batch(&fields.collect(), rows.columns().to_vec(), rows.num_rows())?)
     }
 
     /// Rewrites the files that have come since the last call, and returns the actions that swap them all.
@@ -60,7 +70,7 @@ impl Rewrite {
                 if to_double.iter().any(|path| has_wide_integer(&rows, path)) {
                     return Ok(None);
                 }
-                let rows = convert::batch(&rows, &self.columns, &utc)
+                let rows = convert::batch(&self.renamed(rows)?, &self.columns, &utc)
                     .map_err(|why| table.about(Error::new(format!("its rows cannot be widened: {why}"))))?;
                 self.writer.write(rows).await?;
             }
@@ -81,7 +91,7 @@ fn has_wide_integer(rows: &RecordBatch, path: &ColumnPath) -> bool {
 
 impl Table {
     /// A file's rows with its partition values, and of its other columns just `column` if one is named.
-    async fn rows(
+    pub async fn rows(
         &self,
         file: &DataFile,
         column: Option<&str>,

@@ -40,6 +40,8 @@ pub struct Table {
     pub(crate) store: Store,
     name: String,
     pub(crate) version: u64,
+    /// No later version has replaced any row.
+    pub(crate) last_replacement: u64,
     /// The log entry of `version` as the store lists it, by which a dropped or replaced table shows.
     entry: Option<ObjectMeta>,
     pub(crate) metadata: Metadata,
@@ -113,7 +115,7 @@ impl Table {
         metadata.set_options(&definition.options);
         let protocol = Protocol::default().allowing(&definition.columns);
         let entry =
-            [actions::commit_info("CREATE TABLE"), json!({"protocol": protocol}), json!({"metaData": metadata})];
+            [actions::commit_info("CREATE TABLE", true), json!({"protocol": protocol}), json!({"metaData": metadata})];
         let mut table = Self::at(store, name, 0, metadata, protocol)?;
         if table.put_entry(0, &entry).await?.is_none() {
             return Ok(None);
@@ -125,11 +127,26 @@ impl Table {
     fn at(store: Store, name: &str, version: u64, metadata: Metadata, protocol: Protocol) -> Result<Self> {
         let columns = metadata.columns().map_err(|error| error.context(format_args!("table `{name}`")))?;
         let (txns, files) = (HashMap::new(), None);
-        Ok(Self { store, name: name.into(), version, entry: None, metadata, protocol, columns, txns, files })
+        Ok(Self {
+            store,
+            name: name.into(),
+            version,
+            last_replacement: version,
+            entry: None,
+            metadata,
+            protocol,
+            columns,
+            txns,
+            files,
+        })
     }
 
     pub fn name(&self) -> &str {
         &self.name
+    }
+
+    pub fn version(&self) -> u64 {
+        self.version
     }
 
     pub fn id(&self) -> &str {
@@ -166,6 +183,15 @@ impl Table {
 
     pub fn check_writable(&self) -> Result<()> {
         self.protocol.check_writable(&self.metadata, &self.columns).map_err(|error| self.about(error))
+    }
+
+    /// Other engines' tables may promise their readers that rows never change, or that each change is recorded.
+    pub fn check_replaceable(&self) -> Result<()> {
+        let is_set = |key: &&str| self.metadata.configuration.get(*key).is_some_and(|value| value == "true");
+        match ["delta.appendOnly", "delta.enableChangeDataFeed"].into_iter().find(is_set) {
+            Some(key) => Err(self.about(protocol::unsupported(&format!("'{key}'"), "replace rows of"))),
+            None => self.check_writable(),
+        }
     }
 
     /// The version that an application last committed.
@@ -275,6 +301,9 @@ impl Table {
         // A file that gains a deletion vector is removed and added in one entry, in either order.
         if let Some(files) = &mut self.files {
             lines.iter().filter_map(|line| line.remove.as_ref()).for_each(|removed| drop(files.remove(&removed.path)));
+        }
+        if lines.iter().any(Line::replaces_rows) {
+            self.last_replacement = version;
         }
         for line in lines {
             if let Some(protocol) = line.protocol {

@@ -83,10 +83,11 @@ fn fill(
     let buffer = all.as_text();
     for record in records {
         let range = all.range(*record);
-        let pushed = match buffer.and_then(|buffer| buffer.get(range.clone())).filter(|text| !text.starts_with('\u{feff}')) {
-            Some(text) => builder.push(text, &all.buffer()[range.start..]),
-            None => all.text(*record).ok().and_then(|text| builder.push(text, text.as_bytes())),
-        };
+        let pushed =
+            match buffer.and_then(|buffer| buffer.get(range.clone())).filter(|text| !text.starts_with('\u{feff}')) {
+                Some(text) => builder.push(text, &all.buffer()[range.start..]),
+                None => all.text(*record).ok().and_then(|text| builder.push(text, text.as_bytes())),
+            };
         match pushed {
             Some(rows) => origins.resize(rows, *record),
             None => match study(format, shape, all, *record) {

@@ -239,7 +239,9 @@ impl Leaf {
         let rows = self.len();
         let nulls = self.nulls.finish(rows);
         Ok(match self.values {
-            Values::Bool(values) => Arc::new(BooleanArray::new(BooleanBuffer::collect_bool(rows, |row| values[row]), nulls)),
+            Values::Bool(values) => {
+                Arc::new(BooleanArray::new(BooleanBuffer::collect_bool(rows, |row| values[row]), nulls))
+            }
             Values::BigInt(values) | Values::SmallInt(values, _) => {
                 arrow::compute::cast(&Int64Array::new(values.into(), nulls), &self.data_type)?
             }

@@ -55,7 +55,8 @@ pub fn split(rows: &RecordBatch, columns: &[String]) -> Result<Vec<(Values, Reco
     groups.into_iter().map(part).collect()
 }
 
-fn text(values: &ArrayRef, row: usize) -> Result<Option<String>> {
+/// A value as logs hold it.
+pub fn text(values: &ArrayRef, row: usize) -> Result<Option<String>> {
     let text = Renderer::new(values)?.text(row)?;
     Ok(match values.data_type() {
         DataType::Timestamp(..) if text.is_some() => {

@@ -128,9 +128,9 @@ impl Column {
                 }
                 (Values::Double(values), b'-' | b'0'..=b'9') => {
                     values.push(match scanner.short_fraction() {
- Some(value) => value,
- None => double(scanner.number()?).ok_or(Stop::Misfit)?,
-});
+                        Some(value) => value,
+                        None => double(scanner.number()?).ok_or(Stop::Misfit)?,
+                    });
                     return Ok(());
                 }
                 (Values::Bool(values), b't' | b'f') => {
@@ -304,9 +304,9 @@ impl Key {
     fn leads(&self, input: &[u8]) -> bool {
         match input.first_chunk() {
             Some(block) if self.token.len() <= 16 => {
- let [low, high] = words(block);
- ((low & self.mask[0]) ^ self.head[0]) | ((high & self.mask[1]) ^ self.head[1]) == 0
- }
+                let [low, high] = words(block);
+                ((low & self.mask[0]) ^ self.head[0]) | ((high & self.mask[1]) ^ self.head[1]) == 0
+            }
             _ => input.starts_with(&self.token),
         }
     }

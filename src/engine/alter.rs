@@ -1,0 +1,154 @@
+//! `ALTER TABLE`.
+
+use std::sync::Arc;
+
+use arrow::datatypes::Fields;
+use freshet_api::{
+    Error, Result,
+    sink::Outcome,
+    types::{self, widen},
+};
+use freshet_delta::Transaction;
+
+use super::{Session, fill::find_columns, resolve::Existing, show::spec_of};
+use crate::{
+    catalog::{
+        TableRef,
+        store::SchemaChange,
+        warehouse::{Stored, pick},
+    },
+    pipeline::{input::physical_columns, options::WriteOptions},
+    sql::ast::{Column, ColumnKind, Ident, IfExists, Name},
+};
+
+struct Alteration<'a> {
+    operation: &'static str,
+    columns: Fields,
+    renames: Option<(&'a str, &'a str)>,
+    history: Vec<SchemaChange>,
+}
+
+impl Session {
+    pub(super) async fn add_columns(&self, name: &Name, columns: &[Column], if_exists: IfExists) -> Result<()> {
+        let table = self.table_ref(name)?;
+        loop {
+            let existing = self.required(&table).await.map_err(|error| error.at(name.span()))?;
+            let mut names: Vec<_> = match &existing {
+                Existing::Stored(stored) => {
+                    stored.definition.columns.iter().map(|column| column.name().clone()).collect()
+                }
+                Existing::Declared(spec) => spec.columns.iter().map(|column| column.name.text.clone()).collect(),
+            };
+            let mut new = Vec::new();
+            for column in columns {
+                match (pick(&names, &column.name.text), if_exists) {
+                    (None, _) => new.push(column.clone()),
+                    (Some(_), IfExists::Keep) => continue,
+                    (Some(old), _) => {
+                        return Err(Error::new(format!("`{table}` already has a column `{old}`"))
+                            .hint("write ADD COLUMN IF NOT EXISTS to keep it")
+                            .at(column.name.span));
+                    }
+                }
+                names.push(column.name.text.clone());
+            }
+            let outcome = match existing {
+                _ if new.is_empty() => Outcome::Committed,
+                Existing::Stored(stored) => self.add_stored_columns(&table, *stored, &new).await?,
+                Existing::Declared(mut spec) => {
+                    spec.columns.extend(new);
+                    self.check_declared(&table, name, &spec).await?;
+                    self.warehouse.store.put_declared_table(&table, &spec).map(|()| Outcome::Committed)?
+                }
+            };
+            if outcome == Outcome::Committed {
+                return Ok(());
+            }
+        }
+    }
+
+    async fn add_stored_columns(&self, name: &TableRef, stored: Stored, new: &[Column]) -> Result<Outcome> {
+        if let Some(column) =
+            new.iter().find(|column| !matches!(column.kind, ColumnKind::Physical { not_null: false, .. }))
+        {
+            return Err(Error::new(format!(
+                "the column `{}` cannot be added: the rows that exist have no value for it",
+                column.name
+            ))
+            .hint("add it with just a type, without NOT NULL, AS or METADATA")
+            .at(column.name.span));
+        }
+        let before = &stored.definition.columns;
+        let columns: Fields = before.iter().chain(&physical_columns(new)).cloned().collect();
+        let history = widen::changes(before, &columns).iter().map(|change| SchemaChange::new(change, None)).collect();
+        self.alter(name, stored, Alteration { operation: "ADD COLUMNS", columns, renames: None, history }).await
+    }
+
+    pub(super) async fn drop_column(&self, table: &Name, column: &Ident, may_be_absent: bool) -> Result<()> {
+        loop {
+            let (name, stored) = self.stored(table).await?;
+            if may_be_absent && types::find(&stored.definition.columns, &column.text).is_none() {
+                return Ok(());
+            }
+            let (index, mut columns) = (plain_column(&stored, column)?, stored.definition.columns.to_vec());
+            let history = vec![SchemaChange::dropped(&columns.remove(index))];
+            if columns.len() == stored.definition.partition_by.len() {
+                return Err(Error::new(format!("`{column}` is the last column of `{name}` that holds data"))
+                    .hint("DROP TABLE instead")
+                    .at(column.span));
+            }
+            let alteration = Alteration { operation: "DROP COLUMNS", columns: columns.into(), renames: None, history };
+            if self.alter(&name, stored, alteration).await? == Outcome::Committed {
+                return Ok(());
+            }
+        }
+    }
+
+    pub(super) async fn rename_column(&self, table: &Name, column: &Ident, to: &Ident) -> Result<()> {
+        loop {
+            let (name, stored) = self.stored(table).await?;
+            let (index, mut columns) = (plain_column(&stored, column)?, stored.definition.columns.to_vec());
+            if types::find(&stored.definition.columns, &to.text).is_some_and(|(other, _)| other != index) {
+                return Err(Error::new(format!("`{name}` already has a column `{to}`"))
+                    .hint("choose another name")
+                    .at(to.span));
+            }
+            let history = vec![SchemaChange::renamed(&columns[index], &to.text)];
+            columns[index] = Arc::new(columns[index].as_ref().clone().with_name(&to.text));
+            let renames = Some((&*column.text, &*to.text));
+            let alteration = Alteration { operation: "RENAME COLUMN", columns: columns.into(), renames, history };
+            if self.alter(&name, stored, alteration).await? == Outcome::Committed {
+                return Ok(());
+            }
+        }
+    }
+
+    async fn alter(&self, name: &TableRef, mut stored: Stored, alteration: Alteration<'_>) -> Result<Outcome> {
+        let Alteration { operation, columns, renames, history } = alteration;
+        let compression = WriteOptions::new(&spec_of(&stored.definition).options)?.compression;
+        let before = std::mem::replace(&mut stored.definition.columns, columns);
+        let Some(table) = stored.table.as_mut().filter(|_| !self.warehouse.is_rehearsal()) else {
+            self.warehouse.rehearse_table(name, Some(&stored.definition));
+            return Ok(Outcome::Committed);
+        };
+        let columns = &stored.definition.columns;
+        let outcome =
+            table.commit(Transaction { columns, renames, compression, ..Transaction::new(operation, &before) }).await?;
+        if outcome == Outcome::Committed {
+            self.warehouse.store.add_history(None, name, None, &history)?;
+        }
+        Ok(outcome)
+    }
+}
+
+/// The index of a column that is not a partition column.
+fn plain_column(table: &Stored, column: &Ident) -> Result<usize> {
+    let (columns, partition_by) = (&table.definition.columns, &table.definition.partition_by);
+    let found = find_columns(columns, std::slice::from_ref(column))?;
+    match columns.iter().position(|field| found.contains(field.name())) {
+        Some(index) if pick(partition_by, &column.text).is_none() => Ok(index),
+        _ => Err(Error::new(format!("the partition column `{column}` cannot be dropped or renamed"))
+            .hint("copy the rows into a new table")
+            .at(column.span)),
+    }
+}

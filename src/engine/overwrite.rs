@@ -1,0 +1,84 @@
+//! What `INSERT OVERWRITE` replaces.
+
+use std::{collections::HashSet, sync::Arc};
+
+use arrow::{
+    array::{ArrayRef, RecordBatch, StringArray, UInt32Array},
+    datatypes::FieldRef,
+};
+use freshet_api::{
+    Error, Result,
+    error::some_of,
+    sink::StagedFile,
+    types::{self, Zone, convert},
+};
+use freshet_delta::{DataFile, Definition};
+use freshet_storage::partition;
+
+use crate::sql::ast::PartitionColumn;
+
+pub(super) struct Overwrite {
+    /// The table's partition columns, each with its one value if the statement gives it.
+    columns: Vec<(FieldRef, Option<ArrayRef>)>,
+}
+
+impl Overwrite {
+    pub fn new(table: &Definition, clause: &[PartitionColumn], zone: &Zone) -> Result<Self> {
+        let fields = table.partition_by.iter().filter_map(|name| types::find(&table.columns, name));
+        let mut columns: Vec<_> = fields.map(|(_, field)| (Arc::clone(field), None)).collect();
+        for PartitionColumn { name, value } in clause {
+            let Some((field, slot @ None)) = columns.iter_mut().find(|(field, _)| name.is(field.name())) else {
+                return Err(Error::new(format!("`{name}` is no partition column, or is given twice"))
+                    .hint(format!("the partition columns are {}", some_of(&table.partition_by)))
+                    .at(name.span));
+            };
+            let typed = |text: &Option<String>| {
+                convert::array(&(Arc::new(StringArray::from(vec![text.clone()])) as ArrayRef), field.data_type(), zone)
+            };
+            *slot = value.as_ref().map(typed).transpose().map_err(|why| Error::new(why).at(name.span))?;
+        }
+        Ok(Self { columns })
+    }
+
+    pub fn gives(&self, column: &str) -> bool {
+        self.columns.iter().any(|(field, value)| value.is_some() && types::same_name(field.name(), column))
+    }
+
+    /// `rows` with the values that the statement gives.
+    pub fn complete(&self, rows: &RecordBatch) -> Result<RecordBatch> {
+        let (mut fields, mut arrays) = (rows.schema_ref().fields().to_vec(), rows.columns().to_vec());
+        for (field, value) in self.columns.iter().filter_map(|(field, value)| Some((field, value.as_ref()?))) {
+            fields.push(types::nullable(field.name(), field.data_type().clone()));
+            arrays.push(arrow::compute::take(value, &UInt32Array::from_value(0, rows.num_rows()), None)?);
+        }
+        Ok(types::batch(&fields.into(), arrays, rows.num_rows())?)
+    }
+
+    /// Those of `files` that are in a partition that was `written`, or in the one that the statement names in full.
+    /// A table without partitions is that one.
+    pub fn replaced(&self, files: Vec<DataFile>, written: &[StagedFile]) -> Result<Vec<DataFile>> {
+        // Other writers spell some values in their own way.
+        let spelled = |values: &std::collections::BTreeMap<String, Option<String>>| {
+            let value = |(field, _): &(FieldRef, _)| {
+                let text = values
+                    .iter()
+                    .find(|(name, _)| types::same_name(name, field.name()))
+                    .and_then(|(_, text)| text.as_deref());
+                partition::text(&partition::parse(text, field.data_type(), 1)?, 0)
+            };
+            self.columns.iter().map(value).collect::<Result<partition::Values>>()
+        };
+        let mut partitions: HashSet<_> = written.iter().map(|file| spelled(&file.partition)).collect::<Result<_>>()?;
+        let named = self
+            .columns
+            .iter()
+            .map(|(_, value)| Some(partition::text(value.as_ref()?, 0)))
+            .collect::<Option<Result<_>>>();
+        partitions.extend(named.transpose()?);
+        let mut replaced = Vec::new();
+        for file in files {
+            replaced.extend(partitions.contains(&spelled(&file.partition_values)?).then_some(file));
+        }
+        Ok(replaced)
+    }
+}
