@@ -209,8 +209,9 @@ impl Flow<'_> {
             Ready::Lag(member, lag) => {
                 self.run.source_answered();
                 self.lags[member] = Some(lag);
-                let is_zero = |lag: Option<Lag>| matches!(lag, None | Some(Lag::Records(0) | Lag::Bytes(0)));
-                if is_zero(self.lag()) && !is_zero(self.note.lag) {
+                // Catching up is worth a commit of its own, or the last one's lag would stand for ever.
+                let is_zero = |lag| matches!(lag, Some(Lag::Records(0) | Lag::Bytes(0)));
+                if is_zero(self.lag()) && !is_zero(self.note.lag) && self.note.committed_at_micros > 0 {
                     self.touch();
                 }
             }

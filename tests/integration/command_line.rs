@@ -137,10 +137,8 @@ fn a_live_run_waits_for_a_first_record_without_holding_up_other_pipelines() {
     eventually(|| project.count("other") == 1);
     project.append(EVENTS, numbered(0..2));
     eventually(|| project.count("t") == 2);
-    assert_eq!(
-        project.rows("SELECT name, state, rows_in, lag FROM system.pipelines"),
-        json!([["other", "running", 1, 0], ["t", "running", 2, 0]])
-    );
+    let caught_up = json!([["other", "running", 1, 0], ["t", "running", 2, 0]]);
+    eventually(|| project.rows("SELECT name, state, rows_in, lag FROM system.pipelines") == caught_up);
     drop(live);
     assert_eq!(project.column("SELECT DISTINCT state FROM system.pipelines"), json!(["stopped"]));
 }
