@@ -61,7 +61,10 @@ impl Session {
             report.add_plan(&plan);
             return Ok(Attempt::Done(Some(report.into_rows())));
         }
-        let Some(written) = self.write_once(rows, target).await? else { return Ok(Attempt::Raced) };
+        // A retry could repeat a commit that has landed, or find the new table and take it for filled.
+        let Some(written) = self.write_once(rows, target).await.map_err(Error::permanent)? else {
+            return Ok(Attempt::Raced);
+        };
         tracing::info!("{}: {} inserted", fill.sink, count(written, "row"));
         Ok(Attempt::Done(None))
     }
@@ -72,14 +75,14 @@ impl Session {
         let mut staging = table.map(|table| self.staging(table, target.write.compression)).transpose()?;
         let is_new = target.filled.is_none();
         let (names, mut written) = (target.filled.unwrap_or_else(|| rows.columns().to_vec()), 0);
-        while let Some(batch) = rows.next_batch().await.map_err(Error::permanent)? {
+        while let Some(batch) = rows.next_batch().await? {
             let batch = target
                 .overwrite
                 .iter()
                 .try_fold(relabel(&batch, &names)?, |batch, overwrite| overwrite.complete(&batch))?;
             written += batch.num_rows() as u64;
             match &mut staging {
-                Some(staging) => staging.write(&batch).await.map_err(Error::permanent)?,
+                Some(staging) => staging.write(&batch).await?,
                 None => drop(conform(&batch, &target.columns, &zone)?),
             }
         }

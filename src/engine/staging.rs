@@ -65,8 +65,7 @@ impl Staging {
         loop {
             let transaction =
                 Transaction { files: &self.files, replaces, ..Transaction::new(operation, &self.columns) };
-            // A failed commit may have landed, so it must not be tried again.
-            let outcome = self.table.commit(transaction).await.map_err(Error::permanent)?;
+            let outcome = self.table.commit(transaction).await?;
             let now = self.table.columns();
             match outcome {
                 Outcome::Committed => return Ok(outcome),
