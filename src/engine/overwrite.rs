@@ -59,13 +59,7 @@ impl Overwrite {
     pub fn replaced(&self, files: Vec<DataFile>, written: &[StagedFile]) -> Result<Vec<DataFile>> {
         // Other writers spell some values in their own way.
         let spelled = |values: &std::collections::BTreeMap<String, Option<String>>| {
-            let value = |(field, _): &(FieldRef, _)| {
-                let text = values
-                    .iter()
-                    .find(|(name, _)| types::same_name(name, field.name()))
-                    .and_then(|(_, text)| text.as_deref());
-                partition::text(&partition::parse(text, field.data_type(), 1)?, 0)
-            };
+            let value = |(field, _): &(FieldRef, _)| partition::text(&partition::value_of(values, field)?, 0);
             self.columns.iter().map(value).collect::<Result<partition::Values>>()
         };
         let mut partitions: HashSet<_> = written.iter().map(|file| spelled(&file.partition)).collect::<Result<_>>()?;

@@ -10,7 +10,7 @@ use futures::{StreamExt, TryStreamExt};
 use super::{Rows, Session, resolve::Relation, session::Report};
 use crate::{
     pipeline::{input::Input, sample::columns_for_query},
-    query::{Planned, Planner, Purpose, explain, explain_in, relabel},
+    query::{Planned, Planner, Purpose, explain, relabel},
     scan::{DeltaScan, source_table},
     sql::{Query, ast::Column},
 };
@@ -109,15 +109,9 @@ impl Session {
 
 /// Returns the rows, of which none is computed until it is taken, and the plan for people.
 pub(super) async fn start(planner: &Planner, planned: Planned, query: Option<&Query>) -> Result<(Rows, String)> {
-    let failed = |cause| match query {
-        Some(query) => explain_in(query, cause),
-        None => explain(cause),
-    };
-    let state = planner.context.state();
-    let plan = state.optimize(&planned.plan).map_err(failed)?;
-    let physical = state.query_planner().create_physical_plan(&plan, &state).await.map_err(failed)?;
+    let (plan, physical) = planner.compile(&planned.plan, query).await?;
     let names: Vec<_> = planned.columns.iter().map(|column| column.name().clone()).collect();
-    let (labels, task) = (names.clone(), state.task_ctx());
+    let (labels, task) = (names.clone(), planner.context.task_ctx());
     let batches = futures::stream::once(async move { execute_stream(physical, task) }).try_flatten();
     let batches = batches.map(move |batch| relabel(&batch.map_err(explain)?, &labels));
     Ok((Rows::new(names, batches.boxed()), plan.display_indent().to_string()))

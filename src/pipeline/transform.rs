@@ -22,7 +22,7 @@ use freshet_api::{Error, Result, shape::Names, types};
 
 use super::input::Input;
 use crate::{
-    query::{Planned, Planner, Purpose, explain, explain_in},
+    query::{Planned, Planner, Purpose, explain},
     sql::Query,
 };
 
@@ -63,18 +63,12 @@ impl Transform {
             Some(query) => planner.plan(query, vec![view; query.tables.len()], for_insert).await?,
             None => Planned::new(view, &[]),
         };
-        let failed = |cause| match query {
-            Some(query) => explain_in(query, cause),
-            None => explain(cause),
-        };
         check_stateless(&plan).map_err(|error| error.at(query.map(Query::span)))?;
-        let state = planner.context.state();
-        let plan = state.optimize(&plan).map_err(failed)?;
-        let physical = state.query_planner().create_physical_plan(&plan, &state).await.map_err(failed)?;
+        let (plan, physical) = planner.compile(&plan, query).await?;
         Ok(Self {
             plan: physical,
-            config: state.config().clone(),
-            runtime: Arc::clone(state.runtime_env()),
+            config: planner.context.copied_config(),
+            runtime: planner.context.runtime_env(),
             output: columns,
             reads: scanned_columns(&plan).iter().collect(),
             description: plan.display_indent().to_string(),

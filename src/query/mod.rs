@@ -22,6 +22,7 @@ use datafusion::{
         runtime_env::RuntimeEnvBuilder,
     },
     logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder, cast},
+    physical_plan::ExecutionPlan,
     prelude::{SessionConfig, SessionContext},
     sql::{parser::Statement, sqlparser::ast},
 };
@@ -32,7 +33,8 @@ use freshet_api::{
 
 use parking_lot::Mutex;
 
-pub use self::errors::{explain, explain_in};
+pub use self::errors::explain;
+use self::errors::explain_in;
 use crate::sql::{Expression, Query, Spellings};
 
 pub enum Purpose {
@@ -180,6 +182,22 @@ impl Planner {
         let statement = Statement::Statement(Box::new(ast::Statement::Query(parsed)));
         let plan = self.context.state().statement_to_plan(statement).await.map_err(|cause| explain_in(query, cause))?;
         Ok(Planned::new(plan, &query.aliases()))
+    }
+
+    /// Optimizes `plan`, and returns that with its executable form. Errors point into `query` if there is one.
+    pub async fn compile(
+        &self,
+        plan: &LogicalPlan,
+        query: Option<&Query>,
+    ) -> Result<(LogicalPlan, Arc<dyn ExecutionPlan>)> {
+        let failed = |cause| match query {
+            Some(query) => explain_in(query, cause),
+            None => explain(cause),
+        };
+        let state = self.context.state();
+        let plan = state.optimize(plan).map_err(failed)?;
+        let physical = state.query_planner().create_physical_plan(&plan, &state).await.map_err(failed)?;
+        Ok((plan, physical))
     }
 }
 

@@ -47,8 +47,7 @@ impl DeltaScan {
         let mut files = Vec::new();
         for (number, file) in (0i64..).zip(table.files().await?) {
             let value = |column: &arrow::datatypes::FieldRef| {
-                let text = file.partition_values.iter().find(|(name, _)| types::same_name(name, column.name()));
-                let value = partition::parse(text.and_then(|(_, text)| text.as_deref()), column.data_type(), 1)?;
+                let value = partition::value_of(&file.partition_values, column)?;
                 ScalarValue::try_from_array(&value, 0).map_err(Error::internal)
             };
             let mut values: Vec<_> = partition_columns.iter().map(value).collect::<Result<_>>()?;

@@ -196,11 +196,17 @@ impl Cluster {
     /// name without a word, so some of what was read may be from the new one.
     pub fn has_recreated(&self, advance: &Advance) -> Result<bool> {
         let offsets = self.own_offsets(advance)?;
-        let topics: BTreeSet<_> = offsets.iter().map(|(partition, _)| partition.topic.as_str()).collect();
+        let known: Vec<_> =
+            offsets.iter().map(|(partition, offset)| (partition.topic.as_str(), offset.topic_id)).collect();
+        Ok(self.first_recreated(&known)?.is_some())
+    }
+
+    /// The first of these topics that now has another id.
+    pub fn first_recreated<'a>(&self, known: &[(&'a str, Option<TopicId>)]) -> Result<Option<&'a str>> {
+        let topics: BTreeSet<_> = known.iter().map(|(topic, _)| *topic).collect();
         let ids = self.topic_ids(&topics.into_iter().collect::<Vec<_>>())?;
-        Ok(offsets
-            .iter()
-            .any(|(partition, offset)| is_recreated(offset.topic_id, ids.get(&partition.topic).copied().flatten())))
+        let recreated = known.iter().find(|(topic, id)| is_recreated(*id, ids.get(*topic).copied().flatten()));
+        Ok(recreated.map(|(topic, _)| *topic))
     }
 
     pub fn commit_group_offsets(&self, default_group: &str, committed: &Advance) -> Result<()> {

@@ -1,7 +1,7 @@
 //! The read loop. Partitions are assigned by hand, so no consumer group has a say in what is read.
 
 use std::{
-    collections::{BTreeMap, BTreeSet, HashMap},
+    collections::{BTreeMap, HashMap},
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -92,24 +92,13 @@ pub fn read(cluster: &Cluster, filter: &TableFilter, request: &ReadRequest, outl
         if result? == Assignment::Sound {
             return Ok(());
         }
-        let topics: Vec<_> = reader
-            .cursors
-            .keys()
-            .map(|partition| partition.topic.as_str())
-            .collect::<BTreeSet<_>>()
-            .into_iter()
-            .collect();
-        let ids = cluster.topic_ids(&topics)?;
-        let is_recreated = |(partition, cursor): &(&Partition, &Cursor)| {
-            startup::is_recreated(cursor.topic.id, ids.get(&partition.topic).copied().flatten())
-        };
-        if let Some((partition, _)) = reader.cursors.iter().find(is_recreated) {
+        let known: Vec<_> =
+            reader.cursors.iter().map(|(partition, cursor)| (partition.topic.as_str(), cursor.topic.id)).collect();
+        if let Some(topic) = cluster.first_recreated(&known)? {
             // Only the last commit tells which offsets were the old topic's.
-            return Err(Error::transient(format!(
-                "the topic `{}` was replaced while it was being read",
-                partition.topic
-            ))
-            .hint("run again"));
+            return Err(
+                Error::transient(format!("the topic `{topic}` was replaced while it was being read")).hint("run again")
+            );
         }
         // A new assignment checks every position, and so names whatever was lost.
         for (partition, cursor) in std::mem::take(&mut reader.cursors) {
@@ -277,7 +266,7 @@ impl<'a> Reader<'a> {
     fn take(&mut self, consumer: &Client, run: &[Message]) -> Result<Assignment> {
         let Some(first) = run.first() else { return Ok(Assignment::Sound) };
         let partition = Partition { topic: first.topic().into(), number: first.partition() };
-        // The cursor is taken out meanwhile, so that sending a full chunk cannot report messages that are not in it.
+        // The cursor is taken out meanwhile, because adding to a chunk borrows the whole reader.
         let Some(mut cursor) = self.cursors.remove(&partition) else {
             let errors = run.iter().filter_map(Message::error);
             return errors.map(|error| self.complain(&partition, error)).next_back().unwrap_or(Ok(Assignment::Sound));

@@ -1,11 +1,14 @@
 //! Rows by partition, and partition values as the text that logs and folder names hold.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{
+    collections::{BTreeMap, HashMap},
+    sync::Arc,
+};
 
 use arrow::{
     array::{ArrayRef, RecordBatch, StringArray, UInt32Array},
     compute::take_record_batch,
-    datatypes::DataType,
+    datatypes::{DataType, Field},
     row::{RowConverter, SortField},
     util::display::{ArrayFormatter, FormatOptions},
 };
@@ -76,6 +79,12 @@ pub fn parse(text: Option<&str>, data_type: &DataType, rows: usize) -> Result<Ar
     let texts: ArrayRef = Arc::new(std::iter::repeat_n(text, rows).collect::<StringArray>());
     let utc = Zone::parse("UTC").map_err(Error::internal)?;
     convert::array(&texts, data_type, &utc).map_err(|why| Error::new(format!("a partition value is damaged: {why}")))
+}
+
+/// A file's value for a partition column, as an array of one.
+pub fn value_of(values: &BTreeMap<String, Option<String>>, column: &Field) -> Result<ArrayRef> {
+    let entry = values.iter().find(|(name, _)| types::same_name(name, column.name()));
+    parse(entry.and_then(|(_, text)| text.as_deref()), column.data_type(), 1)
 }
 
 /// The folders of a partition, ending in a slash unless there are none.
