@@ -2,6 +2,7 @@
 
 import argparse
 import fcntl
+import math
 import signal
 import subprocess
 import sys
@@ -9,17 +10,24 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from bench import report
-from bench.cases import CASES, Context
+from bench.cases import CASES
 from bench.common import REPOSITORY, WORK, BenchError, progress
-from bench.engines import duck, flink, freshet
+from bench.context import Context
+from bench.engines import delta_rs, duck, flink, freshet
 from bench.measure import measure
 
-ENGINES = ["freshet", "duckdb", "flink"]
+ENGINES = ["freshet", "duckdb", "flink", "delta-rs"]
 
 
 def positive(text: str) -> int:
     if (number := int(text)) < 1:
         raise argparse.ArgumentTypeError("must be at least 1")
+    return number
+
+
+def factor(text: str) -> float:
+    if not 0 < (number := float(text)) < math.inf:
+        raise argparse.ArgumentTypeError("must be above 0")
     return number
 
 
@@ -34,7 +42,10 @@ def parse_arguments() -> argparse.Namespace:
     binary = REPOSITORY / "target" / "release" / "freshet"
     parser.add_argument("cases", nargs="*", metavar="CASE")
     parser.add_argument("--binary", type=Path, default=binary, metavar="PATH", help="default: target/release/freshet")
-    parser.add_argument("--rows", type=positive, default=4_000_000, metavar="N", help="default: %(default)s")
+    parser.add_argument("--rows", type=positive, default=4_000_000, metavar="N", help="clicks; default: %(default)s")
+    parser.add_argument(
+        "--scale", type=factor, default=1.0, metavar="X", help="multiplies the sizes of upsert, orders, keys, commits"
+    )
     parser.add_argument("--repeat", type=positive, default=3, metavar="N", help="runs per job; default: %(default)s")
     parser.add_argument("--only", action="append", choices=ENGINES, help="run only this engine; may be repeated")
     arguments = parser.parse_intermixed_args()
@@ -59,9 +70,16 @@ def benchmark(arguments: argparse.Namespace) -> None:
         except BlockingIOError:
             raise BenchError(f"another benchmark is running in {WORK}") from None
 
-        context = Context(arguments.binary.resolve(), arguments.rows, arguments.repeat, arguments.engines, cleanup)
+        context = Context(
+            arguments.binary.resolve(), arguments.rows, arguments.scale, arguments.repeat, arguments.engines, cleanup
+        )
         # Asking first finds a missing program before any long work.
-        versions = {"freshet": lambda: freshet.version(context.binary), "duckdb": duck.version, "flink": flink.version}
+        versions = {
+            "freshet": lambda: freshet.version(context.binary),
+            "duckdb": duck.version,
+            "flink": flink.version,
+            "delta-rs": delta_rs.version,
+        }
         context.versions += [versions[engine]() for engine in ENGINES if engine in context.engines]
 
         for name in arguments.cases:
@@ -79,7 +97,7 @@ def main() -> int:
         signal.signal(number, signal.default_int_handler)
     try:
         benchmark(arguments)
-    except (BenchError, subprocess.CalledProcessError) as error:
+    except (BenchError, subprocess.SubprocessError) as error:
         progress(f"error: {error}")
         return 1
     except KeyboardInterrupt:

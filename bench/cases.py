@@ -1,50 +1,27 @@
 """The cases. Each takes a Context and returns its section of the report."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
-from dataclasses import dataclass, field
-from functools import cached_property
-from pathlib import Path
+from dataclasses import dataclass
 
-from bench import clicks, kafka, report
-from bench.engines import duck, flink, freshet
-from bench.job import Job, run
+from bench import clicks, commits, kafka, keys, orders, report, upsert
+from bench.common import progress
+from bench.contest import Entrant, contest
+from bench.context import Context
+from bench.engines import duck, flink, freshet, mirror
+from bench.job import Job, empty_output, run
+from bench.measure import Usage, median
 from bench.report import Result
-from bench.verify import Counts
+from bench.verify import Counts, fingerprint, require_rows
 
 _GROWTH = 10
 # Two rows a partition: enough that every reader and writer of a job starts.
 _HANDFUL = 2 * clicks.PARTS
-
-
-@dataclass
-class Context:
-    binary: Path
-    rows: int
-    repeat: int
-    engines: set[str]
-    cleanup: ExitStack
-    versions: list[str] = field(default_factory=list)
-
-    @cached_property
-    def broker(self) -> kafka.Broker:
-        self.versions.append(kafka.version())
-        return self.cleanup.enter_context(kafka.broker())
-
-
-@dataclass(frozen=True)
-class Entrant:
-    engine: str
-    job: Job
-    start_up: Job | None = None
+_ORDERS = 1_000_000
+_KEYS, _KEYS_UPDATED, _KEYS_LIMIT_MIB = 50_000_000, 1_000_000, 1024
 
 
 def _compare(context: Context, entrants: list[Entrant]) -> str:
-    jobs = [job for entrant in entrants for job in (entrant.job, entrant.start_up) if job]
-    usages = iter(run(jobs, context.repeat))
-    return report.comparison(
-        [Result(each.engine, context.rows, next(usages), next(usages) if each.start_up else None) for each in entrants]
-    )
+    return report.comparison(contest(entrants, context.rows, context.repeat))
 
 
 def _files(context: Context) -> str:
@@ -103,6 +80,50 @@ def _kafka_memory(context: Context) -> str:
     return f"Freshet alone. The larger topic is the same rows, produced {_GROWTH} times.\n\n{table}"
 
 
+def _orders(context: Context) -> str:
+    rows = context.scaled(_ORDERS)
+    workload = orders.generate(rows, rows)
+    entrants = []
+    if "freshet" in context.engines:
+        entrants.append(Entrant("Freshet", freshet.from_orders(context.binary, workload)))
+    if "duckdb" in context.engines:
+        entrants.append(Entrant("DuckDB", duck.from_orders(workload), duck.start_up()))
+    results = contest(entrants, workload.events, context.repeat)
+    rates = {result.engine: result.rate for result in results}
+    size = sum(path.stat().st_size for path in workload.files)
+    return (
+        f"{rows:,} rows and {rows:,} changes as Debezium JSON ({size / 1e6:,.0f} MB) in {orders.SHARDS} shards. "
+        "Freshet mirrors them into one keyed table. DuckDB only converts the events to Parquet, and its net figures "
+        f"leave out starting Python and importing it.\n\n{report.comparison(results)}\n\n"
+        + report.at_least(1, "Rows per CPU second over DuckDB's", rates.get("Freshet"), rates.get("DuckDB"))
+    )
+
+
+def _keys(context: Context) -> str:
+    loaded, updated = context.scaled(_KEYS), context.scaled(_KEYS_UPDATED)
+    workload = keys.generate(loaded, updated)
+    steps = {
+        f"load {loaded:,} keys": (workload.load, fingerprint(workload.loaded_rows)),
+        f"update {updated:,} of them": (workload.update, fingerprint(workload.updated_rows)),
+    }
+    runs: dict[str, list[Usage]] = {step: [] for step in steps}
+    for _ in range(context.repeat):
+        with empty_output():
+            pipeline = mirror.Mirror(context.binary, keys.TABLE, "parquet")
+            for step, (file, expected) in steps.items():
+                pipeline.add(file)
+                runs[step].append(pipeline.catch_up("--memory-limit", f"{_KEYS_LIMIT_MIB}MiB"))
+                progress(f"Freshet, {step}: {runs[step][-1]}")
+                require_rows(mirror.TABLE, expected)
+    peak = max(usage.peak_mib for usages in runs.values() for usage in usages)
+    return (
+        f"Freshet alone, with a memory limit of {_KEYS_LIMIT_MIB:,} MiB. Parquet rows of a scattered 63-bit key and a "
+        "number. Each step is a one-shot process.\n\n"
+        f"{report.steps({step: median(usages) for step, usages in runs.items()})}\n\n"
+        + report.under(1, "The highest peak RSS over the limit", peak, _KEYS_LIMIT_MIB)
+    )
+
+
 @dataclass(frozen=True)
 class Case:
     summary: str
@@ -118,4 +139,8 @@ CASES = {
     "kafka-memory": Case(
         f"peak RSS from Kafka at N and {_GROWTH} x N rows (slow; only when named)", {"freshet"}, _kafka_memory, False
     ),
+    "upsert": Case("a small change to a large keyed table, against delta-rs", {"freshet", "delta-rs"}, upsert.run),
+    "orders": Case("sharded Debezium files to a keyed table, against DuckDB", {"freshet", "duckdb"}, _orders),
+    "keys": Case("peak RSS with 50 million keys (slow; only when named)", {"freshet"}, _keys, False),
+    "commits": Case("time and files over 5,000 small commits (slow; only when named)", {"freshet"}, commits.run, False),
 }

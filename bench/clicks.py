@@ -3,7 +3,6 @@
 import json
 import random
 import shutil
-import zlib
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
@@ -11,7 +10,8 @@ from datetime import datetime, timedelta
 from functools import lru_cache
 from pathlib import Path
 
-from bench.common import CORES, WORK, progress
+from bench import inputs
+from bench.common import CORES, WORK
 
 PARTS = 4
 SEED = 1
@@ -93,21 +93,15 @@ def files(catalog: Path) -> list[Path]:
 
 def generate(rows: int) -> Path:
     """A filesystem catalog whose table web.clicks has `rows` rows, made once and left in the page cache."""
-    # Editing the generator must not leave stale input in use.
-    catalog = WORK / "input" / f"clicks-{rows}-{zlib.crc32(Path(__file__).read_bytes()):08x}"
-    if not catalog.exists():
-        progress(f"generating {rows:,} rows")
-        partial = catalog.with_suffix(".partial")
-        _table(partial).mkdir(parents=True, exist_ok=True)
+
+    def write(catalog: Path) -> None:
+        _table(catalog).mkdir(parents=True)
         with ProcessPoolExecutor(min(PARTS, CORES)) as pool:
-            for written in [pool.submit(_write_part, partial, rows, part) for part in range(PARTS)]:
+            for written in [pool.submit(_write_part, catalog, rows, part) for part in range(PARTS)]:
                 written.result()
-        partial.rename(catalog)
-    # Otherwise the engine that runs first would pay for the disk.
-    for path in files(catalog):
-        with path.open("rb") as source:
-            while source.read(1 << 20):
-                pass
+
+    catalog = inputs.cached(f"clicks-{rows}", __file__, write)
+    inputs.warm(files(catalog))
     return catalog
 
 

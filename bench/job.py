@@ -1,7 +1,8 @@
 """One engine on one input, run repeatedly and checked each time."""
 
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -29,13 +30,19 @@ def expect(expected: object, read: Callable[[Path], object], path: Path) -> Call
     return check
 
 
-def _run_once(job: Job) -> Usage:
+@contextmanager
+def empty_output() -> Iterator[None]:
     shutil.rmtree(OUTPUT, ignore_errors=True)
     OUTPUT.mkdir(parents=True)
-    usage = measure(job.command)
-    job.check()
+    yield
     shutil.rmtree(OUTPUT)
-    progress(f"{job.label}: {usage.cpu_seconds:.2f} CPU s, {usage.wall_seconds:.2f} s, {usage.peak_mib:.0f} MiB")
+
+
+def _run_once(job: Job) -> Usage:
+    with empty_output():
+        usage = measure(job.command)
+        job.check()
+    progress(f"{job.label}: {usage}")
     return usage
 
 

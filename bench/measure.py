@@ -10,12 +10,18 @@ from dataclasses import dataclass
 
 from bench.common import BENCH, WORK, BenchError
 
+# What the latest command printed.
+LOG = WORK / "last-run.log"
+
 
 @dataclass(frozen=True)
 class Usage:
     cpu_seconds: float
     wall_seconds: float
     peak_mib: float
+
+    def __str__(self) -> str:
+        return f"{self.cpu_seconds:.2f} CPU s, {self.wall_seconds:.2f} s, {self.peak_mib:.0f} MiB"
 
 
 def median(runs: Sequence[Usage]) -> Usage:
@@ -26,12 +32,16 @@ def median(runs: Sequence[Usage]) -> Usage:
     )
 
 
+def failure(program: str, status: int) -> BenchError:
+    tail = "\n".join(LOG.read_text(errors="replace").splitlines()[-20:])
+    return BenchError(f"{program} exited with {status}; {LOG} ends with:\n{tail}")
+
+
 def measure(command: Sequence[str]) -> Usage:
     """Runs `command`, which must succeed."""
-    log = WORK / "last-run.log"
     launch = [sys.executable, "-I", "-S", str(BENCH / "launcher.py"), *command]
     with (
-        log.open("wb") as errors,
+        LOG.open("wb") as errors,
         subprocess.Popen(
             launch, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=errors, cwd=WORK, start_new_session=True
         ) as launcher,
@@ -42,9 +52,8 @@ def measure(command: Sequence[str]) -> Usage:
             os.killpg(launcher.pid, signal.SIGKILL)
             raise
     if launcher.returncode != 0:
-        raise BenchError(f"the launcher of {command[0]} exited with {launcher.returncode}; see {log}")
+        raise BenchError(f"the launcher of {command[0]} exited with {launcher.returncode}; see {LOG}")
     status, cpu, wall, peak_bytes = printed.split()
     if int(status) != 0:
-        tail = "\n".join(log.read_text(errors="replace").splitlines()[-20:])
-        raise BenchError(f"{command[0]} exited with {int(status)}; {log} ends with:\n{tail}")
+        raise failure(command[0], int(status))
     return Usage(float(cpu), float(wall), int(peak_bytes) / 2**20)

@@ -2,7 +2,7 @@
 
 import os
 import platform
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -34,15 +34,39 @@ class Result:
         return self.rows / self.net_cpu_seconds if self.net_cpu_seconds > 0 else None
 
 
-def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     rule = ["---"] + ["---:"] * (len(header) - 1)
     return "\n".join(f"| {' | '.join(cells)} |" for cells in [header, rule, *rows])
+
+
+def milliseconds(seconds: float | None) -> str:
+    return _NONE if seconds is None else f"{seconds * 1000:,.1f}"
+
+
+def ratio(top: float | None, bottom: float | None) -> str:
+    return f"{top / bottom:.2f}x" if top and bottom else _NONE
+
+
+def _verdict(what: str, top: float | None, bottom: float | None, target: str, meets: Callable[[float], bool]) -> str:
+    if not (top and bottom):
+        return f"- {what}: not measured"
+    return f"- {what}: {ratio(top, bottom)} (target: {target}; {'met' if meets(top / bottom) else 'MISSED'})"
+
+
+def at_least(target: float, what: str, top: float | None, bottom: float | None) -> str:
+    """A list item that holds `top / bottom` against `target`."""
+    return _verdict(what, top, bottom, f"at least {target}x", lambda found: found >= target)
+
+
+def under(target: float, what: str, top: float | None, bottom: float | None) -> str:
+    """A list item that holds `top / bottom` against `target`."""
+    return _verdict(what, top, bottom, f"under {target}x", lambda found: found < target)
 
 
 def comparison(results: Sequence[Result]) -> str:
     """Engines side by side. The peer is the one whose start-up was measured."""
     peer_rate = next((result.rate for result in results if result.start_up), None)
-    return _table(
+    return table(
         ["Engine", "CPU s", "Net CPU s", "Wall s", "Net wall s", "Peak RSS MiB", "Rows per CPU s", "Ratio to peer"],
         (
             [
@@ -53,7 +77,7 @@ def comparison(results: Sequence[Result]) -> str:
                 f"{result.net_wall_seconds:.2f}",
                 f"{result.usage.peak_mib:,.0f}",
                 f"{result.rate:,.0f}" if result.rate else _NONE,
-                f"{result.rate / peer_rate:.2f}x" if result.rate and peer_rate else _NONE,
+                ratio(result.rate, peer_rate),
             ]
             for result in results
         ),
@@ -62,7 +86,7 @@ def comparison(results: Sequence[Result]) -> str:
 
 def growth(series: dict[str, list[Result]]) -> str:
     """Peak memory by source and input size, against each source's first result."""
-    return _table(
+    return table(
         ["Source", "Rows", "CPU s", "Wall s", "Peak RSS MiB", "Rows per CPU s", "RSS growth"],
         (
             [
@@ -76,6 +100,16 @@ def growth(series: dict[str, list[Result]]) -> str:
             ]
             for source, results in series.items()
             for result in results
+        ),
+    )
+
+
+def steps(usages: dict[str, Usage]) -> str:
+    return table(
+        ["Step", "CPU s", "Wall s", "Peak RSS MiB"],
+        (
+            [step, f"{usage.cpu_seconds:.2f}", f"{usage.wall_seconds:.2f}", f"{usage.peak_mib:,.0f}"]
+            for step, usage in usages.items()
         ),
     )
 

@@ -1,7 +1,7 @@
-"""Reads an engine's output back, with a reader that is none of the engines measured."""
+"""Reads an engine's output back, with readers that are independent of Freshet."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import polars
@@ -18,8 +18,8 @@ class Counts:
     distinct_ids: int
 
 
-def _require_columns(where: Path, found: Iterable[str]) -> None:
-    if missing := COLUMNS.keys() - set(found):
+def _require_columns(where: Path, found: Iterable[str], wanted: Iterable[str] = COLUMNS) -> None:
+    if missing := set(wanted) - set(found):
         raise BenchError(f"{where} lacks the columns {', '.join(sorted(missing))}")
 
 
@@ -33,11 +33,57 @@ def count_delta(directory: Path) -> Counts:
         raise BenchError(f"cannot read the Delta table {directory}: {error}") from error
 
 
-def count_parquet(directory: Path) -> Counts:
+def _scan_parquet(directory: Path) -> polars.LazyFrame:
     # Flink hides a file until a checkpoint commits it.
     committed = [path for path in directory.glob("*") if not path.name.startswith((".", "_"))]
     if not committed:
         raise BenchError(f"{directory} holds no committed file")
-    frame = polars.scan_parquet(committed, glob=False)
+    return polars.scan_parquet(committed, glob=False)
+
+
+def count_parquet_rows(directory: Path) -> int:
+    return int(_scan_parquet(directory).select(polars.len()).collect().item())
+
+
+def count_parquet(directory: Path) -> Counts:
+    frame = _scan_parquet(directory)
     _require_columns(directory, frame.collect_schema().names())
     return Counts(*frame.select(polars.len(), polars.col("event_id").drop_nulls().n_unique()).collect().row(0))
+
+
+@dataclass(frozen=True)
+class Fingerprint:
+    """Stands for every value of a set of rows, in any order. Those of two sets add up to that of both."""
+
+    columns: tuple[str, ...]
+    rows: int
+    hash_sum: int
+
+    def __add__(self, other: "Fingerprint") -> "Fingerprint":
+        return replace(self, rows=self.rows + other.rows, hash_sum=self.hash_sum + other.hash_sum)
+
+    def __sub__(self, other: "Fingerprint") -> "Fingerprint":
+        return replace(self, rows=self.rows - other.rows, hash_sum=self.hash_sum - other.hash_sum)
+
+
+def fingerprint(rows: polars.LazyFrame) -> Fingerprint:
+    columns = tuple(rows.collect_schema().names())
+    # Half of each hash leaves the sum room.
+    totals = rows.select(polars.len(), (polars.struct(columns).hash() // 2**32).sum())
+    return Fingerprint(columns, *totals.collect(engine="streaming").row(0))
+
+
+def require_rows(directory: Path, expected: Fingerprint, version: int | None = None) -> None:
+    """Checks a Delta table's rows, through QueryBuilder because it applies deletion vectors."""
+    found = Fingerprint(expected.columns, 0, 0)
+    try:
+        table = DeltaTable(directory, version=version)
+        _require_columns(directory, (field.name for field in table.schema().fields), expected.columns)
+        for batch in QueryBuilder().register("t", table).execute(f"SELECT {', '.join(expected.columns)} FROM t"):
+            found += fingerprint(polars.DataFrame(batch).lazy())
+    except DeltaError as error:
+        raise BenchError(f"cannot read the Delta table {directory}: {error}") from error
+    if found.rows != expected.rows:
+        raise BenchError(f"wrong output in {directory}: expected {expected.rows:,} rows, found {found.rows:,}")
+    if found != expected:
+        raise BenchError(f"wrong output in {directory}: the right number of rows, but other values or types")

@@ -4,10 +4,10 @@ import sys
 from importlib import metadata
 from pathlib import Path
 
-from bench import clicks
+from bench import clicks, orders
 from bench.common import CORES, literal
 from bench.job import OUTPUT, Job, expect
-from bench.verify import Counts, count_parquet
+from bench.verify import Counts, count_parquet, count_parquet_rows
 
 _PROGRAM = "import sys, duckdb; duckdb.connect().execute(sys.argv[1])"
 _SETTINGS = (
@@ -29,13 +29,24 @@ def start_up() -> Job:
     return Job("DuckDB, start-up", _command("SELECT 1"), lambda: None)
 
 
-def from_files(catalog: Path, counts: Counts) -> Job:
-    paths = ", ".join(literal(path) for path in clicks.files(catalog))
-    columns = ", ".join(f"{literal(name)}: {literal(kind)}" for name, kind in clicks.COLUMNS.items())
-    sink = OUTPUT / "clicks"
+def _convert(files: list[Path], types: dict[str, str], sink: Path) -> list[str]:
+    paths = ", ".join(literal(path) for path in files)
+    columns = ", ".join(f"{literal(name)}: {literal(kind)}" for name, kind in types.items())
     # Declared columns spare it the sampling, and a file per thread spares it a shared writer.
-    sql = (
+    return _command(
         f"COPY (SELECT * FROM read_json([{paths}], format = 'newline_delimited', columns = {{{columns}}})) "
         f"TO {literal(sink)} (FORMAT parquet, COMPRESSION snappy, PER_THREAD_OUTPUT)"
     )
-    return Job(f"DuckDB, files, {counts.rows:,} rows", _command(sql), expect(counts, count_parquet, sink))
+
+
+def from_files(catalog: Path, counts: Counts) -> Job:
+    sink = OUTPUT / "clicks"
+    command = _convert(clicks.files(catalog), clicks.COLUMNS, sink)
+    return Job(f"DuckDB, files, {counts.rows:,} rows", command, expect(counts, count_parquet, sink))
+
+
+def from_orders(workload: orders.Workload) -> Job:
+    """Stores the events as they are, and applies none of them."""
+    sink = OUTPUT / "orders"
+    command = _convert(workload.files, orders.COLUMNS, sink)
+    return Job(f"DuckDB, {workload.events:,} events", command, expect(workload.events, count_parquet_rows, sink))

@@ -4,10 +4,11 @@ import os
 import subprocess
 from pathlib import Path
 
+from bench import orders
 from bench.common import BenchError, literal
 from bench.job import OUTPUT, Job, expect
 from bench.kafka import Topic
-from bench.verify import Counts, count_delta
+from bench.verify import Counts, count_delta, fingerprint, require_rows
 
 
 def version(binary: Path) -> str:
@@ -16,10 +17,14 @@ def version(binary: Path) -> str:
     return subprocess.run([binary, "--version"], stdout=subprocess.PIPE, text=True, check=True).stdout.strip()
 
 
+def _command(binary: Path, sql: str) -> list[str]:
+    return [str(binary), "sql", "--warehouse", str(OUTPUT), "-e", sql]
+
+
 def _job(binary: Path, source: str, sql: str, counts: Counts) -> Job:
     return Job(
         f"Freshet, {source}, {counts.rows:,} rows",
-        [str(binary), "sql", "--warehouse", str(OUTPUT), "-e", sql],
+        _command(binary, sql),
         expect(counts, count_delta, OUTPUT / "default" / "clicks"),
     )
 
@@ -38,3 +43,16 @@ def from_kafka(binary: Path, topic: Topic) -> Job:
         f"CREATE TABLE clicks AS TABLE k.default.{topic.name}"
     )
     return _job(binary, "Kafka", sql, topic.counts)
+
+
+def from_orders(binary: Path, workload: orders.Workload) -> Job:
+    sql = (
+        f"CREATE CATALOG src WITH (type=filesystem, path={literal(workload.catalog)}, format='debezium-json'); "
+        "CREATE TABLE t (PRIMARY KEY (id) NOT ENFORCED) AS TABLE `src.shop_*.orders_*`"
+    )
+    expected = fingerprint(workload.final_rows)
+    return Job(
+        f"Freshet, {workload.events:,} events",
+        _command(binary, sql),
+        lambda: require_rows(OUTPUT / "default" / "t", expected),
+    )

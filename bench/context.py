@@ -1,0 +1,27 @@
+"""What a case is given."""
+
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+
+from bench import kafka
+
+
+@dataclass
+class Context:
+    binary: Path
+    rows: int
+    scale: float
+    repeat: int
+    engines: set[str]
+    cleanup: ExitStack
+    versions: list[str] = field(default_factory=list)
+
+    def scaled(self, size: int) -> int:
+        return max(1, round(size * self.scale))
+
+    @cached_property
+    def broker(self) -> kafka.Broker:
+        self.versions.append(kafka.version())
+        return self.cleanup.enter_context(kafka.broker())
