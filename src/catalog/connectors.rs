@@ -10,9 +10,10 @@ use freshet_api::{
 
 use crate::pipeline::options::{CONNECTOR, READING};
 
-pub static SOURCES: [&dyn Connector; 2] = [&freshet_filesystem::Filesystem, &freshet_kafka::Kafka];
+pub static SOURCES: [&dyn Connector; 3] =
+    [&freshet_filesystem::Filesystem, &freshet_kafka::KAFKA, &freshet_kafka::UPSERT_KAFKA];
 
-pub const TYPE: OptionSpec = OptionSpec::new("type", "The kind of catalog: `filesystem` or `kafka`.");
+pub const TYPE: OptionSpec = OptionSpec::new("type", "The kind of catalog: `filesystem`, `kafka` or `upsert-kafka`.");
 
 pub fn find(name: &str) -> Option<&'static dyn Connector> {
     SOURCES.iter().find(|connector| connector.name().eq_ignore_ascii_case(name.trim())).copied()

@@ -1,6 +1,7 @@
 //! Names, definitions and history.
 
 pub mod connectors;
+pub mod history;
 pub mod store;
 pub mod warehouse;
 
@@ -10,6 +11,8 @@ use std::fmt;
 pub const WAREHOUSE: &str = "warehouse";
 pub const DEFAULT_DATABASE: &str = "default";
 pub const SYSTEM_DATABASE: &str = "system";
+
+const REJECTED: &str = "__rejected";
 
 /// A table of the built-in catalog.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -24,8 +27,12 @@ impl TableRef {
         format!("{}/{}", self.database, self.table).to_lowercase()
     }
 
+    pub fn holds_rejected_rows(&self) -> bool {
+        self.table.ends_with(REJECTED)
+    }
+
     pub fn rejected(&self) -> Self {
-        Self { database: self.database.clone(), table: format!("{}__rejected", self.table) }
+        Self { database: self.database.clone(), table: format!("{}{REJECTED}", self.table) }
     }
 }
 

@@ -6,17 +6,17 @@ use std::{
     time::Duration,
 };
 
-use arrow::datatypes::{DataType, Field};
-use freshet_api::{Error, Options, Result, types};
+use freshet_api::{Error, Options, Result};
 use parking_lot::Mutex;
 use rusqlite::{Connection, OpenFlags, Params, Row, TransactionBehavior, params};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
-use super::TableRef;
+use super::{TableRef, history::SchemaChange};
 use crate::sql::ast::TableSpec;
 
 /// Each entry takes the format from one version to the next. Released entries never change.
-const MIGRATIONS: [&str; 1] = ["
+const MIGRATIONS: [&str; 2] = [
+    "
     CREATE TABLE catalogs (key TEXT PRIMARY KEY, name TEXT NOT NULL, options TEXT NOT NULL);
     CREATE TABLE declared_tables (key TEXT PRIMARY KEY, database TEXT NOT NULL, name TEXT NOT NULL, spec TEXT NOT NULL);
     CREATE TABLE pipelines (
@@ -27,7 +27,22 @@ const MIGRATIONS: [&str; 1] = ["
         id INTEGER PRIMARY KEY AUTOINCREMENT, delivery TEXT UNIQUE, table_name TEXT NOT NULL, pipeline TEXT,
         change TEXT NOT NULL
     );
-"];
+",
+    "
+    CREATE TABLE views (key TEXT PRIMARY KEY, database TEXT NOT NULL, name TEXT NOT NULL, statement TEXT NOT NULL);
+    ALTER TABLE pipelines ADD COLUMN statement TEXT NOT NULL DEFAULT 'null';
+",
+];
+
+/// A statement, with all that its meaning depends on.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct StoredStatement {
+    pub text: String,
+    pub base_dir: PathBuf,
+    pub catalog: String,
+    pub database: String,
+    pub settings: Options,
+}
 
 #[derive(Clone, Debug)]
 pub struct PipelineEntry {
@@ -38,38 +53,7 @@ pub struct PipelineEntry {
     pub source: String,
     pub state: String,
     pub error: Option<String>,
-}
-
-/// A change of one column.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct SchemaChange {
-    pub kind: String,
-    pub column: String,
-    pub old_type: Option<String>,
-    pub new_type: Option<String>,
-    pub source: Option<String>,
-    pub at_micros: i64,
-}
-
-impl SchemaChange {
-    fn now(kind: String, column: String, old: Option<&DataType>, new: Option<&DataType>) -> Self {
-        let (old_type, new_type) = (old.map(types::name), new.map(types::name));
-        Self { kind, column, old_type, new_type, source: None, at_micros: chrono::Utc::now().timestamp_micros() }
-    }
-
-    pub fn new(change: &types::widen::Change, source: Option<String>) -> Self {
-        let kind = if change.from.is_some() { "widen column" } else { "add column" };
-        Self { source, ..Self::now(kind.into(), change.path.join("."), change.from.as_ref(), Some(&change.to)) }
-    }
-
-    pub fn dropped(column: &Field) -> Self {
-        Self::now("drop column".into(), column.name().clone(), Some(column.data_type()), None)
-    }
-
-    pub fn renamed(column: &Field, to: &str) -> Self {
-        let data_type = Some(column.data_type());
-        Self::now(format!("rename column to {to}"), column.name().clone(), data_type, data_type)
-    }
+    pub statement: Option<StoredStatement>,
 }
 
 pub struct HistoryEntry {
@@ -108,6 +92,7 @@ impl Store {
         let copy = Self { path: self.path.clone(), scratch: Some(Mutex::new(connection)) };
         self.catalogs()?.iter().try_for_each(|(name, options)| copy.put_catalog(name, options))?;
         self.declared_tables()?.iter().try_for_each(|(name, spec)| copy.put_declared_table(name, spec))?;
+        self.views()?.iter().try_for_each(|(name, statement)| copy.put_view(name, statement))?;
         self.pipelines()?.iter().try_for_each(|pipeline| copy.put_pipeline(pipeline))?;
         Ok(copy)
     }
@@ -213,9 +198,29 @@ impl Store {
         self.change("DELETE FROM declared_tables WHERE key = ?", [name.key()])
     }
 
+    pub fn views(&self) -> Result<Vec<(TableRef, StoredStatement)>> {
+        self.select("SELECT database, name, statement FROM views ORDER BY key", |row| {
+            Ok((TableRef { database: row.get(0)?, table: row.get(1)? }, json(row, 2)?))
+        })
+    }
+
+    pub fn view(&self, name: &TableRef) -> Result<Option<StoredStatement>> {
+        Ok(self.views()?.into_iter().find(|(other, _)| other.key() == name.key()).map(|(_, statement)| statement))
+    }
+
+    pub fn put_view(&self, name: &TableRef, statement: &StoredStatement) -> Result<()> {
+        self.change(
+            "REPLACE INTO views VALUES (?, ?, ?, ?)",
+            params![name.key(), name.database, name.table, to_json(statement)?],
+        )
+    }
+
+    pub fn remove_view(&self, name: &TableRef) -> Result<()> {
+        self.change("DELETE FROM views WHERE key = ?", [name.key()])
+    }
+
     pub fn pipelines(&self) -> Result<Vec<PipelineEntry>> {
-        let sql =
-            "SELECT name, sink_database, sink_table, progress_key, source, state, error FROM pipelines ORDER BY key";
+        let sql = "SELECT name, sink_database, sink_table, progress_key, source, state, error, statement FROM pipelines ORDER BY key";
         self.select(sql, |row| {
             Ok(PipelineEntry {
                 name: row.get(0)?,
@@ -224,14 +229,26 @@ impl Store {
                 source: row.get(4)?,
                 state: row.get(5)?,
                 error: row.get(6)?,
+                statement: json(row, 7)?,
             })
         })
     }
 
     pub fn put_pipeline(&self, pipeline: &PipelineEntry) -> Result<()> {
-        let PipelineEntry { name, sink, progress_key, source, state, error } = pipeline;
-        let values = params![name.to_lowercase(), name, sink.database, sink.table, progress_key, source, state, error];
-        self.change("REPLACE INTO pipelines VALUES (?, ?, ?, ?, ?, ?, ?, ?)", values)
+        let PipelineEntry { name, sink, progress_key, source, state, error, statement } = pipeline;
+        let statement = to_json(statement)?;
+        let values = params![
+            name.to_lowercase(),
+            name,
+            sink.database,
+            sink.table,
+            progress_key,
+            source,
+            state,
+            error,
+            statement
+        ];
+        self.change("REPLACE INTO pipelines VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", values)
     }
 
     /// A pipeline that has been dropped meanwhile stays dropped.
@@ -283,6 +300,18 @@ impl Store {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_catalog_of_the_first_version_opens_whole() {
+        let folder = tempfile::tempdir().unwrap();
+        let pipeline =
+            "INSERT INTO pipelines VALUES ('t', 't', 'default', 't', '(default)', 'src.a.b', 'stopped', NULL)";
+        let first = format!("{} {pipeline}; PRAGMA user_version = 1", MIGRATIONS[0]);
+        Connection::open(folder.path().join("catalog.db")).unwrap().execute_batch(&first).unwrap();
+        let store = Store::open(folder.path()).unwrap();
+        let [pipeline] = &store.pipelines().unwrap()[..] else { panic!("not one pipeline") };
+        assert!(pipeline.source == "src.a.b" && pipeline.statement.is_none() && store.views().unwrap().is_empty());
+    }
 
     #[test]
     fn a_catalog_from_a_later_release_is_refused() {

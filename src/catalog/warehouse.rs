@@ -8,7 +8,7 @@ use std::{
 };
 
 use freshet_api::{Error, Result, types::same_name};
-use freshet_delta::{Definition, Table};
+use freshet_delta::{Definition, Location, Table};
 use freshet_storage::durable::{self, DurableStore};
 use parking_lot::Mutex;
 
@@ -146,7 +146,7 @@ impl Warehouse {
         Ok(())
     }
 
-    /// The Delta tables and the declared ones.
+    /// The Delta tables, the declared ones and the views.
     pub fn tables(&self, database: &str) -> Result<Vec<String>> {
         let folder = self.root.join(database);
         let has_log = |name: &String| {
@@ -162,8 +162,9 @@ impl Warehouse {
                 names.extend(planned.map(|_| table.table));
             }
         }
-        let declared = self.store.declared_tables()?.into_iter().filter(|(name, _)| name.database == database);
-        names.extend(declared.map(|(name, _)| name.table));
+        let declared = self.store.declared_tables()?.into_iter().map(|(name, _)| name);
+        let views = self.store.views()?.into_iter().map(|(name, _)| name);
+        names.extend(declared.chain(views).filter(|name| name.database == database).map(|name| name.table));
         names.sort();
         Ok(names)
     }
@@ -185,6 +186,10 @@ impl Warehouse {
         Ok(self.layer.iter().fold(Arc::new(store), |store, layer| layer(store)))
     }
 
+    fn location(&self, name: &TableRef) -> Result<Location> {
+        Ok(Location { store: self.files(name)?, folder: self.folder(name)?, name: name.to_string() })
+    }
+
     pub async fn open_table(&self, name: &TableRef) -> Result<Option<Stored>> {
         if let Some((_, planned)) = self.rehearsal.as_ref().and_then(|r| r.lock().tables.get(&name.key()).cloned()) {
             return Ok(planned.map(|definition| Stored { definition, table: None }));
@@ -192,16 +197,16 @@ impl Warehouse {
         if !self.folder(name).is_ok_and(|folder| folder.join("_delta_log").is_dir()) {
             return Ok(None);
         }
-        Ok(Table::open(self.files(name)?, &name.to_string()).await?.map(Stored::from))
+        Ok(Table::open(&self.location(name)?).await?.map(Stored::from))
     }
 
     /// Returns `None` if another process has just created it.
     pub async fn create_table(&self, name: &TableRef, definition: &Definition) -> Result<Option<Stored>> {
-        let files = self.files(name)?;
+        let location = self.location(name)?;
         if self.rehearse_table(name, Some(definition)) {
             return Ok(Some(Stored { definition: definition.clone(), table: None }));
         }
-        Ok(Table::create(files, &name.to_string(), definition).await?.map(Stored::from))
+        Ok(Table::create(&location, definition).await?.map(Stored::from))
     }
 
     /// Notes a table's new definition, and returns `true`, if this is a rehearsal.

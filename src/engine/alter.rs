@@ -5,26 +5,26 @@ use std::sync::Arc;
 use arrow::datatypes::Fields;
 use freshet_api::{
     Error, Result,
-    sink::Outcome,
+    sink::{ColumnEdits, Outcome},
     types::{self, widen},
 };
 use freshet_delta::Transaction;
 
-use super::{Session, fill::find_columns, resolve::Existing, show::spec_of};
+use super::{Session, create_table::is_a_view, fill::find_columns, resolve::Existing, show::spec_of};
 use crate::{
     catalog::{
         TableRef,
-        store::SchemaChange,
+        history::SchemaChange,
         warehouse::{Stored, pick},
     },
     pipeline::{input::physical_columns, options::WriteOptions},
     sql::ast::{Column, ColumnKind, Ident, IfExists, Name},
 };
 
-struct Alteration<'a> {
+struct Alteration {
     operation: &'static str,
     columns: Fields,
-    renames: Option<(&'a str, &'a str)>,
+    edits: ColumnEdits,
     history: Vec<SchemaChange>,
 }
 
@@ -38,6 +38,7 @@ impl Session {
                     stored.definition.columns.iter().map(|column| column.name().clone()).collect()
                 }
                 Existing::Declared(spec) => spec.columns.iter().map(|column| column.name.text.clone()).collect(),
+                Existing::View => return Err(is_a_view(&table).at(name.span())),
             };
             let mut new = Vec::new();
             for column in columns {
@@ -54,6 +55,7 @@ impl Session {
             }
             let outcome = match existing {
                 _ if new.is_empty() => Outcome::Committed,
+                Existing::View => Outcome::Committed,
                 Existing::Stored(stored) => self.add_stored_columns(&table, *stored, &new).await?,
                 Existing::Declared(mut spec) => {
                     spec.columns.extend(new);
@@ -81,7 +83,12 @@ impl Session {
         let before = &stored.definition.columns;
         let columns: Fields = before.iter().chain(&physical_columns(new)).cloned().collect();
         let history = widen::changes(before, &columns).iter().map(|change| SchemaChange::new(change, None)).collect();
-        self.alter(name, stored, Alteration { operation: "ADD COLUMNS", columns, renames: None, history }).await
+        self.alter(
+            name,
+            stored,
+            Alteration { operation: "ADD COLUMNS", columns, edits: ColumnEdits::default(), history },
+        )
+        .await
     }
 
     pub(super) async fn drop_column(&self, table: &Name, column: &Ident, may_be_absent: bool) -> Result<()> {
@@ -97,7 +104,12 @@ impl Session {
                     .hint("DROP TABLE instead")
                     .at(column.span));
             }
-            let alteration = Alteration { operation: "DROP COLUMNS", columns: columns.into(), renames: None, history };
+            let alteration = Alteration {
+                operation: "DROP COLUMNS",
+                columns: columns.into(),
+                edits: ColumnEdits::default(),
+                history,
+            };
             if self.alter(&name, stored, alteration).await? == Outcome::Committed {
                 return Ok(());
             }
@@ -115,16 +127,17 @@ impl Session {
             }
             let history = vec![SchemaChange::renamed(&columns[index], &to.text)];
             columns[index] = Arc::new(columns[index].as_ref().clone().with_name(&to.text));
-            let renames = Some((&*column.text, &*to.text));
-            let alteration = Alteration { operation: "RENAME COLUMN", columns: columns.into(), renames, history };
+            let edits =
+                ColumnEdits { moves: vec![(to.text.clone(), Some(column.text.clone()))], backfills: Vec::new() };
+            let alteration = Alteration { operation: "RENAME COLUMN", columns: columns.into(), edits, history };
             if self.alter(&name, stored, alteration).await? == Outcome::Committed {
                 return Ok(());
             }
         }
     }
 
-    async fn alter(&self, name: &TableRef, mut stored: Stored, alteration: Alteration<'_>) -> Result<Outcome> {
-        let Alteration { operation, columns, renames, history } = alteration;
+    async fn alter(&self, name: &TableRef, mut stored: Stored, alteration: Alteration) -> Result<Outcome> {
+        let Alteration { operation, columns, edits, history } = alteration;
         let compression = WriteOptions::new(&spec_of(&stored.definition).options)?.compression;
         let before = std::mem::replace(&mut stored.definition.columns, columns);
         let Some(table) = stored.table.as_mut().filter(|_| !self.warehouse.is_rehearsal()) else {
@@ -132,8 +145,9 @@ impl Session {
             return Ok(Outcome::Committed);
         };
         let columns = &stored.definition.columns;
-        let outcome =
-            table.commit(Transaction { columns, renames, compression, ..Transaction::new(operation, &before) }).await?;
+        let outcome = table
+            .commit(Transaction { columns, edits: &edits, compression, ..Transaction::new(operation, &before) })
+            .await?;
         if outcome == Outcome::Committed {
             self.warehouse.store.add_history(None, name, None, &history)?;
         }
@@ -141,13 +155,14 @@ impl Session {
     }
 }
 
-/// The index of a column that is not a partition column.
+/// The index of a column that is neither a key nor a partition column.
 fn plain_column(table: &Stored, column: &Ident) -> Result<usize> {
     let (columns, partition_by) = (&table.definition.columns, &table.definition.partition_by);
+    let role = if types::has_name(&table.definition.key, &column.text) { "key" } else { "partition" };
     let found = find_columns(columns, std::slice::from_ref(column))?;
     match columns.iter().position(|field| found.contains(field.name())) {
-        Some(index) if pick(partition_by, &column.text).is_none() => Ok(index),
-        _ => Err(Error::new(format!("the partition column `{column}` cannot be dropped or renamed"))
+        Some(index) if pick(partition_by.iter().chain(&table.definition.key), &column.text).is_none() => Ok(index),
+        _ => Err(Error::new(format!("the {role} column `{column}` cannot be dropped or renamed"))
             .hint("copy the rows into a new table")
             .at(column.span)),
     }

@@ -9,9 +9,10 @@ use super::{
     resolve::Relation,
     select::{Reading, start},
     session::Report,
-    staging::{conform, reads_other_version},
+    staging::{conform, reads_other_version, whole_files},
 };
 use crate::{
+    catalog::TableRef,
     pipeline::{
         options::SinkKind,
         recipe::{check_targets, new_table_columns},
@@ -27,7 +28,12 @@ impl Session {
         if replaced.is_some_and(|table| reads_other_version(&relations, table)) {
             return Ok(Attempt::Raced);
         }
-        let (mut planner, reading) = (self.planner()?, Reading { options: &target.options, strict: true });
+        let (mut planner, mut key) = (self.planner()?, fill.declared_key());
+        let declared_key = if fill.query().is_none() { key.clone() } else { Vec::new() };
+        let reading = Reading { key: &declared_key, ..Reading::strict(&target.options) };
+        if let (None, [source]) = (fill.query(), &relations[..]) {
+            key = self.key_of_copy(fill, source, &target.options).await?;
+        }
         let planned = match fill.query() {
             Some(query) => {
                 let views = self.views(&mut planner, query, relations, reading).await?;
@@ -41,7 +47,7 @@ impl Session {
             check_targets(filled, &output, fill.query())?;
         }
         if let Some(spec) = fill.spec() {
-            let definition = definition(spec, new_table_columns(&output, &fill.declared(), fill.query())?)?;
+            let definition = definition(spec, new_table_columns(&output, &fill.declared(), fill.query())?, &key)?;
             if target.stored.is_some() {
                 tracing::info!("{}: the table exists, so nothing is copied", fill.sink);
                 return Ok(Attempt::Done(None));
@@ -62,7 +68,7 @@ impl Session {
             return Ok(Attempt::Done(Some(report.into_rows())));
         }
         // A retry could repeat a commit that has landed, or find the new table and take it for filled.
-        let Some(written) = self.write_once(rows, target).await.map_err(Error::permanent)? else {
+        let Some(written) = self.write_once(rows, target, &fill.sink).await.map_err(Error::permanent)? else {
             return Ok(Attempt::Raced);
         };
         tracing::info!("{}: {} inserted", fill.sink, count(written, "row"));
@@ -70,9 +76,11 @@ impl Session {
     }
 
     /// Returns the number of rows, or `None` if the table changed meanwhile and nothing was inserted.
-    async fn write_once(&self, mut rows: Rows, target: Target) -> Result<Option<u64>> {
+    async fn write_once(&self, mut rows: Rows, target: Target, name: &TableRef) -> Result<Option<u64>> {
         let (zone, table) = (self.settings.zone()?, target.stored.and_then(|stored| stored.table));
-        let mut staging = table.map(|table| self.staging(table, target.write.compression)).transpose()?;
+        let mut staging = table
+            .map(|table| self.staging(name, table, target.write.compression).map(|staging| self.upserting(staging)))
+            .transpose()?;
         let is_new = target.filled.is_none();
         let (names, mut written) = (target.filled.unwrap_or_else(|| rows.columns().to_vec()), 0);
         while let Some(batch) = rows.next_batch().await? {
@@ -88,10 +96,12 @@ impl Session {
         }
         let Some(mut staging) = staging else { return Ok(Some(written)) };
         let replaced = match &target.overwrite {
-            Some(overwrite) => Some(overwrite.replaced(staging.table.files().await?, staging.files().await?)?),
+            Some(overwrite) => {
+                Some(whole_files(&overwrite.replaced(staging.stored_files().await?, staging.files().await?)?))
+            }
             None => None,
         };
-        match (staging.commit("WRITE", replaced.as_deref()).await?, is_new) {
+        match (staging.commit("WRITE", replaced).await?, is_new) {
             (Outcome::Committed, _) => Ok(Some(written)),
             (Outcome::Fenced, false) => Ok(None),
             (Outcome::Fenced, true) => Err(Error::new("the new table was changed before its rows were inserted")

@@ -19,7 +19,7 @@ use super::{
 use crate::{
     catalog::{TableRef, connectors, warehouse::check_name},
     pipeline::{
-        input::{Input, Merges, Origin, check_metadata_keys, physical_columns},
+        input::{Input, Origin, check_metadata_keys, physical_columns},
         options::{NAME, SinkKind, WriteOptions},
         transform::Transform,
     },
@@ -35,7 +35,7 @@ impl Session {
             Body::Empty => spec,
             Body::Like { source, rules } => self.like(spec, &source, &rules).await?,
             body => {
-                return self.create_table_as(table, CreateTable { name, if_exists, table: spec, body }, place).await;
+                return self.create_table_as(CreateTable { name, if_exists, table: spec, body }, place).await;
             }
         };
         let definition = self.check_declared(&table, &name, &spec).await?;
@@ -48,7 +48,7 @@ impl Session {
                     true
                 }
                 (Some(_), IfExists::Fail, _) => return Err(already_exists(&table, &name)),
-                (Some(Existing::Stored(_)), IfExists::Replace, _) | (Some(_), _, Some(_)) => {
+                (Some(Existing::Stored(_) | Existing::View), IfExists::Replace, _) | (Some(_), _, Some(_)) => {
                     return Err(cannot_replace(&table, &name));
                 }
                 (_, _, None) => self.warehouse.store.put_declared_table(&table, &spec).map(|()| true)?,
@@ -95,18 +95,10 @@ impl Session {
                 .hint("declare it among the columns")
                 .at(unknown.span));
         }
-        let (members, matched, columns) = (Vec::new(), Vec::new(), spec.columns.clone());
-        let origin = Origin {
-            name: name.to_string(),
-            members,
-            matched,
-            merges: Merges::Nothing,
-            literal: None,
-            columns,
-            options: Options::default(),
-        };
+        let origin =
+            Origin { columns: spec.columns.clone(), ..Origin::single(name.to_string(), Vec::new(), Vec::new()) };
         let input = Input::new(origin, &Options::default(), &[], &self.settings.zone()?, 0)?;
-        Transform::new(&input, &input.raw_columns(&physical), None, false).await.map(drop)
+        Transform::new(&input, &input.raw_columns(&physical), None, false, false).await.map(drop)
     }
 
     fn warn_of_differences(&self, name: &TableRef, existing: &Existing, wanted: &TableSpec) -> Result<()> {
@@ -126,6 +118,7 @@ impl Session {
                 return Ok(());
             }
             Existing::Stored(stored) => &stored.definition,
+            Existing::View => return Err(is_a_view(name)),
         };
         let declared = physical_columns(&wanted.columns);
         let missing: Vec<_> =
@@ -151,7 +144,9 @@ impl Session {
             && stored.comment == wanted.comment
             && spec_of(stored).options.reads_like(&wanted.options);
         // A pipeline is meant to change its table.
-        if !is_partitioned_by(stored, &wanted.partition_by) || !(is_fed || is_alike) {
+        let key = names_of(&wanted.primary_key);
+        let has_other_key = !(types::same_names(&stored.key, &key) || (is_fed && key.is_empty()));
+        if has_other_key || !is_partitioned_by(stored, &wanted.partition_by) || !(is_fed || is_alike) {
             tracing::warn!(
                 "the table `{name}` exists with another definition, which stays; DROP TABLE {name} would let it be created anew, without its rows"
             );
@@ -193,10 +188,12 @@ pub(super) fn cannot_replace(table: &TableRef, name: &Name) -> Error {
     .at(name.span())
 }
 
-pub(super) fn keys_unsupported(spec: &TableSpec) -> Error {
-    Error::new("a PRIMARY KEY is not supported: pipelines only append")
-        .hint("leave it out to keep every record as a row")
-        .at(spec.primary_key.first().and_then(|column| column.span))
+pub(super) fn is_a_view(name: &TableRef) -> Error {
+    Error::new(format!("`{name}` is a view")).hint("CREATE OR REPLACE VIEW changes it, and DROP VIEW removes it")
+}
+
+pub(super) fn names_of(columns: &[Ident]) -> Vec<String> {
+    columns.iter().map(|column| column.text.clone()).collect()
 }
 
 fn plain_definition(name: &Name, spec: &TableSpec) -> Result<Definition> {
@@ -210,14 +207,22 @@ fn plain_definition(name: &Name, spec: &TableSpec) -> Result<Definition> {
             .hint("declare some, or take them from a source with AS TABLE or LIKE")
             .at(name.span()));
     }
-    definition(spec, physical_columns(&spec.columns))
+    definition(spec, physical_columns(&spec.columns), &names_of(&spec.primary_key))
 }
 
-/// The Delta table that `spec` describes, given its columns.
-pub(super) fn definition(spec: &TableSpec, columns: Fields) -> Result<Definition> {
-    if !spec.primary_key.is_empty() {
-        return Err(keys_unsupported(spec));
+/// The Delta table that `spec` describes, given its columns and its key.
+pub(super) fn definition(spec: &TableSpec, columns: Fields, key: &[String]) -> Result<Definition> {
+    let span_of = |name: &str| spec.primary_key.iter().rfind(|column| column.is(name)).and_then(|column| column.span);
+    if let Some(name) = types::repeated_name(key.iter().map(String::as_str)) {
+        return Err(Error::new(format!("the key names `{name}` twice")).at(span_of(name)));
     }
+    let spelled = |name: &String| match types::find(&columns, name) {
+        Some((_, column)) => Ok(column.name().clone()),
+        None => Err(Error::new(format!("the key column `{name}` is not a column of the table"))
+            .hint(format!("the columns are {}", some_of(columns.iter().map(|column| column.name()))))
+            .at(span_of(name))),
+    };
+    let key = key.iter().map(spelled).collect::<Result<_>>()?;
     let mut partition_by = Vec::new();
     for name in &spec.partition_by {
         let Some((_, column)) = types::find(&columns, &name.text) else {
@@ -245,5 +250,5 @@ pub(super) fn definition(spec: &TableSpec, columns: Fields) -> Result<Definition
     }
     let options =
         spec.options.iter().filter(|entry| entry.key != NAME.key).map(|entry| (entry.key.clone(), entry.value.clone()));
-    Ok(Definition { columns, partition_by, comment: spec.comment.clone(), options: options.collect() })
+    Ok(Definition { columns, key, partition_by, comment: spec.comment.clone(), options: options.collect() })
 }

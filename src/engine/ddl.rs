@@ -2,7 +2,7 @@
 
 use freshet_api::{Error, Options, Result, error::some_of, options::Entry, types};
 
-use super::Session;
+use super::{Session, create_table::is_a_view};
 use crate::{
     catalog::{DEFAULT_DATABASE, SYSTEM_DATABASE, TableRef, WAREHOUSE, connectors, warehouse::pick},
     sql::ast::{Ident, IfExists, Name, ObjectKind},
@@ -108,7 +108,18 @@ impl Session {
                 self.check_in_warehouse(name).and_then(|()| self.warehouse.databases())?,
                 name.last.text.clone(),
             ),
-            ObjectKind::Table => match self.table_ref(name) {
+            ObjectKind::Table | ObjectKind::View => match self.table_ref(name) {
+                Ok(table) if kind == ObjectKind::View => {
+                    let views = self.warehouse.store.views()?.into_iter().map(|(view, _)| view);
+                    (
+                        "view",
+                        views.filter(|view| view.database == table.database).map(|view| view.table).collect(),
+                        table.table,
+                    )
+                }
+                Ok(table) if self.warehouse.store.view(&table)?.is_some() => {
+                    return Err(is_a_view(&table).at(name.span()));
+                }
                 Ok(table) => ("table", self.warehouse.tables(&table.database)?, table.table),
                 Err(_) if may_be_absent && self.lacks_database_of(name)? => return Ok(()),
                 Err(error) => return Err(error),
@@ -135,7 +146,7 @@ impl Session {
             }
             ObjectKind::Pipeline => self.drop_pipeline(found).await,
             ObjectKind::Database => self.drop_database(found, cascade).await.map_err(|error| error.at(name.span())),
-            ObjectKind::Table => self.drop_table(&self.table_ref(name)?).await,
+            ObjectKind::Table | ObjectKind::View => self.drop_table(&self.table_ref(name)?).await,
         }
     }
 
@@ -169,6 +180,7 @@ impl Session {
     async fn drop_pipeline(&self, name: &str) -> Result<()> {
         if !self.warehouse.is_rehearsal() {
             self.shared.supervisor.stop_pipeline(name).await;
+            self.release_source(name).await?;
         }
         self.warehouse.store.remove_pipeline(name)
     }
@@ -178,8 +190,10 @@ impl Session {
             self.drop_pipeline(&pipeline.name).await?;
         }
         self.warn_of_readers(&table.to_string(), |source| types::same_name(source, &table.to_string()))?;
+        self.warn_of_views_over(table)?;
         match self.warehouse.store.declared_table(table)? {
             Some(_) => self.warehouse.store.remove_declared_table(table),
+            None if self.warehouse.store.view(table)?.is_some() => self.warehouse.store.remove_view(table),
             None => self.warehouse.drop_table(table),
         }
     }

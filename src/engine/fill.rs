@@ -8,18 +8,19 @@ use tokio_util::sync::CancellationToken;
 
 use super::{
     Rows, Session,
-    create_table::{already_exists, cannot_replace, is_partitioned_by, keys_unsupported, warn_of_other_types},
+    create_table::{already_exists, cannot_replace, is_a_view, is_partitioned_by, names_of, warn_of_other_types},
+    follow::table_origin,
     overwrite::Overwrite,
     resolve::{Existing, Relation, is_source},
     session::Place,
     show::spec_of,
 };
 use crate::{
-    catalog::{TableRef, warehouse::Stored},
+    catalog::{TableRef, store::StoredStatement, warehouse::Stored},
     pipeline::{
         input::{Origin, physical_columns},
         options::{SinkKind, WriteOptions},
-        supervisor::Backoff,
+        supervisor::{Backoff, Goal},
         transform::not_stateless,
     },
     sql::{
@@ -34,6 +35,9 @@ pub(super) struct Fill {
     pub name: Name,
     pub from: Feed,
     pub into: Destination,
+    pub statement: StoredStatement,
+    /// Unless it is simply to run.
+    pub goal: Option<Goal>,
 }
 
 pub(super) enum Feed {
@@ -58,6 +62,17 @@ pub(super) struct Target {
     pub write: WriteOptions,
 }
 
+impl Target {
+    /// The pipeline's name, and the key that its progress is stored under. That of a pipeline which is named after its
+    /// table survives renaming the folder.
+    pub fn pipeline_names(&self, sink: &TableRef) -> (String, String) {
+        match self.write.name.as_ref().filter(|name| !types::same_name(name, &sink.to_string())) {
+            Some(name) => (name.clone(), name.to_lowercase()),
+            None => (self.write.name.clone().unwrap_or_else(|| sink.to_string()), "(default)".into()),
+        }
+    }
+}
+
 /// What came of one try.
 pub(super) enum Attempt {
     Done(Option<Rows>),
@@ -78,55 +93,76 @@ impl Fill {
         if let Destination::NewTable { spec, .. } = &self.into { Some(spec) } else { None }
     }
 
+    pub fn declared_key(&self) -> Vec<String> {
+        self.spec().map(|spec| names_of(&spec.primary_key)).unwrap_or_default()
+    }
+
     pub fn declared(&self) -> Fields {
         self.spec().map(|spec| physical_columns(&spec.columns)).unwrap_or_default()
     }
 }
 
 impl Session {
-    pub(super) async fn create_table_as(
-        &self,
-        sink: TableRef,
-        statement: CreateTable,
-        place: &Place,
-    ) -> Result<Option<Rows>> {
+    pub(super) async fn create_table_as(&self, statement: CreateTable, place: &Place) -> Result<Option<Rows>> {
+        self.fill(self.fill_of_new_table(statement, place)?, place).await
+    }
+
+    pub(super) fn fill_of_new_table(&self, statement: CreateTable, place: &Place) -> Result<Fill> {
         let CreateTable { name, if_exists, table: mut spec, body } = statement;
-        if !spec.primary_key.is_empty() {
-            return Err(keys_unsupported(&spec));
-        }
         let generated: Vec<_> =
             spec.columns.extract_if(.., |column| !matches!(column.kind, ColumnKind::Physical { .. })).collect();
         let from = match (body, generated.first()) {
             (Body::AsTable { source, hint, added }, _) => {
                 Feed::Table { name: source, hint, added: [generated, added].concat() }
             }
-            (Body::AsQuery(query), None) => query.check_column_names().map(|()| Feed::Query(query))?,
+            (Body::AsQuery(query), None) => Feed::Query(query.check_column_names().and_then(|()| self.bind(query))?),
             (_, column) => {
                 return Err(Error::new("a computed or metadata column cannot be declared before a query")
                     .hint("compute it in the query; for metadata, declare the source with CREATE TABLE")
                     .at(column.and_then(|column| column.name.span)));
             }
         };
-        self.fill(Fill { sink, name, from, into: Destination::NewTable { spec, if_exists } }, place).await
+        let (sink, into) = (self.table_ref(&name)?, Destination::NewTable { spec, if_exists });
+        Ok(Fill { sink, name, from, into, statement: self.store_statement(place), goal: None })
     }
 
     pub(super) async fn insert(&self, statement: Insert, place: &Place) -> Result<Option<Rows>> {
+        let fill = self.fill_of_insert(statement, place)?;
+        self.required(&fill.sink).await.map_err(|error| error.at(fill.name.span()))?;
+        self.fill(fill, place).await
+    }
+
+    pub(super) fn fill_of_insert(&self, statement: Insert, place: &Place) -> Result<Fill> {
         let Insert { table: name, hint, columns: listed, overwrite, query } = statement;
-        let sink = self.table_ref(&name)?;
-        self.required(&sink).await.map_err(|error| error.at(name.span()))?;
-        self.fill(
-            Fill { sink, name, from: Feed::Query(query), into: Destination::Columns { listed, hint, overwrite } },
-            place,
-        )
-        .await
+        if let Some(entry) = hint.iter().find(|entry| freshet_delta::OPTIONS.iter().any(|spec| spec.key == entry.key)) {
+            return Err(Error::new(format!("a hint cannot change '{}'", entry.key))
+                .hint("it belongs in the table's own WITH")
+                .at(entry.span));
+        }
+        let (sink, into) = (self.table_ref(&name)?, Destination::Columns { listed, hint, overwrite });
+        Ok(Fill {
+            sink,
+            name,
+            from: Feed::Query(self.bind(query)?),
+            into,
+            statement: self.store_statement(place),
+            goal: None,
+        })
     }
 
     /// In a live run, a statement whose source is down or has no record yet goes on trying in the background, so
     /// that it holds up only the statements that need its table.
-    async fn fill(&self, fill: Fill, place: &Place) -> Result<Option<Rows>> {
+    pub(super) async fn fill(&self, fill: Fill, place: &Place) -> Result<Option<Rows>> {
         let mut origin = None;
         let mut reason = match self.try_fill(&fill, &mut origin).await {
-            Err(error) if error.is_transient() && self.shared.live && !self.warehouse.is_rehearsal() => error,
+            Err(error)
+                if error.is_transient()
+                    && self.shared.live
+                    && fill.goal.is_none()
+                    && !self.warehouse.is_rehearsal() =>
+            {
+                error
+            }
             result => return result,
         };
         let (session, place, ended) = (self.clone(), place.clone(), CancellationToken::new());
@@ -151,34 +187,34 @@ impl Session {
 
     /// `opened` keeps the source between tries, since "the latest offset" means the one when it was first reached.
     async fn try_fill(&self, fill: &Fill, opened: &mut Option<Origin>) -> Result<Option<Rows>> {
+        let mut turn = None;
         loop {
-            let target = self.target(fill).await?;
+            let mut target = self.target(fill).await?;
+            let mut overwritten =
+                target.stored.as_mut().and_then(|stored| stored.table.as_mut()).filter(|_| target.overwrite.is_some());
+            overwritten.iter_mut().for_each(|table| table.give_turn(turn.clone()));
+            let overwritten = overwritten.map(|table| table.clone());
             let mut relations = match &fill.from {
                 Feed::Table { name, hint, .. } => vec![self.resolve_source(name, hint, &fill.sink).await?],
                 Feed::Query(query) => self.resolve_tables(query).await?,
             };
             let outside = relations.iter().filter(|relation| matches!(relation, Relation::Outside(_))).count();
-            let stored = relations
-                .iter()
-                .find_map(|relation| if let Relation::Stored(name, _) = relation { Some(name) } else { None });
-            let attempt = match (outside, stored, &fill.into) {
-                _ if self.settings.is_batch()? || target.overwrite.is_some() => {
-                    self.copy(fill, target, relations).await?
-                }
-                (0, Some(name), Destination::NewTable { .. }) => {
-                    return Err(Error::new(format!("a pipeline cannot follow the warehouse table `{name}`"))
-                        .hint("for a one-time copy, first SET 'execution.runtime-mode' = 'batch'"));
-                }
-                (0, ..) => self.copy(fill, target, relations).await?,
-                _ => match (relations.pop(), relations.is_empty()) {
-                    (Some(Relation::Outside(origin)), true) => {
-                        self.ingest(fill, target, opened.get_or_insert(origin).clone()).await?
-                    }
+            let has_stored = relations.iter().any(|relation| matches!(relation, Relation::Stored(..)));
+            let is_pipeline = outside > 0 || (has_stored && fill.spec().is_some());
+            let attempt = if self.settings.is_batch()? || target.overwrite.is_some() || !is_pipeline {
+                self.copy(fill, target, relations).await?
+            } else {
+                let origin = match (relations.pop(), relations.is_empty()) {
+                    (Some(Relation::Outside(origin)), true) => opened.get_or_insert(origin).clone(),
+                    (Some(Relation::Stored(name, stored)), true) => table_origin(fill, &target, &name, *stored)?,
                     _ => return Err(not_stateless("more than one table").at(fill.query().map(Query::span))),
-                },
+                };
+                self.ingest(fill, target, origin).await?
             };
-            if let Attempt::Done(report) = attempt {
-                return Ok(report);
+            match (attempt, overwritten) {
+                (Attempt::Done(report), _) => return Ok(report),
+                (Attempt::Raced, Some(table)) => turn = table.take_turn().await,
+                (Attempt::Raced, None) => {}
             }
         }
     }
@@ -199,6 +235,7 @@ impl Session {
             Some(Existing::Declared(spec)) if !is_source(&spec) => {
                 (physical_columns(&spec.columns), spec.options, None)
             }
+            Some(Existing::View) => return Err(is_a_view(sink).at(name.span())),
             _ => return Err(Error::new(format!("`{sink}` is a source, which cannot be written to")).at(name.span())),
         };
         let options = crate::catalog::connectors::with_hint(&options.overridden_by(&settings), hint)?;
@@ -228,6 +265,7 @@ fn new_table_target(
         (Some(Existing::Declared(spec)), IfExists::Keep) if write.sink == SinkKind::Blackhole && !is_source(&spec) => {
             None
         }
+        (Some(Existing::View), _) => return Err(is_a_view(sink).at(name.span())),
         (Some(_), IfExists::Keep) => {
             return Err(Error::new(format!("`{sink}` exists with another connector"))
                 .hint("choose another name")

@@ -13,6 +13,7 @@ use super::{
     Session,
     create_table::definition,
     fill::{Attempt, Fill, Target},
+    keys::settle_keys,
     session::Report,
     show::spec_of,
 };
@@ -20,17 +21,14 @@ use crate::{
     catalog::store::PipelineEntry,
     pipeline::{
         blackhole::Blackhole,
-        input::{Input, Origin},
+        input::{Origin, timestamp_digits},
         note::{self, Note, digest},
         options::{NAME, SinkKind},
         recipe::{Recipe, Stage},
         sample::{columns_for_query, stage_for_following},
-        supervisor::{Pipeline, RUNNING},
+        supervisor::{Goal, Pipeline, RUNNING},
     },
 };
-
-/// The progress of a pipeline that is named after its table, stored so that it survives renaming the folder.
-const UNNAMED: &str = "(default)";
 
 impl Session {
     pub(super) async fn ingest(&self, fill: &Fill, mut target: Target, origin: Origin) -> Result<Attempt> {
@@ -43,8 +41,9 @@ impl Session {
             (target.columns, note) = (restored.columns, Note::read(restored.note)?);
         }
         let (recipe, stage, stored_definition) =
-            self.plan_pipeline(fill, &target, origin, note.map(|note| note.definition), &entry.name).await?;
-        let table_definition = fill.spec().map(|spec| definition(spec, stage.columns.clone())).transpose()?;
+            self.plan_pipeline(fill, &target, origin, note.map(|note| note.definition), &entry).await?;
+        let table_definition =
+            fill.spec().map(|spec| definition(spec, stage.columns.clone(), &recipe.keys.table)).transpose()?;
         match (&table_definition, &mut sink) {
             (Some(wanted), Some(sink)) if !self.warehouse.is_rehearsal() => {
                 keep_options(sink.table(), &wanted.options).await?
@@ -75,15 +74,19 @@ impl Session {
             },
             definition: stored_definition,
             checkpoint_interval: target.write.checkpoint_interval,
-            follow: self.shared.live,
+            goal: fill.goal.unwrap_or(if self.shared.live { Goal::Follow } else { Goal::CatchUp }),
             warehouse: Arc::clone(&self.warehouse),
         };
-        self.shared.supervisor.start(pipeline).await.map(|()| Attempt::Done(None)).map_err(Error::permanent)
+        let run = if pipeline.goal == Goal::Replay {
+            self.replay(pipeline).await
+        } else {
+            self.shared.supervisor.start(pipeline).await
+        };
+        run.map(|()| Attempt::Done(None)).map_err(Error::permanent)
     }
 
     fn pipeline_entry(&self, fill: &Fill, target: &Target, origin: &Origin) -> Result<PipelineEntry> {
-        let (sink, default_name) = (fill.sink.clone(), fill.sink.to_string());
-        let name = target.write.name.clone().unwrap_or_else(|| default_name.clone());
+        let (sink, (name, progress_key)) = (fill.sink.clone(), target.pipeline_names(&fill.sink));
         let pipelines = self.warehouse.store.pipelines()?;
         if let Some(other) =
             pipelines.iter().find(|other| types::same_name(&other.name, &name) && other.sink.key() != sink.key())
@@ -96,8 +99,15 @@ impl Session {
                 ))
                 .at(target.options.span_of(&NAME)));
         }
-        let progress_key = if types::same_name(&name, &default_name) { UNNAMED.into() } else { name.to_lowercase() };
-        Ok(PipelineEntry { name, sink, progress_key, source: origin.name.clone(), state: RUNNING.into(), error: None })
+        let (source, statement) = (origin.name.clone(), Some(fill.statement.clone()));
+        Ok(PipelineEntry { name, sink, progress_key, source, state: RUNNING.into(), error: None, statement })
+    }
+
+    /// The other pipelines that feed the same table.
+    pub(super) fn pipelines_beside(&self, pipeline: &PipelineEntry) -> Result<Vec<PipelineEntry>> {
+        let mut others = self.warehouse.store.pipelines()?;
+        others.retain(|other| other.sink.key() == pipeline.sink.key() && other.progress_key != pipeline.progress_key);
+        Ok(others)
     }
 
     async fn plan_pipeline(
@@ -106,18 +116,13 @@ impl Session {
         target: &Target,
         origin: Origin,
         earlier: Option<note::Definition>,
-        name: &str,
+        entry: &PipelineEntry,
     ) -> Result<(Recipe, Stage, note::Definition)> {
+        let name = &entry.name;
         let zone = self.pipeline_zone(earlier.as_ref(), name)?;
         earlier.iter().try_for_each(|earlier| check_same_meaning(earlier, &origin))?;
         let (source, literal) = (origin.name.clone(), origin.literal.clone());
-        let input = Arc::new(Input::new(
-            origin,
-            &target.options,
-            fill.added(),
-            &zone,
-            self.shared.supervisor.memory.read_ahead(),
-        )?);
+        let input = Arc::new(self.input(origin, &target.options, fill.added(), &zone)?);
         let logic = match fill.query() {
             Some(query) => query.normalized(),
             None => fill.added().iter().map(ToString::to_string).collect(),
@@ -128,7 +133,10 @@ impl Session {
             literal,
             logic: digest(&logic),
             source_columns: Vec::new(),
+            source_key: None,
         };
+        let same_source = earlier.as_ref().filter(|earlier| earlier.source == definition.source);
+        definition.source_key = same_source.and_then(|earlier| earlier.source_key.clone());
         let is_edited = earlier.as_ref().is_some_and(|earlier| earlier.logic != definition.logic);
         if is_edited {
             tracing::warn!(
@@ -141,25 +149,30 @@ impl Session {
         };
         let (query, targets, declared) = (fill.query().cloned(), target.filled.clone(), fill.declared());
         let mut recipe = Recipe {
-            input: Arc::clone(&input),
-            query,
-            targets,
             source_columns: declared.clone(),
             declared,
+            query,
+            targets,
             partition_by,
+            ..Recipe::new(Arc::clone(&input))
         };
-        if recipe.follows_source() {
-            let stage = stage_for_following(&mut recipe, &target.columns, self.warehouse.is_rehearsal()).await?;
-            return Ok((recipe, stage, definition));
+        (recipe.shares_table, recipe.is_frozen) =
+            (!self.pipelines_beside(entry)?.is_empty(), recipe.is_frozen || recipe.query.is_some());
+        recipe.timestamp_digits.extend(fill.spec().map(|spec| timestamp_digits(&spec.columns)).unwrap_or_default());
+        if recipe.is_frozen {
+            let frozen = earlier.map(|earlier| earlier.frozen_columns()).unwrap_or_default();
+            recipe.source_columns = match input.declared_columns() {
+                Some(declared) => declared,
+                None if !is_edited && !frozen.is_empty() => frozen,
+                None => columns_for_query(&input, &frozen).await?,
+            };
+            definition.freeze(&types::relaxed(&recipe.source_columns));
         }
-        let frozen = earlier.map(|earlier| earlier.frozen_columns()).unwrap_or_default();
-        recipe.source_columns = match input.declared_columns() {
-            Some(declared) => declared,
-            None if !is_edited && !frozen.is_empty() => frozen,
-            None => columns_for_query(&input, &frozen).await?,
+        settle_keys(&mut recipe, fill, target, &mut definition.source_key).await?;
+        let stage = match recipe.is_frozen {
+            true => recipe.first_stage(&target.columns).await?,
+            false => stage_for_following(&mut recipe, &target.columns, self.warehouse.is_rehearsal()).await?,
         };
-        definition.freeze(&types::relaxed(&recipe.source_columns));
-        let stage = recipe.first_stage(&target.columns).await?;
         Ok((recipe, stage, definition))
     }
 
@@ -209,14 +222,22 @@ fn report(entry: &PipelineEntry, target: &Target, recipe: &Recipe, stage: &Stage
     };
     report.add("sink", format!("{} ({sink})", entry.sink));
     report.add_columns(&stage.columns);
+    if !recipe.keys.table.is_empty() {
+        report.add("key", recipe.keys.table.join(", "));
+    }
     if !recipe.partition_by.is_empty() {
         report.add("partitioned by", recipe.partition_by.join(", "));
     }
-    let schema = if recipe.follows_source() { "evolve" } else { "fixed schema" };
+    let schema = if recipe.evolves() { "evolve" } else { "fixed schema" };
+    let write = match (recipe.merges(), recipe.keys.table.is_empty()) {
+        (false, _) => "append",
+        (true, false) => "upsert by key",
+        (true, true) => "add and remove whole rows",
+    };
     let transform = if stage.transform.is_some() { " > transform" } else { "" };
     report.add(
         "dataflow",
-        format!("read > decode > {schema}{transform} > append > commit every {:?}", target.write.checkpoint_interval),
+        format!("read > decode > {schema}{transform} > {write} > commit every {:?}", target.write.checkpoint_interval),
     );
     stage.transform.iter().for_each(|transform| report.add_plan(&transform.description));
     report

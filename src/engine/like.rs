@@ -25,7 +25,7 @@ impl Session {
         Ok(match existing {
             Some(Existing::Declared(spec)) => spec,
             Some(Existing::Stored(stored)) => super::show::spec_of(&stored.definition),
-            None => {
+            Some(Existing::View) | None => {
                 TableSpec { columns: super::show::columns_of(&self.columns_named(name).await?), ..TableSpec::default() }
             }
         })

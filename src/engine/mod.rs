@@ -1,11 +1,14 @@
 //! Executes statements.
 
 mod alter;
+mod alter_pipeline;
 mod copy;
 mod create_table;
 mod ddl;
 mod fill;
+mod follow;
 mod ingest;
+mod keys;
 mod like;
 mod modify;
 mod overwrite;
@@ -18,6 +21,8 @@ mod settings;
 mod show;
 mod staging;
 mod system;
+mod upkeep;
+mod views;
 
 use std::{collections::HashMap, path::PathBuf, sync::Arc};
 

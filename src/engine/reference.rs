@@ -31,17 +31,22 @@ pub fn option_reference() -> String {
         "In the `WITH` clause of a table that is written to, or in a hint after `INSERT INTO name`.",
         WRITING,
     );
+    text += &section("Upkeep", "In the `WITH` clause of a Delta table.", freshet_delta::OPTIONS);
     text += &section(
         "Reading",
-        "In the same places, and also on a catalog, a declared source, or a hint after a source.",
+        "Where the options of pipelines stand, and also on a catalog, a declared source, or a hint after a source.",
         READING,
     );
     for connector in SOURCES {
         let (name, mut specs) = (connector.name(), connector.table_options());
-        specs.retain(|spec| !freshet_formats::OPTIONS.iter().any(|format| format.key == spec.key));
+        // A variant of a connector lists only what it adds.
+        let base = SOURCES.iter().find(|base| name.strip_suffix(base.name()).is_some_and(|start| !start.is_empty()));
+        let listed = base.map_or_else(|| freshet_formats::OPTIONS.to_vec(), |base| base.table_options());
+        specs.retain(|spec| !listed.iter().any(|other| other.key == spec.key));
+        let rest = base.map(|base| format!(" It also takes the options of `{}`.", base.name())).unwrap_or_default();
         text += &section(
             &format!("The `{name}` source"),
-            &format!("With `'type' = '{name}'` on a catalog, or `'connector' = '{name}'` on a table."),
+            &format!("With `'type' = '{name}'` on a catalog, or `'connector' = '{name}'` on a table.{rest}"),
             &specs,
         );
     }

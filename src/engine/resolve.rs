@@ -15,7 +15,10 @@ use crate::{
         options::CONNECTOR,
         pattern::{self, Matcher},
     },
-    sql::ast::{Ident, Name, TableSpec},
+    sql::{
+        TableUse,
+        ast::{Ident, Name, TableSpec},
+    },
 };
 
 /// Something that can be read.
@@ -29,6 +32,7 @@ pub(super) enum Relation {
 pub(super) enum Existing {
     Stored(Box<Stored>),
     Declared(TableSpec),
+    View,
 }
 
 struct FullName {
@@ -131,6 +135,7 @@ impl Session {
     pub(super) async fn existing(&self, name: &TableRef) -> Result<Option<Existing>> {
         Ok(match self.warehouse.open_table(name).await? {
             Some(stored) => Some(Existing::Stored(Box::new(stored))),
+            None if self.warehouse.store.view(name)?.is_some() => Some(Existing::View),
             None => self.warehouse.store.declared_table(name)?.map(Existing::Declared),
         })
     }
@@ -151,6 +156,24 @@ impl Session {
                 some_of(self.warehouse.tables(&name.database)?)
             ))),
         }
+    }
+
+    /// A table whose files stay for as long as it is used.
+    pub(super) async fn held(&self, stored: Stored) -> Result<Stored> {
+        match stored.table {
+            Some(mut table) if !self.warehouse.is_rehearsal() => table.hold().await.map(|()| table.into()),
+            _ => Ok(stored),
+        }
+    }
+
+    pub(super) async fn resolve_use(&self, table: &TableUse) -> Result<Relation> {
+        let Some((catalog, database)) = table.scope.clone() else {
+            return self.resolve(&table.name, &table.hint).await;
+        };
+        Self { catalog, database, ..self.clone() }
+            .resolve(&table.name, &table.hint)
+            .await
+            .map_err(|error| table.blame(error))
     }
 
     pub(super) async fn resolve(&self, name: &Name, hint: &Options) -> Result<Relation> {
@@ -213,7 +236,11 @@ impl Session {
         } else {
             let table = self.table_ref(&Name { qualifiers: vec![name.catalog, name.database], last: name.table })?;
             match self.required(&table).await? {
-                Existing::Stored(stored) => Relation::Stored(table, stored),
+                Existing::Stored(stored) => Relation::Stored(table, Box::new(self.held(*stored).await?)),
+                Existing::View => {
+                    return Err(Error::new(format!("`{table}` is a view, which only a query can read"))
+                        .hint(format!("write AS SELECT * FROM {table}")));
+                }
                 Existing::Declared(spec) => return declared_origin(&table, spec, hint).await.map(Relation::Outside),
             }
         };
@@ -237,13 +264,9 @@ impl Session {
         };
         let catalog_name = if which.is_pattern() { &name.catalog.text } else { &catalogs[0].0 };
         let mut origin = Origin {
-            name: format!("{catalog_name}.{}.{}", name.database, name.table),
-            members: Vec::new(),
-            matched: Vec::new(),
             merges: if which.is_pattern() { Merges::Catalogs } else { Merges::Nothing },
-            literal: None,
-            columns: Vec::new(),
             options: connectors::with_hint(options, hint)?,
+            ..Origin::single(format!("{catalog_name}.{}.{}", name.database, name.table), Vec::new(), Vec::new())
         };
         let (mut others, mut read_as) = (Vec::new(), String::new());
         for (catalog_name, options) in catalogs {
@@ -280,22 +303,12 @@ async fn declared_origin(name: &TableRef, spec: TableSpec, hint: &Options) -> Re
     if !is_source(&spec) {
         return Err(Error::new(format!("`{name}` is a blackhole, which keeps no rows to read")));
     }
-    if !spec.primary_key.is_empty() {
-        return Err(super::create_table::keys_unsupported(&spec).context(format_args!("source `{name}`")));
-    }
     let options = connectors::with_hint(&spec.options, hint)?;
     let source = connectors::open_table(&options)?;
     let matched = source.tables().await?.iter().map(TableName::to_string).collect();
     let members = vec![Member { catalog: name.to_string(), source }];
-    Ok(Origin {
-        name: name.to_string(),
-        members,
-        matched,
-        merges: Merges::Nothing,
-        literal: None,
-        columns: spec.columns,
-        options,
-    })
+    let key = spec.primary_key.iter().map(|column| column.text.clone()).collect();
+    Ok(Origin { columns: spec.columns, key, options, ..Origin::single(name.to_string(), members, matched) })
 }
 
 fn no_database(catalog: &str, database: &Ident, existing: &[String]) -> Error {

@@ -4,14 +4,20 @@ use std::sync::Arc;
 
 use arrow::datatypes::Fields;
 use datafusion::{datasource::MemTable, logical_expr::LogicalPlan, physical_plan::execute_stream};
-use freshet_api::{Options, Result, types};
+use freshet_api::{
+    Options, Result,
+    types::{self, Zone},
+};
 use futures::{StreamExt, TryStreamExt};
 
 use super::{Rows, Session, resolve::Relation, session::Report};
 use crate::{
-    pipeline::{input::Input, sample::columns_for_query},
+    pipeline::{
+        input::{Input, Origin},
+        sample::columns_for_query,
+    },
     query::{Planned, Planner, Purpose, explain, relabel},
-    scan::{DeltaScan, source_table},
+    scan::{DeltaScan, netted_table, source_table},
     sql::{Query, ast::Column},
 };
 
@@ -22,6 +28,18 @@ pub(super) struct Reading<'a> {
     pub options: &'a Options,
     /// Whether a bad record fails the statement, as it must when the rows are to be stored.
     pub strict: bool,
+    /// What a change stream's rows are matched by, in place of its own key.
+    pub key: &'a [String],
+}
+
+impl<'a> Reading<'a> {
+    pub fn lenient(options: &'a Options) -> Self {
+        Self { options, strict: false, key: &[] }
+    }
+
+    pub fn strict(options: &'a Options) -> Self {
+        Self { options, strict: true, key: &[] }
+    }
 }
 
 impl Session {
@@ -29,10 +47,14 @@ impl Session {
         Planner::new(&self.settings.zone()?, Purpose::Once(Arc::clone(&self.shared.query_memory)))
     }
 
+    pub(super) fn input(&self, origin: Origin, options: &Options, added: &[Column], zone: &Zone) -> Result<Input> {
+        Input::new(origin, options, added, zone, self.shared.supervisor.memory.read_ahead())
+    }
+
     pub(super) async fn resolve_tables(&self, query: &Query) -> Result<Vec<Relation>> {
         let mut relations = Vec::new();
-        for table in &query.tables {
-            relations.push(self.resolve(&table.name, &table.hint).await?);
+        for table in query.leaves() {
+            relations.push(self.resolve_use(table).await?);
         }
         Ok(relations)
     }
@@ -47,15 +69,17 @@ impl Session {
     ) -> Result<LogicalPlan> {
         let mut plan = match relation {
             Relation::Outside(origin) => {
-                let read_ahead = self.shared.supervisor.memory.read_ahead();
-                let input = Arc::new(Input::new(origin, reading.options, added, &self.settings.zone()?, read_ahead)?);
+                let input = Arc::new(self.input(origin, reading.options, added, &self.settings.zone()?)?);
+                if input.is_change_stream() || !input.origin.key.is_empty() {
+                    let (shared, name) = (&self.shared, input.origin.name.clone());
+                    let memories = (Arc::clone(&shared.supervisor.memory), Arc::clone(&shared.query_memory));
+                    return planner.scan(&name, netted_table(input, reading.key, &self.warehouse, memories).await?);
+                }
                 let columns = columns_for_query(&input, &Fields::empty()).await?;
                 return input.view(planner, source_table(&input, &columns, reading.strict)?);
             }
             Relation::Stored(name, stored) => match stored.table {
-                Some(mut table) => {
-                    planner.scan(&name.to_string(), Arc::new(DeltaScan::new(&mut table, false).await?))?
-                }
+                Some(table) => planner.scan(&name.to_string(), Arc::new(DeltaScan::new(table, false).await?))?,
                 None => {
                     let empty =
                         MemTable::try_new(types::schema(&types::relaxed(&stored.definition.columns)), vec![Vec::new()]);
@@ -87,15 +111,15 @@ impl Session {
         reading: Reading<'_>,
     ) -> Result<Vec<LogicalPlan>> {
         let mut views = Vec::new();
-        for (relation, table) in relations.into_iter().zip(&query.tables) {
-            views.push(self.view(planner, relation, &[], reading).await.map_err(|error| error.at(table.name.span()))?);
+        for (relation, table) in relations.into_iter().zip(query.leaves()) {
+            views.push(self.view(planner, relation, &[], reading).await.map_err(|error| table.blame(error))?);
         }
         Ok(views)
     }
 
     pub(super) async fn select(&self, query: &Query) -> Result<Rows> {
-        let (mut planner, reading) = (self.planner()?, Reading { options: &Options::default(), strict: false });
-        let views = self.views(&mut planner, query, self.resolve_tables(query).await?, reading).await?;
+        let (mut planner, none) = (self.planner()?, Options::default());
+        let views = self.views(&mut planner, query, self.resolve_tables(query).await?, Reading::lenient(&none)).await?;
         let (rows, plan) = start(&planner, planner.plan(query, views, false).await?, Some(query)).await?;
         if !self.warehouse.is_rehearsal() {
             return Ok(rows);

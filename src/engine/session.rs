@@ -6,7 +6,7 @@ use freshet_api::{Error, Result, Span};
 
 use super::{Engine, Rows, Shared, settings::Settings};
 use crate::{
-    catalog::{DEFAULT_DATABASE, WAREHOUSE, warehouse::Warehouse},
+    catalog::{DEFAULT_DATABASE, WAREHOUSE, store::StoredStatement, warehouse::Warehouse},
     sql::{
         Parser, Script,
         ast::{Ident, Statement},
@@ -75,6 +75,32 @@ impl Session {
         }
     }
 
+    /// The statement at `place`, as this session reads it.
+    pub(super) fn store_statement(&self, Place { script, span }: &Place) -> StoredStatement {
+        StoredStatement {
+            text: script.text()[span.start..span.end].into(),
+            base_dir: script.base_dir().into(),
+            catalog: self.catalog.clone(),
+            database: self.database.clone(),
+            settings: self.settings.0.clone(),
+        }
+    }
+
+    /// A stored statement, with a session like the one that it came from. `name` is the place that errors give.
+    pub(super) fn recall(&self, stored: &StoredStatement, name: &str) -> Result<(Self, Statement, Place)> {
+        let script = Script::recalled(name, &stored.text, &stored.base_dir);
+        let (span, statement) =
+            Parser::new(&script).next(("", usize::MAX)).ok_or_else(|| Error::internal("an empty statement"))?;
+        let place = Place { script: script.clone(), span };
+        let (catalog, database, settings) =
+            (stored.catalog.clone(), stored.database.clone(), Settings(stored.settings.clone()));
+        Ok((
+            Self { catalog, database, settings, ..self.clone() },
+            statement.map_err(|error| place.locate(error))?,
+            place,
+        ))
+    }
+
     /// Nothing runs until [`Execution::next`] is called.
     pub fn execute<'a>(&'a mut self, script: &'a Script) -> Execution<'a> {
         Execution { session: self, script, parser: Some(Parser::new(script)) }
@@ -87,13 +113,17 @@ impl Session {
 
     async fn dispatch(&mut self, statement: Statement, place: &Place) -> Result<Option<Rows>> {
         match statement {
-            Statement::Query(query) => return self.select(&query).await.map(Some),
+            Statement::Query(query) => return self.select(&self.bind(query)?).await.map(Some),
             Statement::Describe(name) => return self.describe(&name).await.map(Some),
             Statement::ShowCreateTable(name) => return self.show_create_table(&name).await.map(Some),
             Statement::Show(what) => return self.show(what).await.map(Some),
             Statement::CreateTable(statement) => return self.create_table(*statement, place).await,
             Statement::Insert(statement) => return self.insert(*statement, place).await,
-            Statement::Modify(statement) => self.modify(&statement).await?,
+            Statement::Modify(statement) => self.modify(*statement).await?,
+            Statement::CreateView(statement) => self.create_view(*statement, place).await?,
+            Statement::AlterPipeline { name, action } => self.alter_pipeline(&name, action).await?,
+            Statement::Optimize(table) => self.optimize(&table).await?,
+            Statement::Vacuum(table) => self.vacuum(&table).await?,
             Statement::Truncate(table) => self.truncate(&table).await?,
             Statement::DropColumn { table, column, may_be_absent } => {
                 self.drop_column(&table, &column, may_be_absent).await?

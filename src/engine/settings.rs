@@ -56,7 +56,7 @@ const FLINK_ONLY: [&str; 17] = [
 ];
 
 #[derive(Clone, Default)]
-pub struct Settings(Options);
+pub struct Settings(pub Options);
 
 impl Settings {
     pub fn set(&mut self, key: &Ident, value: &str) -> Result<()> {

@@ -5,7 +5,7 @@ use std::path::Path;
 use arrow::datatypes::Fields;
 use freshet_api::{
     Options, Result,
-    options::Entry,
+    options::{Entry, secrets},
     types::{self, quote_name},
 };
 use freshet_delta::Definition;
@@ -22,6 +22,7 @@ pub(super) fn columns_of(fields: &Fields) -> Vec<Column> {
     let column = |field: &arrow::datatypes::FieldRef| Column {
         name: Ident::plain(field.name()),
         kind: ColumnKind::Physical { data_type: SqlType(field.data_type().clone()), not_null: !field.is_nullable() },
+        timestamp_digits: None,
         comment: field.metadata().get("comment").cloned(),
     };
     fields.iter().map(column).collect()
@@ -30,6 +31,7 @@ pub(super) fn columns_of(fields: &Fields) -> Vec<Column> {
 pub(super) fn spec_of(table: &Definition) -> TableSpec {
     TableSpec {
         columns: columns_of(&table.columns),
+        primary_key: table.key.iter().map(|name| Ident::plain(name)).collect(),
         comment: table.comment.clone(),
         partition_by: table.partition_by.iter().map(|name| Ident::plain(name)).collect(),
         options: table.options.iter().map(|(key, value)| Entry::new(key, value, Path::new(""))).collect(),
@@ -59,6 +61,14 @@ impl Session {
                 };
                 names(self.tables(&catalog, &database).await?)
             }
+            Show::Views(database) => {
+                let (catalog, database) = match database {
+                    Some(name) => self.find_database(&name).await?,
+                    None => (self.catalog.clone(), self.database.clone()),
+                };
+                let views = self.warehouse.store.views()?.into_iter().map(|(name, _)| name);
+                names(views.filter(|name| catalog == WAREHOUSE && name.database == database).map(|name| name.table))
+            }
             Show::Pipelines => {
                 let rows = self.system_rows(SystemTable::Pipelines).await?;
                 let columns = rows.schema_ref().fields().iter().map(|field| field.name().clone()).collect();
@@ -83,8 +93,10 @@ impl Session {
     /// The columns that a query on `name` would see.
     pub(super) async fn columns_named(&self, name: &Name) -> Result<Fields> {
         let (mut planner, none) = (self.planner()?, Options::default());
-        let relation = self.resolve(name, &none).await?;
-        let view = self.view(&mut planner, relation, &[], Reading { options: &none, strict: false }).await;
+        let view = match self.view_named(name, 0)? {
+            Some(view) => self.plan_view(&mut planner, &view).await.map_err(|error| view.blame(error, None)),
+            None => self.view(&mut planner, self.resolve(name, &none).await?, &[], Reading::lenient(&none)).await,
+        };
         Ok(types::relaxed(&Planned::new(view.map_err(|error| error.at(name.span()))?, &[]).columns))
     }
 
@@ -119,6 +131,12 @@ impl Session {
     }
 
     pub(super) async fn show_create_table(&self, name: &Name) -> Result<Rows> {
+        if let Some((_, view)) = self.stored_view(name)? {
+            return Ok(Rows::of_text(
+                ["statement"],
+                [[Some(secrets::mask(&self.recall(&view, "").map(|_| view.text)?))]],
+            ));
+        }
         let spec = self.spec_named(name).await?;
         let table = self.table_ref(name).ok();
         let database = table.iter().map(|table| &table.database).filter(|database| *database != DEFAULT_DATABASE);

@@ -3,28 +3,41 @@
 use arrow::{array::RecordBatch, datatypes::Fields};
 use freshet_api::{
     Error, Result,
+    change::{ChangeRows, Matching, check_key},
     sink::{Outcome, StagedFile, Writer},
     types::{Zone, convert},
 };
-use freshet_delta::{DataFile, Replaced, Table, Transaction, only_adds};
+use freshet_delta::{DataFile, Doom, Doomed, Finder, Listed, Merger, Table, Transaction, Upkeep, only_adds};
 use freshet_storage::{Compression, write::FileWriter};
 
 use super::{Session, resolve::Relation};
+use crate::catalog::TableRef;
 
 pub(super) struct Staging {
-    pub table: Table,
-    /// The table's columns and version when the statement began.
+    table: Table,
+    /// The table as it was when the statement began.
     columns: Fields,
     version: u64,
     zone: Zone,
+    compression: Compression,
     writer: FileWriter,
+    /// Takes the writer's place where rows replace those of their key.
+    merger: Option<Merger>,
     files: Vec<StagedFile>,
+    upkeep: Upkeep,
 }
+
+const NOTHING_CHANGED: &str = "nothing has changed; mend the value, or if it is to be rounded, CAST it";
 
 /// `rows` with exactly `columns`, by name.
 pub(super) fn conform(rows: &RecordBatch, columns: &Fields, zone: &Zone) -> Result<RecordBatch> {
-    convert::batch(rows, columns, zone)
-        .map_err(|why| Error::new(why).hint("nothing has changed; mend the value, or if it is to be rounded, CAST it"))
+    convert::batch(rows, columns, zone).map_err(|why| Error::new(why).hint(NOTHING_CHANGED))
+}
+
+pub(super) fn whole_files(files: &[DataFile]) -> Doomed {
+    let mut doomed = Doomed::default();
+    files.iter().for_each(|file| doomed.add(&file.path, Doom::WholeFile));
+    doomed
 }
 
 /// Whether a statement would read `table` at another version than the one whose rows it replaces.
@@ -37,38 +50,65 @@ pub(super) fn reads_other_version(relations: &[Relation], table: &Table) -> bool
 }
 
 impl Session {
-    pub(super) fn staging(&self, table: Table, compression: Compression) -> Result<Staging> {
+    pub(super) fn staging(&self, name: &TableRef, table: Table, compression: Compression) -> Result<Staging> {
         table.check_writable()?;
         let writer = FileWriter::new(table.layout(compression), self.shared.supervisor.memory.per_writer());
         let (columns, version, zone) = (table.columns().clone(), table.version(), self.settings.zone()?);
-        Ok(Staging { table, columns, version, zone, writer, files: Vec::new() })
+        let upkeep = Upkeep::new(version, name.holds_rejected_rows());
+        Ok(Staging { table, columns, version, zone, compression, writer, merger: None, files: Vec::new(), upkeep })
+    }
+
+    /// Has each row replace the stored one of its key, if the table has one.
+    pub(super) fn upserting(&self, staging: Staging) -> Staging {
+        let key = Some(staging.table.definition().key).filter(|key| !key.is_empty());
+        let merger = |key| Merger::new(self.shared.supervisor.memory.merging(Matching::Key(key)), staging.compression);
+        Staging { merger: key.map(merger), ..staging }
     }
 }
 
 impl Staging {
     pub async fn write(&mut self, rows: &RecordBatch) -> Result<()> {
-        self.writer.write(conform(rows, &self.columns, &self.zone)?).await
+        let rows = conform(rows, &self.columns, &self.zone)?;
+        let Some(merger) = &mut self.merger else { return self.writer.write(rows).await };
+        if let Matching::Key(key) = &merger.how.matching {
+            check_key(&rows, key).map_err(|why| Error::new(why).hint("nothing has changed; give every row a key"))?;
+        }
+        merger.apply(&mut self.table, ChangeRows::inserting(rows), &self.columns).await.map(drop)
+    }
+
+    pub async fn stored_files(&mut self) -> Result<Vec<DataFile>> {
+        self.table.files().await
     }
 
     /// The files of all that has been written.
     pub async fn files(&mut self) -> Result<&[StagedFile]> {
-        self.files.extend(self.writer.finish().await?);
+        match &mut self.merger {
+            Some(merger) => self.files = merger.flush(&mut self.table, &self.columns).await?,
+            None => self.files.extend(self.writer.finish().await?),
+        }
         Ok(&self.files)
     }
 
-    /// Adds the rows and removes the `replaced` files. When fenced, the statement has to start again.
-    pub async fn commit(mut self, operation: &'static str, replaced: Option<&[DataFile]>) -> Result<Outcome> {
-        if self.files().await?.is_empty() && replaced.is_none_or(<[_]>::is_empty) {
+    /// Adds the rows and removes the `replaced` ones. When fenced, the statement has to start again.
+    pub async fn commit(mut self, operation: &'static str, replaced: Option<Doomed>) -> Result<Outcome> {
+        let is_merging = self.merger.as_ref().is_some_and(|merger| !merger.is_empty());
+        if self.files().await?.is_empty() && !is_merging && replaced.as_ref().is_none_or(Doomed::is_empty) {
             return Ok(Outcome::Committed);
         }
-        let replaces = replaced.map(|files| Replaced { files, listed_at: self.version });
+        let mut listed = replaced.map(|rows| Listed { rows, listed_at: self.version });
         loop {
-            let transaction =
-                Transaction { files: &self.files, replaces, ..Transaction::new(operation, &self.columns) };
+            let listed = listed.iter_mut().map(|listed| listed as &mut dyn Finder);
+            let removes = listed.chain(self.merger.iter_mut().map(|merger| merger as &mut dyn Finder)).collect();
+            let transaction = Transaction {
+                files: &self.files,
+                removes,
+                compression: self.compression,
+                ..Transaction::new(operation, &self.columns)
+            };
             let outcome = self.table.commit(transaction).await?;
             let now = self.table.columns();
             match outcome {
-                Outcome::Committed => return Ok(outcome),
+                Outcome::Committed => break,
                 // Columns that were added meanwhile read NULL in these files.
                 Outcome::Fenced if *now != self.columns && only_adds(&self.columns, now) => self.columns = now.clone(),
                 Outcome::Fenced => {
@@ -77,5 +117,8 @@ impl Staging {
                 }
             }
         }
+        self.upkeep.after_commit(&mut self.table).await;
+        self.upkeep.wait().await;
+        Ok(Outcome::Committed)
     }
 }

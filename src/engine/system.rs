@@ -10,7 +10,7 @@ use freshet_storage::Compression;
 use super::Session;
 use crate::{
     catalog::store::PipelineEntry,
-    pipeline::{note::Note, outbox::Outbox, supervisor},
+    pipeline::{note::Note, outbox::Outbox, source_tables, supervisor},
     sql::ast::Ident,
 };
 
@@ -83,6 +83,7 @@ impl Session {
                 let rows: Vec<_> = pipelines
                     .iter()
                     .flat_map(|status| status.progress.iter().map(|split| (&status.entry.name, split)))
+                    .filter(|(_, (split, _))| !split.starts_with(source_tables::SPLIT_PREFIX))
                     .collect();
                 table([
                     ("pipeline", texts(&rows, |(name, _)| Some(*name))),
@@ -98,7 +99,10 @@ impl Session {
                     ("table_name", texts(&rows, |row| Some(row.table.clone()))),
                     ("pipeline", texts(&rows, |row| row.pipeline.clone())),
                     ("change", texts(&rows, |row| Some(row.change.kind.clone()))),
-                    ("column_name", texts(&rows, |row| Some(row.change.column.clone()))),
+                    (
+                        "column_name",
+                        texts(&rows, |row| Some(row.change.column.clone()).filter(|name| !name.is_empty())),
+                    ),
                     ("old_type", texts(&rows, |row| row.change.old_type.clone())),
                     ("new_type", texts(&rows, |row| row.change.new_type.clone())),
                     ("source", texts(&rows, |row| row.change.source.clone())),

@@ -4,8 +4,9 @@ use arrow::{array::RecordBatch, datatypes::Fields};
 use async_trait::async_trait;
 use freshet_api::{
     Result,
+    change::ChangeRows,
     progress::{self, Progress},
-    sink::{Checkpoint, Outcome, Restored, Sink, StagedFile, Writer},
+    sink::{Checkpoint, Merging, Outcome, Restored, RowFilter, Sink, StagedFile, Writer},
     types::ColumnPath,
 };
 
@@ -35,6 +36,12 @@ impl Sink for Blackhole {
     async fn holds_wide_integers(&mut self, _: &ColumnPath) -> Result<bool> {
         Ok(false)
     }
+
+    async fn apply(&mut self, _: ChangeRows, _: &Fields, _: &Merging) -> Result<bool> {
+        Ok(false)
+    }
+
+    fn clear(&mut self, _: RowFilter) {}
 
     async fn commit(&mut self, checkpoint: Checkpoint) -> Result<Outcome> {
         progress::apply(&mut self.progress, &checkpoint.advance);

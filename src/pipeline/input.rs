@@ -1,18 +1,20 @@
 //! An outside source as one statement reads it: its matched tables, and the columns around the decoded ones.
 
-use std::sync::Arc;
+use std::{collections::HashMap, ops::Range, sync::Arc};
 
 use arrow::{
-    array::{ArrayRef, RecordBatch, StringArray},
+    array::{ArrayRef, BooleanArray, RecordBatch, Scalar, StringArray},
+    compute::kernels::zip::zip,
     datatypes::{DataType, Field, FieldRef, Fields},
 };
 use datafusion::{catalog::TableProvider, logical_expr::LogicalPlan};
 use freshet_api::{
     Error, Options, Result,
+    change::{Heading, constant},
     error::some_of,
     progress::Progress,
     shape::Rules,
-    source::{Chunk, Event, Outlet, ReadRequest, Source, Start},
+    source::{Chunk, Decoded, Event, Outlet, ReadRequest, Source, Start, TableName},
     types::{self, Zone, convert},
 };
 use futures::{
@@ -20,15 +22,15 @@ use futures::{
     stream::{self, BoxStream},
 };
 
-use super::options::ReadOptions;
+use super::{lineage::ROW_NUMBER, options::ReadOptions, recipe::Lore};
 use crate::{
     query::Planner,
     sql::ast::{Column, ColumnKind},
 };
 
 const CATALOG_COLUMN: &str = "_catalog_name";
-const DATABASE_COLUMN: &str = "_db_name";
-const TABLE_COLUMN: &str = "_table_name";
+pub const DATABASE_COLUMN: &str = "_db_name";
+pub const TABLE_COLUMN: &str = "_table_name";
 
 /// How many events a source may be ahead of its pipeline.
 const EVENTS_AHEAD: usize = 4;
@@ -58,7 +60,16 @@ pub struct Origin {
     pub literal: Option<String>,
     /// Those of a declared source.
     pub columns: Vec<Column>,
+    pub key: Vec<String>,
     pub options: Options,
+}
+
+impl Origin {
+    /// A source that is no pattern, and declares nothing.
+    pub fn single(name: String, members: Vec<Member>, matched: Vec<String>) -> Self {
+        let (columns, key, options) = Default::default();
+        Self { name, members, matched, merges: Merges::Nothing, literal: None, columns, key, options }
+    }
 }
 
 pub struct Input {
@@ -103,6 +114,34 @@ impl Input {
         }
     }
 
+    /// `key` with the origin columns in front, unless it is empty.
+    pub fn with_origin_columns(&self, key: &[String]) -> Vec<String> {
+        let origin: Vec<_> =
+            self.origin_columns().iter().filter(|_| !key.is_empty()).map(|name| (*name).to_owned()).collect();
+        origin.iter().chain(key.iter().filter(|name| !types::has_name(&origin, name))).cloned().collect()
+    }
+
+    pub fn is_change_stream(&self) -> bool {
+        self.origin.members.iter().any(|member| member.source.is_change_stream())
+    }
+
+    /// The columns and the key of a source that knows them.
+    pub fn described(&self) -> Option<(Fields, Vec<String>)> {
+        self.origin.members.first()?.source.describe()
+    }
+
+    pub fn timestamp_digits(&self) -> HashMap<String, u8> {
+        timestamp_digits(&self.columns)
+    }
+
+    pub fn has_metadata(&self) -> bool {
+        self.metadata_columns().next().is_some()
+    }
+
+    pub fn is_metadata(&self, column: &str) -> bool {
+        self.metadata_columns().any(|(name, ..)| types::same_name(name, column))
+    }
+
     /// The physical columns, if the source declares any. Otherwise they are discovered.
     pub fn declared_columns(&self) -> Option<Fields> {
         Some(physical_columns(&self.columns)).filter(|columns| !columns.is_empty())
@@ -142,36 +181,75 @@ impl Input {
     pub fn raw_columns(&self, physical: &Fields) -> Fields {
         let origin = self.origin_columns().iter().map(|name| types::nullable(*name, DataType::Utf8));
         let metadata = self.metadata_columns().map(|(name, _, data_type)| types::nullable(name, data_type.clone()));
+        // The old values in a change need not be whole.
+        let physical = if self.is_change_stream() { types::relaxed(physical) } else { physical.clone() };
         origin.chain(physical.iter().cloned()).chain(metadata).collect()
     }
 
-    /// Makes rows with the `raw` columns out of decoded ones, or says why one of them does not fit.
+    /// Makes rows with the `raw` columns out of some decoded `rows`, or says why one of them does not fit.
     pub fn assemble(
         &self,
-        member: usize,
-        chunk: &dyn Chunk,
-        decoded: &RecordBatch,
-        records: &[u32],
+        (member, chunk): (usize, &dyn Chunk),
+        decoded: &Decoded,
+        rows: Range<usize>,
         raw: &Fields,
+        lore: &Lore,
     ) -> Result<RecordBatch, String> {
-        let (mut fields, mut arrays) = (decoded.schema_ref().fields().to_vec(), decoded.columns().to_vec());
+        let (values, records) = (decoded.rows.slice(rows.start, rows.len()), &decoded.records[rows.clone()]);
+        let (mut fields, mut arrays) = (values.schema_ref().fields().to_vec(), values.columns().to_vec());
+        let (headings, heading_of) = decoded
+            .changes
+            .as_ref()
+            .map_or((&[][..], &[][..]), |changes| (&changes.headings, &changes.heading_of[rows]));
+        let table_of = |number: &u32| headings[*number as usize].table.as_ref().unwrap_or(chunk.origin());
+        for (table, column, text) in &lore.defaults {
+            let lacks = |heading: &Heading| {
+                heading
+                    .columns
+                    .as_ref()
+                    .is_some_and(|columns| !columns.iter().any(|other| types::same_name(&other.name, column)))
+            };
+            let is_due: Vec<_> = (0..headings.len() as u32)
+                .map(|number| table_of(&number) == table && lacks(&headings[number as usize]))
+                .collect();
+            if let Some(index) = fields
+                .iter()
+                .position(|field| types::same_name(field.name(), column))
+                .filter(|_| is_due.contains(&true))
+            {
+                let is_due =
+                    BooleanArray::from(heading_of.iter().map(|number| is_due[*number as usize]).collect::<Vec<_>>());
+                let value = Scalar::new(constant(text, fields[index].data_type(), &self.zone)?);
+                arrays[index] = zip(&is_due, &value, &arrays[index]).map_err(|cause| cause.to_string())?;
+            }
+        }
         let mut add = |name: &str, values: ArrayRef| {
             fields.push(types::nullable(name, values.data_type().clone()));
             arrays.push(values);
         };
         for name in self.origin_columns() {
-            let value = match *name {
-                CATALOG_COLUMN => &self.origin.members[member].catalog,
-                DATABASE_COLUMN => &chunk.origin().database,
-                _ => &chunk.origin().table,
+            let value = |table| self.origin_value(name, member, table);
+            let values = match heading_of.iter().all(|number| *number == heading_of[0]) {
+                true => {
+                    StringArray::new_repeated(value(heading_of.first().map_or(chunk.origin(), table_of)), records.len())
+                }
+                false => StringArray::from_iter_values(heading_of.iter().map(table_of).map(value)),
             };
-            add(name, Arc::new(StringArray::new_repeated(value, records.len())));
+            add(name, Arc::new(values));
         }
         for (name, key, _) in self.metadata_columns() {
             add(name, chunk.metadata(key, records).map_err(|error| error.message())?);
         }
         let rows = types::batch(&fields.into(), arrays, records.len()).map_err(|cause| cause.to_string())?;
         convert::batch(&rows, raw, &self.zone)
+    }
+
+    fn origin_value<'a>(&'a self, column: &str, member: usize, table: &'a TableName) -> &'a str {
+        match column {
+            CATALOG_COLUMN => &self.origin.members[member].catalog,
+            DATABASE_COLUMN => &table.database,
+            _ => &table.table,
+        }
     }
 
     /// The source as queries see it, given a table with its raw columns.
@@ -186,22 +264,27 @@ impl Input {
 
     /// The origin and the discovered columns among `raw`, and then the declared ones as they were written.
     pub fn column_order<'a>(&'a self, raw: &'a Fields) -> Vec<&'a str> {
-        let names = raw.iter().map(|field| field.name().as_str());
+        let names = raw.iter().map(|field| field.name().as_str()).filter(|name| *name != ROW_NUMBER);
         let undeclared = names.filter(|name| !self.columns.iter().any(|column| column.name.is(name)));
         undeclared.chain(self.columns.iter().map(|column| &*column.name.text)).collect()
     }
 
-    /// Starts reading. Dropping the stream stops the readers.
-    pub fn events(&self, progress: Arc<Progress>, start: Start, follow: bool) -> Events {
-        let request = ReadRequest {
+    pub fn request(&self, progress: Arc<Progress>, start: Start, follow: bool) -> ReadRequest {
+        ReadRequest {
             progress,
             start,
             follow,
             max_record_size: self.options.limits.record_size,
             declared_columns: physical_columns(&self.columns).iter().map(|column| column.name().clone()).collect(),
             metadata_keys: self.metadata_columns().map(|(_, key, _)| key.to_owned()).collect(),
+            declared_key: self.origin.key.clone(),
             read_ahead: self.read_ahead,
-        };
+        }
+    }
+
+    /// Starts reading. Dropping the stream stops the readers.
+    pub fn events(&self, progress: Arc<Progress>, start: Start, follow: bool) -> Events {
+        let request = self.request(progress, start, follow);
         let members = self.origin.members.iter().enumerate().map(|(index, member)| {
             let (outlet, mut receiver) = Outlet::channel(EVENTS_AHEAD);
             let reader = tokio::spawn(Arc::clone(&member.source).read(request.clone(), outlet));
@@ -238,4 +321,9 @@ pub fn physical_columns(columns: &[Column]) -> Fields {
         Some(Arc::new(Field::new(&column.name.text, data_type.0.clone(), !not_null).with_metadata(metadata)))
     };
     columns.iter().filter_map(field).collect()
+}
+
+/// As [`Rules::timestamp_digits`].
+pub fn timestamp_digits(columns: &[Column]) -> HashMap<String, u8> {
+    columns.iter().filter_map(|column| Some((column.name.text.to_lowercase(), column.timestamp_digits?))).collect()
 }

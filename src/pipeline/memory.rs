@@ -5,7 +5,7 @@ use std::sync::{
     atomic::{AtomicUsize, Ordering},
 };
 
-use freshet_api::options::units::show_size;
+use freshet_api::{change::Matching, options::units::show_size, sink::Merging};
 
 const MIB: usize = 1 << 20;
 
@@ -56,6 +56,12 @@ impl Memory {
     pub fn parallelism(&self) -> usize {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         (self.per_pipeline() / (48 * MIB)).clamp(1, cores)
+    }
+
+    /// The allocator keeps some of what each round of changes frees, so they get well under half.
+    pub fn merging(&self, matching: Matching) -> Merging {
+        let (writer_memory, parallelism) = (self.per_writer(), self.parallelism());
+        Merging { matching, memory: (self.per_pipeline() * 2 / 5).min(1024 * MIB), writer_memory, parallelism }
     }
 
     /// What each writer may buffer. Writing it out takes as much again. Only many partitions need it all.

@@ -5,8 +5,12 @@
 //! change of schema, hands rows to writers, and commits. The [`supervisor`] restarts flows and stops them.
 
 pub mod blackhole;
+mod changes;
+pub mod collect;
+mod evolve;
 mod flow;
 pub mod input;
+pub mod lineage;
 pub mod memory;
 pub mod note;
 pub mod options;
@@ -14,7 +18,10 @@ pub mod outbox;
 pub mod pattern;
 mod process;
 pub mod recipe;
+mod rejected;
+pub mod resnapshot;
 pub mod sample;
+pub mod source_tables;
 pub mod supervisor;
 pub mod transform;
 mod writers;

@@ -8,7 +8,9 @@ use serde::{Deserialize, Serialize};
 use super::outbox::Letters;
 use crate::sql::ast::SqlType;
 
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
+/// Partitions are read side by side, so runs can take turns in which bad record they meet first.
+const HALTS_KEPT: usize = 16;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Note {
@@ -19,6 +21,27 @@ pub struct Note {
     pub lag: Option<Lag>,
     pub committed_at_micros: i64,
     pub outbox: Letters,
+    /// The records at which it has stopped since it last caught up, the latest last.
+    #[serde(default)]
+    pub halts: Vec<Halted>,
+    #[serde(default)]
+    pub resnapshot: Option<Resnapshot>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Halted {
+    pub position: String,
+    /// The user wants it rejected.
+    pub is_skipped: bool,
+}
+
+/// A request to read the source again, which stands until that has been done.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Resnapshot {
+    /// A pattern for some of the source's tables.
+    pub tables: Option<String>,
+    /// The old rows and positions are gone.
+    pub has_begun: bool,
 }
 
 /// The parts of a pipeline's definition that outlast the statement.
@@ -32,6 +55,9 @@ pub struct Definition {
     pub logic: String,
     /// The source's columns when its query was compiled.
     pub source_columns: Vec<(String, SqlType)>,
+    /// The key of the source's tables, once a record has shown it.
+    #[serde(default)]
+    pub source_key: Option<Vec<String>>,
 }
 
 impl Definition {
@@ -58,6 +84,19 @@ impl Note {
             _ => serde_json::from_value(stored)
                 .map_err(|cause| Error::new(format!("the pipeline's state is damaged: {cause}"))),
         }
+    }
+
+    /// Returns whether that is news.
+    pub fn halt_at(&mut self, position: &str) -> bool {
+        let is_new = self.halts.iter().all(|halt| halt.position != position);
+        self.halts.extend(is_new.then(|| Halted { position: position.into(), is_skipped: false }));
+        self.halts.drain(..self.halts.len().saturating_sub(HALTS_KEPT));
+        is_new
+    }
+
+    /// Whether the record at `position` is to be rejected, which holds once.
+    pub fn take_skip(&mut self, position: &str) -> bool {
+        self.halts.extract_if(.., |halt| halt.is_skipped && halt.position == position).count() > 0
     }
 
     pub fn stamped(&mut self) -> Result<serde_json::Value> {

@@ -7,12 +7,13 @@ use freshet_api::{
     options::units,
     shape::{Limits, MAX_COLUMNS, MAX_DEPTH, MAX_RECORD_SIZE},
 };
+use freshet_formats::Format;
 use freshet_storage::COMPRESSION;
 
 pub const CONNECTOR: OptionSpec = OptionSpec::with_default(
     "connector",
     "delta",
-    "The sink: `delta` or `blackhole`. Without `AS`, `filesystem` and `kafka` declare a source.",
+    "The sink: `delta` or `blackhole`. Without `AS`, `filesystem`, `kafka` and `upsert-kafka` declare a source.",
 );
 pub const NAME: OptionSpec = OptionSpec::new(
     "pipeline.name",
@@ -22,7 +23,7 @@ pub const CHECKPOINT_INTERVAL: OptionSpec =
     OptionSpec::with_default("checkpoint.interval", "5s", "The longest that a record waits for its commit.");
 pub const ERRORS_MODE: OptionSpec = OptionSpec::new(
     "errors.mode",
-    "`reject` sets each bad record aside in `<table>__rejected`, and `fail` stops at it. By default they are rejected.",
+    "`reject` sets each bad record aside in `<table>__rejected`, and `fail` stops at it. By default a change stream or a table with a key stops, and others reject.",
 );
 const ORIGIN_COLUMNS: OptionSpec = OptionSpec::with_default(
     "merge.origin-columns",
@@ -34,6 +35,11 @@ const WIDEN_TO_STRING: OptionSpec = OptionSpec::with_default(
     "true",
     "Whether a column becomes `STRING` when nothing else holds its values. Otherwise the value is a bad record.",
 );
+pub const BEHAVIOR: OptionSpec = OptionSpec::with_default(
+    "schema.change.behavior",
+    "lenient",
+    "What the table does when its source changes: `lenient`, `evolve`, `try_evolve`, `ignore` or `exception`.",
+);
 pub const SAMPLE_SIZE: OptionSpec = OptionSpec::with_default(
     "schema.sample-size",
     "256 MiB",
@@ -41,8 +47,16 @@ pub const SAMPLE_SIZE: OptionSpec = OptionSpec::with_default(
 );
 
 /// How records are read. These may also stand on a catalog, a declared source or a hint.
-pub const READING: &[&OptionSpec] =
-    &[&ERRORS_MODE, &ORIGIN_COLUMNS, &WIDEN_TO_STRING, &SAMPLE_SIZE, &MAX_RECORD_SIZE, &MAX_DEPTH, &MAX_COLUMNS];
+pub const READING: &[&OptionSpec] = &[
+    &ERRORS_MODE,
+    &ORIGIN_COLUMNS,
+    &BEHAVIOR,
+    &WIDEN_TO_STRING,
+    &SAMPLE_SIZE,
+    &MAX_RECORD_SIZE,
+    &MAX_DEPTH,
+    &MAX_COLUMNS,
+];
 
 pub const WRITING: &[&OptionSpec] = &[&CONNECTOR, &NAME, &CHECKPOINT_INTERVAL, &COMPRESSION];
 
@@ -52,9 +66,30 @@ pub enum ErrorMode {
     Fail,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Behavior {
+    Lenient,
+    Evolve,
+    TryEvolve,
+    Ignore,
+    Exception,
+}
+
+const BEHAVIORS: [(&str, Behavior); 5] = [
+    ("lenient", Behavior::Lenient),
+    ("evolve", Behavior::Evolve),
+    ("try_evolve", Behavior::TryEvolve),
+    ("ignore", Behavior::Ignore),
+    ("exception", Behavior::Exception),
+];
+
 #[derive(Clone, Debug)]
 pub struct ReadOptions {
     pub error_mode: Option<ErrorMode>,
+    /// What the format's own options say about bad records, and about the tables of a stream.
+    pub ignores_errors: bool,
+    pub picks_tables: bool,
+    pub behavior: Behavior,
     pub origin_columns: bool,
     pub widen_to_string: bool,
     pub sample_size: usize,
@@ -66,6 +101,9 @@ impl ReadOptions {
         let modes = [("reject", ErrorMode::Reject), ("fail", ErrorMode::Fail)];
         Ok(Self {
             error_mode: options.optional(&ERRORS_MODE, |text| units::choice(text, &modes))?,
+            ignores_errors: Format::ignores_errors(options),
+            picks_tables: Format::picks_tables(options),
+            behavior: options.required(&BEHAVIOR, |text| units::choice(text, &BEHAVIORS))?,
             origin_columns: options.required(&ORIGIN_COLUMNS, units::flag)?,
             widen_to_string: options.required(&WIDEN_TO_STRING, units::flag)?,
             sample_size: options.required(&SAMPLE_SIZE, units::size)?,
@@ -93,7 +131,8 @@ impl WriteOptions {
     pub fn new(options: &Options) -> Result<Self> {
         let sinks = [("delta", SinkKind::Delta), ("blackhole", SinkKind::Blackhole)];
         let sink = options.required(&CONNECTOR, |text| units::choice(text, &sinks))?;
-        options.check_known(&[WRITING, READING])?;
+        options.check_known(&[WRITING, freshet_delta::OPTIONS, READING])?;
+        freshet_delta::Policy::new(options)?;
         ReadOptions::new(options)?;
         let name = |text: &str| Some(text.trim().to_owned()).filter(|name| !name.is_empty()).ok_or("a name".into());
         Ok(Self {

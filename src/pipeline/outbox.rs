@@ -5,17 +5,15 @@
 
 use std::sync::Arc;
 
-use arrow::{
-    array::{ArrayRef, StringArray, TimestampMicrosecondArray},
-    datatypes::{DataType, Fields},
-};
+use arrow::array::{ArrayRef, RecordBatch, StringArray, TimestampMicrosecondArray};
 use freshet_api::{
     Error, Result,
-    sink::{Outcome, StagedFile, Writer},
+    change::{ChangeRows, Matching},
+    sink::{Merging, Outcome, StagedFile, Writer},
     source::{Chunk, Fault},
     types,
 };
-use freshet_delta::{Definition, Fence, Table, Transaction};
+use freshet_delta::{Definition, Fence, Finder, Merger, Table, Transaction, Upkeep};
 use freshet_storage::{
     Compression, exact_path, store_error,
     write::{FileWriter, Layout},
@@ -23,12 +21,11 @@ use freshet_storage::{
 use object_store::ObjectStoreExt;
 use serde::{Deserialize, Serialize};
 
-use crate::catalog::{
-    store::{PipelineEntry, SchemaChange},
-    warehouse::Warehouse,
-};
+use super::rejected::{self, RowId};
+use crate::catalog::{history::SchemaChange, store::PipelineEntry, warehouse::Warehouse};
 
 const WRITER_MEMORY: usize = 4 << 20;
+const INDEX_MEMORY: usize = 64 << 20;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Letters {
@@ -37,11 +34,9 @@ pub struct Letters {
     /// Files in the folder of the table of rejected records.
     rejected: Vec<StagedFile>,
     changes: Vec<SchemaChange>,
-}
-
-fn rejected_columns() -> Fields {
-    let texts = ["source", "position", "payload", "error"].map(|name| types::nullable(name, DataType::Utf8));
-    texts.into_iter().chain([types::nullable("rejected_at", types::timestamp_ltz())]).collect()
+    /// Rejected rows that are in the table now.
+    #[serde(default)]
+    replayed: Vec<RowId>,
 }
 
 pub struct Outbox {
@@ -51,7 +46,9 @@ pub struct Outbox {
     sender: String,
     writer: FileWriter,
     pub changes: Vec<SchemaChange>,
+    pub replayed: Vec<RowId>,
     rejected_table: Option<Table>,
+    upkeep: Option<Upkeep>,
 }
 
 impl Outbox {
@@ -69,7 +66,9 @@ impl Outbox {
             sender: format!("{table_id}:{}", pipeline.progress_key),
             writer: FileWriter::new(layout, WRITER_MEMORY),
             changes: Vec::new(),
+            replayed: Vec::new(),
             rejected_table: None,
+            upkeep: None,
         })
     }
 
@@ -85,19 +84,24 @@ impl Outbox {
             texts(&|(_, fault)| fault.reason.clone()),
             Arc::new(now.with_data_type(types::timestamp_ltz())),
         ];
-        self.writer.write(types::batch(&rejected_columns(), arrays, faults.len())?).await
+        self.writer.write(types::batch(&rejected::columns(), arrays, faults.len())?).await
     }
 
     /// The letters for the next commit, given those of the last, which must have been delivered.
     pub async fn seal(&mut self, last: &Letters) -> Result<Letters> {
         let (rejected, changes) = (self.writer.finish().await?, std::mem::take(&mut self.changes));
-        let number = last.number + i64::from(!rejected.is_empty() || !changes.is_empty());
-        Ok(Letters { number, rejected, changes })
+        let replayed = std::mem::take(&mut self.replayed);
+        let number = last.number + i64::from(!rejected.is_empty() || !changes.is_empty() || !replayed.is_empty());
+        Ok(Letters { number, rejected, changes, replayed })
     }
 
     pub async fn deliver(&mut self, letters: &Letters) -> Result<()> {
         self.deliver_history(letters)?;
-        if letters.rejected.is_empty() { Ok(()) } else { self.deliver_rejected(letters).await }
+        if letters.rejected.is_empty() && letters.replayed.is_empty() {
+            Ok(())
+        } else {
+            self.deliver_rejected(letters).await
+        }
     }
 
     pub fn deliver_history(&self, letters: &Letters) -> Result<()> {
@@ -113,7 +117,7 @@ impl Outbox {
         let store = self.warehouse.files(&name)?;
         for file in &letters.rejected {
             match store.head(&exact_path(&file.path)?).await {
-                // The user has dropped the table, and these rows with it.
+                // They were delivered and compacted, or the user has dropped the table.
                 Err(object_store::Error::NotFound { .. }) => return Ok(()),
                 found => drop(found.map_err(|cause| store_error(format_args!("read `{name}`"), &cause))?),
             }
@@ -122,10 +126,23 @@ impl Outbox {
         loop {
             let Some(table) = self.open_rejected_table().await? else { continue };
             let (delivered, columns) = (table.txn(&app_id).await?, table.columns().clone());
-            let fence = Some(Fence { app_id: &app_id, from: delivered, to: letters.number });
-            let transaction =
-                Transaction { files: &letters.rejected, fence, ..Transaction::new("STREAMING UPDATE", &columns) };
-            if delivered >= Some(letters.number) || table.commit(transaction).await? == Outcome::Committed {
+            if delivered >= Some(letters.number) {
+                return Ok(());
+            }
+            let mut replayed = remover(table, &letters.replayed).await?;
+            let transaction = Transaction {
+                files: &letters.rejected,
+                removes: replayed.iter_mut().map(|merger| merger as &mut dyn Finder).collect(),
+                fence: Some(Fence { app_id: &app_id, from: delivered, to: letters.number }),
+                ..Transaction::new("STREAMING UPDATE", &columns)
+            };
+            if table.commit(transaction).await? == Outcome::Committed {
+                if let Some(table) = &mut self.rejected_table {
+                    // Files that wait for their delivery look like orphans.
+                    let upkeep = self.upkeep.get_or_insert_with(|| Upkeep::new(table.version() - 1, true));
+                    upkeep.after_commit(table).await;
+                    upkeep.wait().await;
+                }
                 return Ok(());
             }
         }
@@ -133,7 +150,7 @@ impl Outbox {
 
     /// `None` if another process has just created it.
     async fn open_rejected_table(&mut self) -> Result<Option<&mut Table>> {
-        let (name, columns) = (self.pipeline.sink.rejected(), rejected_columns());
+        let (name, columns) = (self.pipeline.sink.rejected(), rejected::columns());
         let is_open = match &mut self.rejected_table {
             Some(table) => table.catch_up().await.is_ok(),
             None => false,
@@ -157,4 +174,20 @@ impl Outbox {
         }
         Ok(self.rejected_table.as_mut())
     }
+}
+
+/// Finds the rejected rows with these ids.
+async fn remover(table: &mut Table, ids: &[RowId]) -> Result<Option<Merger>> {
+    if ids.is_empty() {
+        return Ok(None);
+    }
+    let matching = Matching::Key(RowId::COLUMNS.map(String::from).into());
+    let how = Merging { matching, memory: INDEX_MEMORY, writer_memory: WRITER_MEMORY, parallelism: 1 };
+    let (mut merger, columns) = (Merger::new(how, Compression::SNAPPY), table.columns().clone());
+    merger.is_frequent = false;
+    let inserted = RecordBatch::new_empty(types::schema(&columns));
+    let changes =
+        ChangeRows { inserted, removed: RowId::batch(ids)?, inserts: vec![false; ids.len()], unchanged: Vec::new() };
+    merger.apply(table, changes, &columns).await?;
+    merger.flush(table, &columns).await.map(|_| Some(merger))
 }

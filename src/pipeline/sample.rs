@@ -1,4 +1,4 @@
-//! Learns a source's columns by reading from its beginning.
+//! Learns a source's columns and key by reading from its beginning.
 
 use std::sync::Arc;
 
@@ -7,76 +7,115 @@ use freshet_api::{
     Error, Result,
     options::units::show_size,
     shape::{Rules, Shape},
-    source::{Chunk, Event, Start},
+    source::{Chunk, Decoded, Event, Start},
     types,
 };
 use futures::TryStreamExt;
 
 use super::{
     input::Input,
-    options::SAMPLE_SIZE,
-    process::process,
+    options::{Behavior, SAMPLE_SIZE},
+    process::{process, shortest_start},
     recipe::{Recipe, Stage},
 };
 
+#[derive(Default)]
 struct Sample {
     columns: Fields,
+    /// That of the first row, if there is one.
+    key: Option<Vec<String>>,
     /// Whether it stopped at the size limit.
     is_partial: bool,
+    /// Whether it took no more records than it had to.
+    is_least: bool,
     first_fault: Option<(String, String)>,
     /// The first chunk that gave a row, with its member.
     first_chunk: Option<(usize, Arc<dyn Chunk>)>,
 }
 
-/// Grows `shape` until its columns are `enough`, the source ends, or the size limit is reached.
+/// Grows `shape` until its columns are `enough`, the source ends, or the size limit is reached. Where a later record
+/// could be a change of schema that has to be judged, it stops at the very record.
 async fn sample(input: &Input, shape: Shape, enough: impl Fn(&Fields) -> bool) -> Result<Sample> {
     let (mut shape, mut events) = (Arc::new(shape), input.events(Arc::default(), Start::Sample, false));
-    let (mut size, mut first_chunk, mut first_fault) = (0, None, None);
-    let is_partial = loop {
+    let (mut size, mut sample) = (0, Sample::default());
+    loop {
         let (member, chunk) = match events.try_next().await {
             Ok(Some((member, Event::Records(chunk)))) => (member, chunk),
             Ok(Some(_)) => continue,
-            Ok(None) => break false,
+            Ok(None) => break,
             // The read itself will fail at the same place, once all before it is committed.
-            Err(error) if first_chunk.is_some() && !error.is_transient() => break false,
+            Err(error) if sample.first_chunk.is_some() && !error.is_transient() => break,
             Err(error) => return Err(error),
         };
         if size >= input.options.sample_size {
-            break true;
+            sample.is_partial = true;
+            break;
         }
         size += chunk.byte_size();
-        let decoded = chunk.decode(&shape, &(0..chunk.record_count()).collect::<Vec<_>>())?;
-        first_fault = first_fault
-            .or(decoded.rejected.first().map(|(record, fault)| (chunk.position(*record), fault.reason.clone())));
-        first_chunk = first_chunk.or((!decoded.records.is_empty()).then_some((member, chunk)));
-        shape = decoded.shape;
-        if first_chunk.is_some() && enough(&shape.columns) {
-            break false;
+        let records: Vec<_> = (0..chunk.record_count()).collect();
+        let mut decoded = chunk.decode(&shape, &records)?;
+        let has_row = sample.first_chunk.is_some();
+        let is_enough = |decoded: &Decoded| (has_row || !decoded.records.is_empty()) && enough(&decoded.shape.columns);
+        let is_last = is_enough(&decoded);
+        if is_last
+            && (decoded.changes.is_some() || matches!(input.options.behavior, Behavior::Ignore | Behavior::Exception))
+        {
+            (decoded, sample.is_least) = (shortest_start(&*chunk, &shape, &records, is_enough)?.1, true);
         }
-    };
-    Ok(Sample { columns: shape.columns.clone(), is_partial, first_fault, first_chunk })
+        let first_fault =
+            decoded.rejected.first().map(|(record, fault)| (chunk.position(*record), fault.reason.clone()));
+        sample.first_fault = sample.first_fault.or(first_fault);
+        if !has_row && !decoded.records.is_empty() {
+            let heading = decoded.changes.as_ref().map(|changes| &changes.headings[changes.heading_of[0] as usize]);
+            sample.key = Some(heading.map(|heading| heading.key.clone()).unwrap_or_default());
+            sample.first_chunk = Some((member, chunk));
+        }
+        shape = decoded.shape;
+        if is_last {
+            break;
+        }
+    }
+    Ok(Sample { columns: shape.columns.clone(), ..sample })
 }
 
 impl Sample {
     /// The error is transient, since a live run waits for a record.
     fn no_schema(&self, input: &Input) -> Error {
         let name = &input.origin.name;
+        let (what, cure) = match input.declared_columns() {
+            Some(_) => ("key", "declare its PRIMARY KEY"),
+            None => ("schema", "declare the columns"),
+        };
         match &self.first_fault {
             Some((position, reason)) => Error::transient(format!(
-                "`{name}` has no sound record yet, and so no schema; the first is bad: {reason}"
+                "`{name}` has no sound record yet, and so no {what}; the first is bad: {reason}"
             ))
             .place(position)
-            .hint("check 'format', or declare the columns"),
-            None => Error::transient(format!("`{name}` has no record with a value yet, and so no schema"))
-                .hint("run again once it has one, or declare the columns"),
+            .hint(format!("check 'format', or {cure}")),
+            None => Error::transient(format!("`{name}` has no record with a value yet, and so no {what}"))
+                .hint(format!("run again once it has one, or {cure}")),
         }
     }
 }
 
+/// The key of each of the source's tables: the declared one, or else that of its first record. The inner error says
+/// that there is none to go by yet.
+pub async fn source_key(input: &Input) -> Result<Result<Vec<String>>> {
+    if !input.origin.key.is_empty() || !input.is_change_stream() {
+        return Ok(Ok(input.origin.key.clone()));
+    }
+    if let Some((_, key)) = input.described() {
+        return Ok(Ok(key));
+    }
+    let rules = Rules { reserved: Default::default(), ..input.open_rules() };
+    let sample = sample(input, Shape::new(&Fields::empty(), Arc::new(rules)), |_| true).await?;
+    Ok(sample.key.clone().ok_or_else(|| sample.no_schema(input)))
+}
+
 /// The columns that a query sees: the declared ones, or else `known` and all that a sample adds to them.
 pub async fn columns_for_query(input: &Input, known: &Fields) -> Result<Fields> {
-    if let Some(declared) = input.declared_columns() {
-        return Ok(declared);
+    if let Some(columns) = input.declared_columns().or_else(|| Some(input.described()?.0)) {
+        return Ok(columns);
     }
     // No name is reserved here, so that a clash shows now as an error and not later as bad records.
     let rules = Rules { reserved: Default::default(), ..input.open_rules() };
@@ -91,16 +130,30 @@ pub async fn columns_for_query(input: &Input, known: &Fields) -> Result<Fields> 
             SAMPLE_SIZE.key
         );
     }
-    match input.generated_names().find(|name| types::find(&sample.columns, name).is_some()) {
-        Some(name) => Err(input.name_taken(name)),
-        None => Ok(sample.columns),
-    }
+    check_generated_names(input, &sample.columns).map(|()| sample.columns)
 }
 
-/// The first stage of a recipe that follows its source, into a table with the `stored` columns. Unless it is to be
-/// `thorough`, it reads only as much as it needs to start, since later columns arrive by themselves.
+fn check_generated_names(input: &Input, columns: &Fields) -> Result<()> {
+    input
+        .generated_names()
+        .find(|name| types::find(columns, name).is_some())
+        .map_or(Ok(()), |name| Err(input.name_taken(name)))
+}
+
+/// The first stage of a recipe that takes its source's columns, into a table with the `stored` columns. Unless it is
+/// to be `thorough`, it reads only as much as it needs to start, since later columns arrive by themselves.
 pub async fn stage_for_following(recipe: &mut Recipe, stored: &Fields, thorough: bool) -> Result<Stage> {
-    if !thorough {
+    if let Some((columns, _)) = recipe.input.described().filter(|_| stored.is_empty()) {
+        check_generated_names(&recipe.input, &columns)?;
+        let as_declared =
+            |column| types::find(&recipe.declared, arrow::datatypes::Field::name(column)).map(|(_, declared)| declared);
+        let columns = columns.iter().map(|column| Arc::clone(as_declared(column).unwrap_or(column))).collect();
+        let declared = std::mem::replace(&mut recipe.source_columns, columns);
+        let stage = recipe.first_stage(stored).await;
+        recipe.source_columns = declared;
+        return stage;
+    }
+    if !thorough || matches!(recipe.input.options.behavior, Behavior::Ignore | Behavior::Exception) {
         let quick = match stored.is_empty() {
             true => sampled_stage(recipe, stored, false).await,
             false => recipe.first_stage(stored).await,
@@ -114,31 +167,33 @@ pub async fn stage_for_following(recipe: &mut Recipe, stored: &Fields, thorough:
 }
 
 async fn sampled_stage(recipe: &mut Recipe, stored: &Fields, thorough: bool) -> Result<Stage> {
-    let (input, mut rules, partition_by) = (Arc::clone(&recipe.input), recipe.rules(), recipe.partition_by.clone());
-    let generated = std::mem::take(&mut rules.reserved);
+    let (input, mut rules) = (Arc::clone(&recipe.input), Rules { evolves: true, ..recipe.rules() });
+    let (generated, needed) =
+        (std::mem::take(&mut rules.reserved), [&recipe.partition_by[..], &recipe.keys.table].concat());
     let known = stored.iter().filter(|column| !generated.contains(column.name()));
     let known = known.chain(recipe.declared.iter().filter(|column| types::find(stored, column.name()).is_none()));
     let start = Shape::new(&known.cloned().collect(), Arc::new(rules));
     let can_start = |columns: &Fields| {
         let has = |name: &String| generated.contains(name) || types::find(columns, name).is_some();
-        !columns.is_empty() && partition_by.iter().all(has)
+        !columns.is_empty() && needed.iter().all(has)
     };
     let sample = sample(&input, start.clone(), |columns| !thorough && can_start(columns)).await?;
-    if let Some(clash) = sample.columns.iter().find(|column| generated.contains(column.name())) {
-        return Err(input.name_taken(clash.name()));
-    }
+    check_generated_names(&input, &sample.columns)?;
     recipe.source_columns = sample.columns.clone();
     let Some((member, chunk)) = sample.first_chunk.as_ref().filter(|_| !sample.columns.is_empty()) else {
         let stage = recipe.first_stage(stored).await.ok().filter(|_| can_start(&sample.columns));
         return stage.ok_or_else(|| sample.no_schema(&input));
     };
     let stage = Arc::new(recipe.first_stage(stored).await?);
+    if thorough || sample.is_least || !can_start(&sample.columns) {
+        return Ok(Arc::unwrap_or_clone(stage));
+    }
     // A record that proves bad only after decoding must leave no trace in the new table either.
-    let processed = process(recipe, &stage, *member, &**chunk).await?;
+    let processed = process(recipe, &stage, (*member, &**chunk), 0..chunk.record_count()).await?;
     let end = processed.halt.map_or(chunk.record_count(), |(record, _)| record);
     let is_sound = |record: &u32| processed.rejected.binary_search_by_key(record, |(bad, _)| *bad).is_err();
     let sound: Vec<_> = (0..end).filter(is_sound).collect();
-    if !thorough && sound.len() < chunk.record_count() as usize {
+    if sound.len() < chunk.record_count() as usize {
         recipe.source_columns = chunk.decode(&Arc::new(start), &sound)?.shape.columns.clone();
         match recipe.first_stage(stored).await {
             Ok(narrower) if can_start(&recipe.source_columns) => return Ok(narrower),

@@ -41,9 +41,20 @@ pub struct Pipeline {
     pub is_durable: bool,
     pub definition: Definition,
     pub checkpoint_interval: Duration,
-    /// Whether it goes on once it has caught up.
-    pub follow: bool,
+    pub goal: Goal,
     pub warehouse: Arc<Warehouse>,
+}
+
+/// What a pipeline is run for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Goal {
+    /// To go on until it is stopped.
+    Follow,
+    CatchUp,
+    /// To get just past the record that it is to skip.
+    Skip,
+    /// To try its rejected records again, in place of reading its source.
+    Replay,
 }
 
 /// What a pipeline has done in this process.
@@ -52,6 +63,7 @@ pub struct Activity {
     pub rows_read: AtomicU64,
     pub rows_committed: AtomicU64,
     pub rows_rejected: AtomicU64,
+    pub rows_still_bad: AtomicU64,
 }
 
 /// Waits that double, from a quarter of a second up to a bound.
@@ -86,6 +98,17 @@ pub struct Run {
 }
 
 impl Run {
+    fn new(pipeline: Pipeline, memory: Share, stop: CancellationToken) -> Self {
+        let (activity, unacknowledged) = Default::default();
+        Self { pipeline, memory, stop, activity, unacknowledged, acknowledging: None, outage: None, is_retrying: false }
+    }
+
+    /// Runs a pipeline that has an end, without a name that others see.
+    pub async fn aside(pipeline: Pipeline, memory: &Arc<Memory>, stop: CancellationToken) -> Result<Arc<Activity>> {
+        let mut run = Self::new(pipeline, memory.share(), stop);
+        run.until_done().await.map(|()| run.activity)
+    }
+
     pub fn committed(&mut self, advance: Advance, rows: u64, rejected: u64) {
         self.activity.rows_committed.fetch_add(rows, Ordering::Relaxed);
         self.activity.rows_rejected.fetch_add(rejected, Ordering::Relaxed);
@@ -99,7 +122,8 @@ impl Run {
             );
         }
         self.outage = None;
-        self.unacknowledged.extend(advance);
+        // A query that reads once has no name to report under.
+        self.unacknowledged.extend(advance.into_iter().filter(|_| !self.pipeline.entry.progress_key.is_empty()));
         if self.acknowledging.as_ref().is_none_or(JoinHandle::is_finished) {
             self.acknowledge();
         }
@@ -141,7 +165,9 @@ impl Run {
                 Ok(()) => return Ok(()),
                 Err(Break::Fenced) if stop.is_cancelled() => return Ok(()),
                 Err(Break::Fenced) => tracing::debug!("{name}: another writer committed first"),
-                Err(Break::Failed(error)) if error.is_transient() && self.pipeline.follow && !stop.is_cancelled() => {
+                Err(Break::Failed(error))
+                    if error.is_transient() && self.pipeline.goal == Goal::Follow && !stop.is_cancelled() =>
+                {
                     tracing::warn!("{name}: {}; trying again", error.message());
                     self.set_state(RETRYING, Some(&error));
                     self.is_retrying = true;
@@ -158,9 +184,16 @@ impl Run {
     async fn complete(mut self) -> Result<()> {
         let started = Instant::now();
         let result = self.until_done().await;
+        if result.is_ok() {
+            self.stop.clone().run_until_cancelled(self.pipeline.sink.settle()).await;
+        }
         self.set_state(if result.is_ok() { STOPPED } else { FAILED }, result.as_ref().err());
         let (name, rows) = (self.pipeline.entry.name.clone(), self.activity.rows_committed.load(Ordering::Relaxed));
-        tracing::info!("{name}: {} committed in {:.1} s", count(rows, "row"), started.elapsed().as_secs_f64());
+        tracing::info!(
+            "{name}: {} committed in {:.1} s",
+            count(rows, if self.pipeline.recipe.merges() { "change" } else { "row" }),
+            started.elapsed().as_secs_f64()
+        );
         self.acknowledge();
         if let Some(acknowledging) = self.acknowledging {
             let _ = tokio::time::timeout(LAST_ACKNOWLEDGEMENT, acknowledging).await;
@@ -199,27 +232,20 @@ impl Supervisor {
     /// Starts a pipeline in place of any of its name. One that follows its source is left running, and any other
     /// is waited for.
     pub async fn start(&self, pipeline: Pipeline) -> Result<()> {
-        let (name, follow) = (pipeline.entry.name.clone(), pipeline.follow);
+        let (name, follow) = (pipeline.entry.name.clone(), pipeline.goal == Goal::Follow);
         if self.stop_pipeline(&name).await {
             tracing::warn!("{name}: this statement replaces the running pipeline; set 'pipeline.name' to run both");
         }
         let lock = hold_lock(&pipeline.warehouse, &name)?;
         pipeline.warehouse.store.put_pipeline(&pipeline.entry)?;
-        let (stop, done, activity) = (self.stop.child_token(), CancellationToken::new(), Arc::<Activity>::default());
-        let running =
-            Running { name: name.clone(), stop: stop.clone(), done: done.clone(), activity: Arc::clone(&activity) };
-        self.running.lock().insert(name.to_lowercase(), running);
-        let (memory, unacknowledged) = (self.memory.share(), Advance::new());
-        let run = Run {
-            pipeline,
-            memory,
-            stop,
-            activity,
-            unacknowledged,
-            acknowledging: None,
-            outage: None,
-            is_retrying: false,
+        let (run, done) = (Run::new(pipeline, self.memory.share(), self.stop.child_token()), CancellationToken::new());
+        let running = Running {
+            name: name.clone(),
+            stop: run.stop.clone(),
+            done: done.clone(),
+            activity: Arc::clone(&run.activity),
         };
+        self.running.lock().insert(name.to_lowercase(), running);
         let work = async move {
             let _held = (done.drop_guard(), lock);
             run.complete().await

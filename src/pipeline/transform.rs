@@ -3,9 +3,9 @@
 use std::{collections::HashMap, sync::Arc};
 
 use arrow::{
-    array::RecordBatch,
+    array::{ArrayRef, RecordBatch},
     compute::concat_batches,
-    datatypes::{Fields, SchemaRef},
+    datatypes::{DataType, Fields, SchemaRef},
 };
 use datafusion::{
     catalog::streaming::StreamingTable,
@@ -20,7 +20,10 @@ use datafusion::{
 };
 use freshet_api::{Error, Result, shape::Names, types};
 
-use super::input::Input;
+use super::{
+    input::Input,
+    lineage::{Lineage, ROW_NUMBER, with_row_numbers},
+};
 use crate::{
     query::{Planned, Planner, Purpose, explain},
     sql::Query,
@@ -33,6 +36,7 @@ pub struct Transform {
     pub output: Fields,
     /// The input columns that it reads.
     pub reads: Names,
+    pub lineage: Lineage,
     /// The plan, for people.
     pub description: String,
 }
@@ -53,17 +57,28 @@ impl PartitionStream for Feed {
 }
 
 impl Transform {
-    /// Plans `query`, or else just the input's computed columns, over rows with the `raw` columns.
-    pub async fn new(input: &Input, raw: &Fields, query: Option<&Query>, for_insert: bool) -> Result<Self> {
+    /// Plans `query`, or else just the input's computed columns, over rows with the `raw` columns. If it
+    /// `is_numbered`, it is for [`Transform::run_numbered`].
+    pub async fn new(
+        input: &Input,
+        raw: &Fields,
+        query: Option<&Query>,
+        for_insert: bool,
+        is_numbered: bool,
+    ) -> Result<Self> {
+        let number = is_numbered.then(|| types::nullable(ROW_NUMBER, DataType::UInt32));
+        let raw = &raw.iter().cloned().chain(number).collect();
         let mut planner = Planner::new(&input.zone, Purpose::EachChunk)?;
         let feed =
             StreamingTable::try_new(types::schema(raw), vec![Arc::new(Feed(types::schema(raw)))]).map_err(explain)?;
         let view = input.view(&mut planner, Arc::new(feed))?;
         let Planned { plan, columns } = match query {
-            Some(query) => planner.plan(query, vec![view; query.tables.len()], for_insert).await?,
+            Some(query) => planner.plan(query, vec![view; query.leaves().len()], for_insert).await?,
             None => Planned::new(view, &[]),
         };
         check_stateless(&plan).map_err(|error| error.at(query.map(Query::span)))?;
+        let lineage = Lineage::of(&plan);
+        let plan = if is_numbered { with_row_numbers(plan).map_err(explain)? } else { plan };
         let (plan, physical) = planner.compile(&plan, query).await?;
         Ok(Self {
             plan: physical,
@@ -71,8 +86,16 @@ impl Transform {
             runtime: planner.context.runtime_env(),
             output: columns,
             reads: scanned_columns(&plan).iter().collect(),
-            description: plan.display_indent().to_string(),
+            lineage,
+            description: plan.display_indent().to_string().replace(ROW_NUMBER, "#row"),
         })
+    }
+
+    /// As [`Transform::run`], with one more column at the end: the number of the row that each came from.
+    pub async fn run_numbered(&self, rows: &RecordBatch, numbers: ArrayRef) -> Result<RecordBatch, String> {
+        let columns = rows.schema_ref().fields().iter().cloned().chain([types::nullable(ROW_NUMBER, DataType::UInt32)]);
+        let numbered = types::batch(&columns.collect(), [rows.columns(), &[numbers]].concat(), rows.num_rows());
+        self.run(numbered.map_err(|cause| cause.to_string())?).await
     }
 
     /// Fails with the reason if any row does.

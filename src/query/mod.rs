@@ -7,7 +7,10 @@ mod rewrite;
 mod spelling;
 mod unnest;
 
-use std::sync::Arc;
+use std::sync::{
+    Arc,
+    atomic::{AtomicUsize, Ordering},
+};
 
 use arrow::{
     array::RecordBatch,
@@ -27,7 +30,7 @@ use datafusion::{
     sql::{parser::Statement, sqlparser::ast},
 };
 use freshet_api::{
-    Result,
+    Error, Result,
     types::{self, Zone},
 };
 
@@ -35,7 +38,7 @@ use parking_lot::Mutex;
 
 pub use self::errors::explain;
 use self::errors::explain_in;
-use crate::sql::{Expression, Query, Spellings};
+use crate::sql::{Expression, Query, Spellings, View};
 
 pub enum Purpose {
     /// A query that runs once, within this memory.
@@ -48,6 +51,8 @@ pub struct Planner {
     pub context: SessionContext,
     spellings: Arc<Mutex<Spellings>>,
     zone: Zone,
+    /// How many tables have been given a name.
+    registered: AtomicUsize,
 }
 
 /// A plan, and its columns under the names that users should see.
@@ -110,7 +115,12 @@ impl Planner {
         for function in functions::all(zone, each_chunk) {
             state.register_udf(Arc::new(function)).map_err(explain)?;
         }
-        Ok(Self { context: SessionContext::new_with_state(state), spellings, zone: zone.clone() })
+        Ok(Self {
+            context: SessionContext::new_with_state(state),
+            spellings,
+            zone: zone.clone(),
+            registered: AtomicUsize::new(0),
+        })
     }
 
     /// A table as queries see it: each name in the query's one spelling, and instants in the session's zone.
@@ -166,12 +176,19 @@ impl Planner {
         LogicalPlanBuilder::from(plan).project(columns).and_then(LogicalPlanBuilder::build).map_err(explain)
     }
 
-    /// Plans `query` over `tables`, one for each of [`Query::tables`]. `for_insert` says that its columns count by
+    /// Plans `query` over `tables`, one for each of [`Query::leaves`]. `for_insert` says that its columns count by
     /// position.
     pub async fn plan(&self, query: &Query, tables: Vec<LogicalPlan>, for_insert: bool) -> Result<Planned> {
-        let mut registered = Vec::new();
-        for (number, (table, plan)) in query.tables.iter().zip(tables).enumerate() {
-            let name = format!("{} #{}", table.name, number + 1);
+        let (mut registered, mut tables) = (Vec::new(), tables.into_iter());
+        for table in &query.tables {
+            let plan = match &table.view {
+                Some(view) => {
+                    let own = tables.by_ref().take(view.query.leaves().len()).collect();
+                    Box::pin(self.plan_view(view, own)).await.map_err(|error| view.blame(error, table.name.span()))?
+                }
+                None => tables.next().ok_or_else(|| Error::internal("a table without a plan"))?,
+            };
+            let name = format!("{} #{}", table.name, self.registered.fetch_add(1, Ordering::Relaxed) + 1);
             self.context
                 .register_table(TableReference::bare(&*name), Arc::new(ViewTable::new(plan, None)))
                 .map_err(explain)?;
@@ -182,6 +199,29 @@ impl Planner {
         let statement = Statement::Statement(Box::new(ast::Statement::Query(parsed)));
         let plan = self.context.state().statement_to_plan(statement).await.map_err(|cause| explain_in(query, cause))?;
         Ok(Planned::new(plan, &query.aliases()))
+    }
+
+    /// A view's result as a table, given a plan for each of its query's leaves.
+    pub async fn plan_view(&self, view: &View, tables: Vec<LogicalPlan>) -> Result<LogicalPlan> {
+        let Planned { plan, columns } = self.plan(&view.query, tables, !view.columns.is_empty()).await?;
+        let names: Vec<_> = match &view.columns[..] {
+            [] => columns.iter().map(|column| &**column.name()).collect(),
+            given if given.len() == columns.len() => given.iter().map(|name| &*name.text).collect(),
+            given => {
+                return Err(Error::new(format!(
+                    "it names {} columns, and its query gives {}",
+                    given.len(),
+                    columns.len()
+                ))
+                .hint("give a name for each, or none"));
+            }
+        };
+        if let Some(name) = types::repeated_name(names.iter().copied()) {
+            return Err(view.query.repeated_column(name));
+        }
+        let named = |(column, name)| Expr::Column(column).alias(self.spellings.lock().settle(name));
+        let columns: Vec<_> = plan.schema().columns().into_iter().zip(names).map(named).collect();
+        LogicalPlanBuilder::from(plan).project(columns).and_then(LogicalPlanBuilder::build).map_err(explain)
     }
 
     /// Optimizes `plan`, and returns that with its executable form. Errors point into `query` if there is one.

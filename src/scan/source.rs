@@ -18,7 +18,7 @@ use freshet_api::{
 use futures::TryStreamExt;
 
 use crate::{
-    pipeline::{input::Input, options::ErrorMode},
+    pipeline::{input::Input, options::ErrorMode, recipe::Lore},
     query::explain,
 };
 
@@ -55,7 +55,13 @@ impl SourceScan {
             }
             tracing::warn!("{}: left out: {}", chunk.position(*record), fault.reason);
         }
-        let rows = self.input.assemble(member, chunk, &decoded.rows, &decoded.records, self.schema.fields());
+        let rows = self.input.assemble(
+            (member, chunk),
+            &decoded,
+            0..decoded.records.len(),
+            self.schema.fields(),
+            &Lore::default(),
+        );
         rows.map_err(|why| Error::new(format!("bad record in `{}`: {why}", chunk.origin())))
     }
 }

@@ -68,6 +68,10 @@ pub enum Statement {
     CreateCatalog { name: Ident, if_exists: IfExists, options: Options },
     CreateDatabase { name: Name, if_exists: IfExists },
     CreateTable(Box<CreateTable>),
+    CreateView(Box<CreateView>),
+    AlterPipeline { name: Name, action: PipelineAction },
+    Optimize(Name),
+    Vacuum(Name),
     AddColumns { table: Name, columns: Vec<Column>, if_exists: IfExists },
     Drop { kind: ObjectKind, name: Name, may_be_absent: bool, cascade: bool },
     Insert(Box<Insert>),
@@ -91,7 +95,25 @@ pub enum ObjectKind {
     Catalog,
     Database,
     Table,
+    View,
     Pipeline,
+}
+
+#[derive(Debug)]
+pub enum PipelineAction {
+    /// With a pattern for some of the source's tables.
+    Resnapshot(Option<String>),
+    Skip(String),
+    ReplayRejected,
+}
+
+#[derive(Clone, Debug)]
+pub struct CreateView {
+    pub name: Name,
+    pub if_exists: IfExists,
+    /// Other names for the query's columns.
+    pub columns: Vec<Ident>,
+    pub query: Query,
 }
 
 #[derive(Debug)]
@@ -99,6 +121,7 @@ pub enum Show {
     Catalogs,
     Databases(Option<Ident>),
     Tables(Option<Name>),
+    Views(Option<Name>),
     Pipelines,
     Settings,
 }
@@ -154,6 +177,9 @@ pub enum LikePart {
 pub struct Column {
     pub name: Ident,
     pub kind: ColumnKind,
+    /// The precision that a timestamp is declared with, which tells the unit of a bare number.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub timestamp_digits: Option<u8>,
     pub comment: Option<String>,
 }
 
@@ -219,7 +245,8 @@ impl fmt::Display for Column {
         write!(out, "{} ", types::quote_name(&self.name.text))?;
         match &self.kind {
             ColumnKind::Physical { data_type, not_null } => {
-                write!(out, "{}{}", types::name(&data_type.0), if *not_null { " NOT NULL" } else { "" })?;
+                let digits = self.timestamp_digits.map(|digits| format!("({digits})")).unwrap_or_default();
+                write!(out, "{}{digits}{}", types::name(&data_type.0), if *not_null { " NOT NULL" } else { "" })?;
             }
             ColumnKind::Metadata { data_type, key } => {
                 write!(out, "{} METADATA FROM {}", types::name(&data_type.0), quote_string(key))?;

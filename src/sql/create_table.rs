@@ -73,6 +73,9 @@ impl Cursor<'_> {
 
     pub(super) fn column(&mut self) -> Result<Column> {
         let name = self.ident()?;
+        let mut ahead = self.clone();
+        let has_digits = ahead.eat("TIMESTAMP (") || ahead.eat("TIMESTAMP_LTZ (");
+        let timestamp_digits = has_digits.then(|| ahead.number().ok()).flatten();
         let kind = if self.eat("AS") {
             let start = self.peek().span.start;
             let ends = |cursor: &Cursor| {
@@ -93,7 +96,7 @@ impl Cursor<'_> {
             }
         };
         let comment = self.eat("COMMENT").then(|| self.string()).transpose()?;
-        Ok(Column { name, kind, comment })
+        Ok(Column { name, kind, timestamp_digits, comment })
     }
 
     fn body(&mut self) -> Result<Body> {

@@ -20,7 +20,7 @@ pub use self::{
     cursor::ends_statement,
     expression::Expression,
     parser::Parser,
-    query::{Query, TableUse},
+    query::{Query, TableUse, View},
     script::Script,
     tokens::Spellings,
     types::{from_placeholder, parse_type},

@@ -4,32 +4,27 @@ use freshet_api::{Error, Result, Span, error::nearest, options::units::show_size
 
 use super::{
     Script,
-    ast::{IfExists, ObjectKind, Show, Statement},
+    ast::{CreateView, IfExists, Name, ObjectKind, PipelineAction, Show, Statement},
     cursor::{Cursor, Kind},
 };
 
-const FIRST_WORDS: [&str; 16] = [
-    "ALTER", "CREATE", "DELETE", "DESCRIBE", "DROP", "EXPLAIN", "INSERT", "RESET", "SELECT", "SET", "SHOW", "TRUNCATE",
-    "UPDATE", "USE", "VALUES", "WITH",
+const FIRST_WORDS: [&str; 18] = [
+    "ALTER", "CREATE", "DELETE", "DESCRIBE", "DROP", "EXPLAIN", "INSERT", "OPTIMIZE", "RESET", "SELECT", "SET", "SHOW",
+    "TRUNCATE", "UPDATE", "USE", "VACUUM", "VALUES", "WITH",
 ];
 
 /// Statements of the language's wider family, which are refused by name.
-const UNSUPPORTED: [&str; 17] = [
+const UNSUPPORTED: [&str; 12] = [
     "ALTER DYNAMIC TABLE",
-    "ALTER PIPELINE",
+    "ALTER VIEW",
     "BEGIN STATEMENT SET",
     "CREATE DYNAMIC TABLE",
     "CREATE FUNCTION",
     "CREATE OR REPLACE DYNAMIC TABLE",
-    "CREATE OR REPLACE VIEW",
     "CREATE TEMPORARY",
-    "CREATE VIEW",
-    "DROP VIEW",
     "EXECUTE STATEMENT SET",
     "MERGE",
-    "OPTIMIZE",
     "REFRESH",
-    "VACUUM",
     "VERIFY TABLE",
     "WAIT FOR PIPELINE",
 ];
@@ -95,15 +90,11 @@ impl Cursor<'_> {
             "INSERT" => self.insert(None),
             "UPDATE" => self.update(),
             "DELETE" => self.delete(),
-            "TRUNCATE" => {
-                self.eat_before_name("TABLE");
-                Ok(Statement::Truncate(self.name()?))
-            }
+            "TRUNCATE" => self.table_name().map(Statement::Truncate),
+            "OPTIMIZE" => self.table_name().map(Statement::Optimize),
+            "VACUUM" => self.table_name().map(Statement::Vacuum),
             "SHOW" => self.show(),
-            "DESCRIBE" | "DESC" => {
-                self.eat_before_name("TABLE");
-                Ok(Statement::Describe(self.name()?))
-            }
+            "DESCRIBE" | "DESC" => self.table_name().map(Statement::Describe),
             "EXPLAIN" if self.sees("EXPLAIN") => Err(self.expected("a statement to explain")),
             "EXPLAIN" => {
                 self.eat("PLAN FOR");
@@ -127,6 +118,11 @@ impl Cursor<'_> {
                 Err(self.expected("a statement").hint(hint))
             }
         }
+    }
+
+    fn table_name(&mut self) -> Result<Name> {
+        self.eat_before_name("TABLE");
+        self.name()
     }
 
     /// Takes `word` unless it is itself the name that has to follow.
@@ -164,6 +160,18 @@ impl Cursor<'_> {
             let if_exists = self.if_not_exists(if_exists)?;
             return Ok(Statement::CreateTable(Box::new(self.create_table(if_exists)?)));
         }
+        if self.eat("VIEW") {
+            let (if_exists, name) = (self.if_not_exists(if_exists)?, self.name()?);
+            let columns = if self.sees("(") { self.list(Self::ident)? } else { Vec::new() };
+            self.eat("COMMENT").then(|| self.string()).transpose()?;
+            self.expect("AS")?;
+            return Ok(Statement::CreateView(Box::new(CreateView {
+                name,
+                if_exists,
+                columns,
+                query: self.query(None)?,
+            })));
+        }
         if self.eat("CATALOG") {
             let (if_exists, name) = (self.if_not_exists(if_exists)?, self.ident()?);
             self.expect("WITH")?;
@@ -176,26 +184,46 @@ impl Cursor<'_> {
             }
             return Ok(Statement::CreateDatabase { name, if_exists });
         }
-        Err(self.expected("TABLE, CATALOG or DATABASE"))
+        Err(self.expected("TABLE, VIEW, CATALOG or DATABASE"))
     }
 
     fn drop(&mut self) -> Result<Statement> {
         use ObjectKind::*;
         let kinds = [
             ("TABLE", Table),
+            ("VIEW", View),
             ("CATALOG", Catalog),
             ("DATABASE", Database),
             ("SCHEMA", Database),
             ("PIPELINE", Pipeline),
         ];
-        let kind = self.pick(&kinds).ok_or_else(|| self.expected("TABLE, CATALOG, DATABASE or PIPELINE"))?;
+        let kind = self.pick(&kinds).ok_or_else(|| self.expected("TABLE, VIEW, CATALOG, DATABASE or PIPELINE"))?;
         let (may_be_absent, name) = (self.eat("IF EXISTS"), self.name()?);
         let cascade = kind == Database && self.pick(&[("CASCADE", true), ("RESTRICT", false)]) == Some(true);
         Ok(Statement::Drop { kind, name, may_be_absent, cascade })
     }
 
+    fn pipeline_action(&mut self) -> Result<PipelineAction> {
+        if self.sees("SUSPEND") || self.sees("RESUME") {
+            Err(unsupported("suspending and resuming a pipeline", self.peek().span))
+        } else if self.eat("RESNAPSHOT") {
+            self.eat("TABLE").then(|| self.string()).transpose().map(PipelineAction::Resnapshot)
+        } else if self.eat("SKIP") {
+            self.string().map(PipelineAction::Skip)
+        } else if self.eat("REPLAY REJECTED") {
+            Ok(PipelineAction::ReplayRejected)
+        } else {
+            Err(self.expected("RESNAPSHOT, SKIP or REPLAY REJECTED"))
+        }
+    }
+
     fn alter(&mut self) -> Result<Statement> {
-        self.expect("TABLE")?;
+        if self.eat("PIPELINE") {
+            return Ok(Statement::AlterPipeline { name: self.name()?, action: self.pipeline_action()? });
+        }
+        if !self.eat("TABLE") {
+            return Err(self.expected("TABLE or PIPELINE"));
+        }
         let table = self.name()?;
         if self.eat("DROP") {
             self.eat_before_name("COLUMN");
@@ -218,7 +246,7 @@ impl Cursor<'_> {
 
     fn show(&mut self) -> Result<Statement> {
         let within = |cursor: &mut Self| cursor.eat("FROM") || cursor.eat("IN");
-        Ok(Statement::Show(if self.eat("CREATE TABLE") {
+        Ok(Statement::Show(if self.eat("CREATE TABLE") || self.eat("CREATE VIEW") {
             return Ok(Statement::ShowCreateTable(self.name()?));
         } else if self.eat("CATALOGS") {
             Show::Catalogs
@@ -226,10 +254,12 @@ impl Cursor<'_> {
             Show::Pipelines
         } else if self.eat("DATABASES") || self.eat("SCHEMAS") {
             Show::Databases(within(self).then(|| self.ident()).transpose()?)
+        } else if self.eat("VIEWS") {
+            Show::Views(within(self).then(|| self.name()).transpose()?)
         } else if self.eat("TABLES") {
             Show::Tables(within(self).then(|| self.name()).transpose()?)
         } else {
-            return Err(self.expected("CATALOGS, DATABASES, TABLES, PIPELINES or CREATE TABLE"));
+            return Err(self.expected("CATALOGS, DATABASES, TABLES, VIEWS, PIPELINES or CREATE TABLE"));
         }))
     }
 }

@@ -1,6 +1,6 @@
 //! A parsed query, and the tables that it reads.
 
-use std::ops::ControlFlow;
+use std::{ops::ControlFlow, sync::Arc};
 
 use datafusion::sql::sqlparser::{
     ast::{self, TableFactor, Visit, Visitor},
@@ -19,9 +19,32 @@ use super::{
 pub struct TableUse {
     pub name: Name,
     pub hint: Options,
+    /// Set once the name has been found to be a view's.
+    pub view: Option<Arc<View>>,
+    /// Within a view: the catalog and the database that were current when that was created.
+    pub scope: Option<(String, String)>,
+}
+
+#[derive(Debug)]
+pub struct View {
+    pub name: String,
+    pub columns: Vec<Ident>,
+    pub query: Query,
+}
+
+impl View {
+    /// For an error within the view, which a query uses at `place`.
+    pub fn blame(&self, error: Error, place: Option<Span>) -> Error {
+        error.without_span().context(format_args!("view `{}`", self.name)).at(place)
+    }
 }
 
 impl TableUse {
+    /// Points an error at this use, which within a view lies in another text.
+    pub fn blame(&self, error: Error) -> Error {
+        if self.scope.is_some() { error.without_span().context("in a view") } else { error.at(self.name.span()) }
+    }
+
     /// Whether `factor`, of the same query in any spelling, is this use.
     pub fn is(&self, factor: &ast::ObjectName) -> bool {
         factor.0.last().and_then(|part| part.as_ident()).map(|last| span_of(last.span)) == self.name.last.span
@@ -79,6 +102,14 @@ impl Query {
         Ok(Self { fragment, tokens, written, tables: finder.tables })
     }
 
+    /// The tables that it reads, in their order, with those of each view in that view's place.
+    pub fn leaves(&self) -> Vec<&TableUse> {
+        self.tables
+            .iter()
+            .flat_map(|table| table.view.as_ref().map_or_else(|| vec![table], |view| view.query.leaves()))
+            .collect()
+    }
+
     pub fn respelled(&self, spellings: &mut Spellings) -> Result<Box<ast::Query>> {
         parse(spellings.apply(&self.tokens), self.span(), |parser| parser.parse_query())
     }
@@ -98,7 +129,8 @@ impl Query {
             Token::Word(word) => word.value.to_lowercase(),
             other => other.to_string(),
         };
-        self.tokens.iter().map(spell).collect::<Vec<_>>().join(" ")
+        let views = self.tables.iter().filter_map(|table| Some(table.view.as_ref()?.query.normalized()));
+        self.tokens.iter().map(spell).chain(views).collect::<Vec<_>>().join(" ")
     }
 }
 
@@ -142,7 +174,12 @@ impl Visitor for TableFinder {
             };
             let hint =
                 self.hints.iter().position(|(after, ..)| follows(*after)).map(|index| self.hints.remove(index).2);
-            self.tables.push(TableUse { name: Name { qualifiers, last }, hint: hint.unwrap_or_default() });
+            self.tables.push(TableUse {
+                name: Name { qualifiers, last },
+                hint: hint.unwrap_or_default(),
+                view: None,
+                scope: None,
+            });
         }
         ControlFlow::Continue(())
     }

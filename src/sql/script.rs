@@ -32,6 +32,11 @@ impl Script {
         Ok(Self { base_dir: folder.transpose().map_err(failed)?.unwrap_or_default(), ..script })
     }
 
+    /// A statement that was stored.
+    pub(crate) fn recalled(name: &str, text: &str, base_dir: &Path) -> Self {
+        Self { base_dir: base_dir.into(), ..Self::new(name, text) }
+    }
+
     pub(crate) fn from_bytes(name: &str, bytes: Vec<u8>) -> Result<Self> {
         let units = |unit: fn([u8; 2]) -> u16| bytes.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>();
         let text = match bytes[..] {

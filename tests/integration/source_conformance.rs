@@ -31,6 +31,7 @@ async fn read(source: &Arc<dyn Source>, mut progress: Progress) -> (Vec<(i64, Pr
         follow: false,
         max_record_size: 1 << 20,
         declared_columns: Vec::new(),
+        declared_key: Vec::new(),
         metadata_keys: Vec::new(),
         read_ahead: 1 << 20,
     };

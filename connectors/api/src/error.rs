@@ -30,6 +30,7 @@ struct Report {
     span: Option<Span>,
     place: Option<String>,
     transient: bool,
+    missing_file: bool,
 }
 
 impl Error {
@@ -42,6 +43,13 @@ impl Error {
     pub fn transient(message: impl Into<String>) -> Self {
         let mut error = Self::new(message);
         error.0.transient = true;
+        error
+    }
+
+    /// A file of a table that is not there.
+    pub fn missing_file(message: impl Into<String>) -> Self {
+        let mut error = Self::new(message).hint("restore it from a backup");
+        error.0.missing_file = true;
         error
     }
 
@@ -87,6 +95,12 @@ impl Error {
         self
     }
 
+    /// For an error in stored text, whose span would point into the wrong script.
+    pub fn without_span(mut self) -> Self {
+        self.0.span = None;
+        self
+    }
+
     /// Names the place, such as a file and line or a topic and offset. The first place given stays.
     pub fn place(mut self, place: impl Into<String>) -> Self {
         self.0.place.get_or_insert(place.into());
@@ -105,6 +119,10 @@ impl Error {
 
     pub fn span(&self) -> Option<Span> {
         self.0.span
+    }
+
+    pub fn is_missing_file(&self) -> bool {
+        self.0.missing_file
     }
 
     pub fn is_transient(&self) -> bool {

@@ -2,6 +2,7 @@
 //!
 //! To add a source, implement the traits in [`source`]. To add a sink, implement those in [`sink`].
 
+pub mod change;
 pub mod error;
 pub mod options;
 pub mod progress;

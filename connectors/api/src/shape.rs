@@ -1,12 +1,13 @@
 //! The columns that records are decoded into, and the rules by which those may grow.
 
 use std::{
-    collections::{BTreeSet, HashSet},
+    collections::{BTreeSet, HashMap, HashSet},
     sync::Arc,
 };
 
 use arrow::{
-    array::RecordBatch,
+    array::{RecordBatch, UInt32Array},
+    compute::take_record_batch,
     datatypes::{DataType, Field, Fields},
 };
 
@@ -77,6 +78,8 @@ pub struct Rules {
     pub never_string: Names,
     /// Columns that the engine fills, so that no field may take their name.
     pub reserved: Names,
+    /// The precision of each timestamp column that is declared with one, by its name in lower case.
+    pub timestamp_digits: HashMap<String, u8>,
     pub widen_to_string: bool,
     pub limits: Limits,
     pub zone: Zone,
@@ -87,7 +90,8 @@ impl Rules {
     pub fn open(limits: Limits, zone: Zone) -> Self {
         let none = Names::default;
         let (declared, never_string, reserved) = (none(), none(), none());
-        Self { evolves: true, declared, never_string, reserved, widen_to_string: true, limits, zone }
+        let timestamp_digits = HashMap::new();
+        Self { evolves: true, declared, never_string, reserved, timestamp_digits, widen_to_string: true, limits, zone }
     }
 
     pub fn is_fixed(&self, column: &str) -> bool {
@@ -127,7 +131,7 @@ impl Shape {
             None => Err(refusal("no type holds both")),
             Some(DataType::Utf8) if *stored != DataType::Utf8 => {
                 if path.first().is_some_and(|column| self.rules.never_string.contains(column)) {
-                    Err(refusal("a partition column, or one that an added column reads, cannot become STRING"))
+                    Err(refusal("a key or partition column, or one that an added column reads, cannot become STRING"))
                 } else if !self.rules.widen_to_string {
                     Err(refusal("only STRING holds both, and 'schema.widen-to-string' is 'false'"))
                 } else {
@@ -166,7 +170,7 @@ impl Shape {
             }
         };
         if let Ok(rows) = attempt(0, rows.num_rows()) {
-            return Ok(Decoded { shape, rows, records: records.to_vec(), rejected: Vec::new() });
+            return Ok(Decoded { shape, rows, records: records.to_vec(), rejected: Vec::new(), changes: None });
         }
         let (mut parts, mut kept, mut rejected) = (Vec::new(), Vec::new(), Vec::new());
         for (row, record) in records.iter().enumerate() {
@@ -179,7 +183,15 @@ impl Shape {
             }
         }
         let rows = arrow::compute::concat_batches(&types::schema(&shape.columns), &parts)?;
-        Ok(Decoded { shape, rows, records: kept, rejected })
+        Ok(Decoded { shape, rows, records: kept, rejected, changes: None })
+    }
+
+    /// Decodes those of `all` that `records` names, each row being one record.
+    pub fn admit_some(self: &Arc<Self>, all: &RecordBatch, records: &[u32]) -> Result<Decoded> {
+        if records.len() == all.num_rows() {
+            return self.admit(all, records);
+        }
+        self.admit(&take_record_batch(all, &UInt32Array::from(records.to_vec()))?, records)
     }
 
     /// The shape that holds `rows`, and the columns of `rows` that it has no room for.

@@ -4,6 +4,7 @@
 //!
 //! - [`Writer`]s stage rows where no reader sees them. [`Sink::commit`] then publishes rows, schema and progress
 //!   in one atomic, durable step. That commit is the pipeline's only checkpoint.
+//! - Rows that replace or remove others go through [`Sink::apply`] instead, and belong to the next commit.
 //! - A commit is fenced: it succeeds only if the pipeline's stored state is still the one that this sink last
 //!   restored or committed.
 //! - After [`Outcome::Fenced`] or an error, whose commit may or may not have landed, the engine drops what it
@@ -11,14 +12,19 @@
 
 use std::collections::BTreeMap;
 
-use arrow::{array::RecordBatch, datatypes::Fields};
+use arrow::{
+    array::{Array, ArrayRef, AsArray, BooleanArray, RecordBatch, StringArray},
+    buffer::BooleanBuffer,
+    datatypes::Fields,
+};
 use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
 
 use crate::{
     Result,
+    change::{ChangeRows, Matching},
     progress::{Advance, Progress},
-    types::ColumnPath,
+    types::{self, ColumnPath},
 };
 
 #[async_trait]
@@ -32,7 +38,17 @@ pub trait Sink: Send + Sync {
     /// Whether a stored integer at `path` would change as a `DOUBLE`.
     async fn holds_wide_integers(&mut self, path: &ColumnPath) -> Result<bool>;
 
+    /// Takes changes for a table with `columns`, in their order. Returns `true` once it holds so much that a commit
+    /// is due.
+    async fn apply(&mut self, changes: ChangeRows, columns: &Fields, how: &Merging) -> Result<bool>;
+
+    /// Has the next commit remove stored rows, before its own rows come in.
+    fn clear(&mut self, rows: RowFilter);
+
     async fn commit(&mut self, checkpoint: Checkpoint) -> Result<Outcome>;
+
+    /// Finishes the upkeep that the commits so far call for.
+    async fn settle(&mut self) {}
 }
 
 #[async_trait]
@@ -47,6 +63,53 @@ pub trait Writer: Send {
     async fn finish(&mut self) -> Result<Vec<StagedFile>>;
 }
 
+/// How changes find the rows that they replace, and with how much.
+#[derive(Clone, Debug)]
+pub struct Merging {
+    pub matching: Matching,
+    /// In bytes, for the changes that wait and for the index.
+    pub memory: usize,
+    pub writer_memory: usize,
+    pub parallelism: usize,
+}
+
+/// The rows whose text `columns` hold one of the lists of `values`. Without columns, all rows.
+#[derive(Clone, Debug, Default)]
+pub struct RowFilter {
+    pub columns: Vec<String>,
+    pub values: Vec<Vec<String>>,
+}
+
+/// What becomes of stored values when columns change.
+#[derive(Clone, Debug, Default)]
+pub struct ColumnEdits {
+    /// Columns that take the values of another stored column, or start empty, in place of those under their own name.
+    pub moves: Vec<(String, Option<String>)>,
+    pub backfills: Vec<Backfill>,
+}
+
+impl ColumnEdits {
+    pub fn is_empty(&self) -> bool {
+        self.moves.is_empty() && self.backfills.is_empty()
+    }
+}
+
+/// A value for the `rows` in which `column` is NULL.
+#[derive(Clone, Debug)]
+pub struct Backfill {
+    pub column: String,
+    pub value: Filling,
+    pub rows: RowFilter,
+}
+
+#[derive(Clone, Debug)]
+pub enum Filling {
+    /// An array of one.
+    Constant(ArrayRef),
+    /// A column that the table had before.
+    Column(String),
+}
+
 pub struct Restored {
     /// Tells this table from an earlier one of the same name.
     pub table_id: String,
@@ -57,8 +120,10 @@ pub struct Restored {
 }
 
 pub struct Checkpoint {
-    /// The table's columns from now on: the restored ones, or a widening of them.
+    /// The table's columns from now on. In a checkpoint with rows, they are the last ones or a widening of them.
     pub columns: Fields,
+    /// A checkpoint with edits has no rows.
+    pub edits: ColumnEdits,
     pub files: Vec<StagedFile>,
     pub advance: Advance,
     /// The engine's own state, which the sink stores unread.
@@ -82,4 +147,25 @@ pub struct StagedFile {
     pub partition: BTreeMap<String, Option<String>>,
     /// Bounds and NULL counts of its columns, as JSON in the table format's own layout.
     pub stats: Option<String>,
+}
+
+impl RowFilter {
+    pub fn is_all(&self) -> bool {
+        self.columns.is_empty()
+    }
+
+    /// For each of `rows`, whether it passes.
+    pub fn test(&self, rows: &RecordBatch) -> BooleanArray {
+        let column =
+            |name: &String| rows.column(types::find(rows.schema_ref().fields(), name)?.0).as_string_opt::<i32>();
+        let columns: Vec<_> = self.columns.iter().map(column).collect();
+        let holds = |row: usize, values: &[String]| {
+            let equals = |(column, value): (&Option<&StringArray>, &String)| {
+                column.is_some_and(|column| column.is_valid(row) && column.value(row) == value)
+            };
+            columns.iter().zip(values).all(equals)
+        };
+        let passes = |row| self.is_all() || self.values.iter().any(|values| holds(row, values));
+        BooleanArray::new(BooleanBuffer::collect_bool(rows.num_rows(), passes), None)
+    }
 }

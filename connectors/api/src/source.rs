@@ -17,14 +17,15 @@ use std::{fmt, sync::Arc, time::Duration};
 
 use arrow::{
     array::{ArrayRef, RecordBatch},
-    datatypes::DataType,
+    datatypes::{DataType, Fields},
 };
 use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
 use tokio::sync::mpsc;
 
 use crate::{
-    OptionSpec, Options, Result,
+    Error, OptionSpec, Options, Result,
+    change::Changes,
     options::units,
     progress::{Advance, Progress},
     shape::Shape,
@@ -54,7 +55,7 @@ pub trait Connector: Send + Sync {
     fn open_table(&self, options: &Options) -> Result<Arc<dyn Source>>;
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct TableName {
     pub database: String,
     pub table: String,
@@ -83,6 +84,19 @@ pub trait Source: Send + Sync {
     /// The keys that `METADATA` columns can name, with their own types.
     fn metadata_keys(&self) -> Vec<(&'static str, DataType)>;
 
+    /// Whether its records can update and delete rows.
+    fn is_change_stream(&self) -> bool;
+
+    /// Its columns and its key, if it knows them without reading a record.
+    fn describe(&self) -> Option<(Fields, Vec<String>)> {
+        None
+    }
+
+    /// A way to decode the payload that was kept of a bad record, as the record number zero.
+    fn revive(&self, _request: &ReadRequest, _record: &Rejected) -> Result<Revived> {
+        Err(Error::new("this source's rejected records cannot be replayed").hint("RESNAPSHOT reads them again"))
+    }
+
     /// The tables that it covers now.
     async fn tables(&self) -> Result<Vec<TableName>>;
 
@@ -101,6 +115,16 @@ pub trait Source: Send + Sync {
     }
 }
 
+pub type Revived = Box<dyn Fn(&Arc<Shape>, &[u32]) -> Result<Decoded> + Send + Sync>;
+
+/// What is kept of a bad record.
+#[derive(Clone, Debug)]
+pub struct Rejected {
+    pub table: TableName,
+    pub position: String,
+    pub payload: String,
+}
+
 #[derive(Clone)]
 pub struct ReadRequest {
     pub progress: Arc<Progress>,
@@ -111,6 +135,8 @@ pub struct ReadRequest {
     pub max_record_size: usize,
     /// The names of the source's columns, in order, if the user declared them.
     pub declared_columns: Vec<String>,
+    /// The columns of the key, if the user declared one.
+    pub declared_key: Vec<String>,
     /// The metadata keys that will be asked for.
     pub metadata_keys: Vec<String>,
     /// About how many bytes the source may fetch ahead.
@@ -172,6 +198,12 @@ pub trait Chunk: Send + Sync {
 
     /// The positions once the first `taken` records are done with.
     fn advance(&self, taken: u32) -> Result<Advance>;
+
+    /// Whether the next chunk carries on the same transaction. If so, a commit waits for a later chunk or an
+    /// [`Event::Progress`], where it can.
+    fn is_inside_transaction(&self) -> bool {
+        false
+    }
 }
 
 pub struct Decoded {
@@ -181,13 +213,15 @@ pub struct Decoded {
     /// The record that each row came from. A record may give any number of rows.
     pub records: Vec<u32>,
     pub rejected: Vec<(u32, Fault)>,
+    /// `None` for plain rows, which say nothing about themselves.
+    pub changes: Option<Changes>,
 }
 
 /// Why a record cannot be stored.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Fault {
     pub reason: String,
-    /// The record is sound but the table is full, so later ones would fail too: by default the pipeline stops.
+    /// By default the pipeline stops at it, as when the table is full and later records would fail too.
     pub stops: bool,
 }
 
@@ -205,6 +239,11 @@ impl Outlet {
     pub fn channel(capacity: usize) -> (Self, mpsc::Receiver<Event>) {
         let (sender, receiver) = mpsc::channel(capacity);
         (Self(sender), receiver)
+    }
+
+    /// An event for a closed outlet is dropped.
+    pub async fn send(&self, event: Event) {
+        let _ = self.0.send(event).await;
     }
 
     /// Sends from a thread outside the async runtime. An event for a closed outlet is dropped.

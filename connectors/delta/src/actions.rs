@@ -1,6 +1,6 @@
 //! The entries of a Delta log, as far as we read or write them.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc};
 
 use arrow::datatypes::{Fields, Schema};
 use deltalake_core::kernel::{
@@ -8,10 +8,10 @@ use deltalake_core::kernel::{
     engine::arrow_conversion::{TryIntoArrow, TryIntoKernel},
 };
 use freshet_api::{Error, Result, sink::StagedFile, types};
-use serde::{Deserialize, Serialize, de::IgnoredAny};
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::protocol::Protocol;
+use crate::{protocol::Protocol, vectors::Vector};
 
 pub fn now_millis() -> i64 {
     chrono::Utc::now().timestamp_millis()
@@ -30,6 +30,11 @@ pub struct Line {
 }
 
 impl Line {
+    pub fn changes_rows(&self) -> bool {
+        self.add.as_ref().is_some_and(|file| file.data_change)
+            || self.remove.as_ref().is_some_and(|file| file.data_change)
+    }
+
     /// Whether its commit does more than add rows without having read any.
     pub fn replaces_rows(&self) -> bool {
         self.remove.is_some() || self.commit_info.as_ref().is_some_and(|info| info["isBlindAppend"] == false)
@@ -85,22 +90,55 @@ pub struct DataFile {
     pub size: u64,
     pub modification_time: i64,
     pub partition_values: BTreeMap<String, Option<String>>,
-    #[serde(default, rename = "deletionVector", deserialize_with = "is_present")]
-    pub has_deleted_rows: bool,
+    pub(crate) deletion_vector: Option<Vector>,
+    /// As JSON.
+    pub stats: Option<Arc<str>>,
+    pub(crate) data_change: bool,
+}
+
+impl DataFile {
+    /// With the deleted ones, if its statistics say.
+    pub fn row_count(&self) -> Option<u64> {
+        #[derive(Deserialize)]
+        #[serde(rename_all = "camelCase")]
+        struct Count {
+            num_records: u64,
+        }
+        serde_json::from_str::<Count>(self.stats.as_ref()?).ok().map(|count| count.num_records)
+    }
+
+    pub fn deleted_count(&self) -> u64 {
+        self.deletion_vector.as_ref().map_or(0, |vector| vector.cardinality)
+    }
+}
+
+impl From<&StagedFile> for DataFile {
+    fn from(file: &StagedFile) -> Self {
+        Self {
+            path: file.path.clone(),
+            size: file.size,
+            modification_time: now_millis(),
+            partition_values: file.partition.clone(),
+            deletion_vector: None,
+            stats: Some(
+                file.stats.as_deref().map_or_else(|| json!({"numRecords": file.rows}).to_string().into(), Arc::from),
+            ),
+            data_change: true,
+        }
+    }
 }
 
 #[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
 pub struct Removal {
     #[serde(deserialize_with = "url_decoded")]
     pub path: String,
+    pub deletion_vector: Option<Vector>,
+    pub data_change: bool,
 }
 
 fn url_decoded<'de, D: serde::Deserializer<'de>>(input: D) -> Result<String, D::Error> {
     Ok(percent_encoding::percent_decode_str(&String::deserialize(input)?).decode_utf8_lossy().into_owned())
-}
-
-fn is_present<'de, D: serde::Deserializer<'de>>(input: D) -> Result<bool, D::Error> {
-    Ok(Option::<IgnoredAny>::deserialize(input)?.is_some())
 }
 
 fn url_encoded(path: &str) -> String {
@@ -114,26 +152,34 @@ fn url_encoded(path: &str) -> String {
     percent_encoding::utf8_percent_encode(path, ESCAPED).to_string()
 }
 
-pub fn add(file: &StagedFile) -> Value {
-    json!({"add": {
-        "path": url_encoded(&file.path),
-        "partitionValues": file.partition,
-        "size": file.size,
-        "modificationTime": now_millis(),
-        "dataChange": true,
-        "stats": file.stats,
-    }})
-}
-
-pub fn remove(file: &DataFile) -> Value {
-    json!({"remove": {
+fn file_action(kind: &str, file: &DataFile, data_change: bool, own_fields: [(&str, Value); 2]) -> Value {
+    let mut action = json!({
         "path": url_encoded(&file.path),
         "partitionValues": file.partition_values,
         "size": file.size,
-        "deletionTimestamp": now_millis(),
-        "dataChange": true,
-        "extendedFileMetadata": true,
-    }})
+        "dataChange": data_change,
+    });
+    let vector = file.deletion_vector.iter().map(|vector| ("deletionVector", json!(vector)));
+    own_fields.into_iter().chain(vector).for_each(|(name, value)| action[name] = value);
+    json!({kind: action})
+}
+
+pub fn add(file: &DataFile, data_change: bool) -> Value {
+    file_action(
+        "add",
+        file,
+        data_change,
+        [("modificationTime", file.modification_time.into()), ("stats", json!(file.stats))],
+    )
+}
+
+pub fn remove(file: &DataFile, data_change: bool) -> Value {
+    file_action(
+        "remove",
+        file,
+        data_change,
+        [("deletionTimestamp", now_millis().into()), ("extendedFileMetadata", true.into())],
+    )
 }
 
 /// It has no `lastUpdated`, so that no retention setting can expire a pipeline's progress.
@@ -150,4 +196,10 @@ pub fn commit_info(operation: &str, only_appends: bool) -> Value {
         "engineInfo": concat!("Freshet/", env!("CARGO_PKG_VERSION")),
         "txnId": uuid::Uuid::new_v4().to_string(),
     }})
+}
+
+/// The lines of a log entry.
+pub fn parse(version: u64, text: &[u8]) -> Result<Vec<Line>> {
+    let lines: Result<_, _> = serde_json::Deserializer::from_slice(text).into_iter().collect();
+    lines.map_err(|cause| Error::new(format!("its log entry {version} is damaged: {cause}")))
 }

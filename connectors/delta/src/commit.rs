@@ -1,25 +1,33 @@
 //! The one commit loop: catch up with the log, check what the change rests on, and try for the next version.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 
 use arrow::datatypes::{FieldRef, Fields};
 use deltalake_core::{DeltaTable, checkpoints};
 use freshet_api::{
     Result,
-    sink::{Outcome, StagedFile},
+    sink::{ColumnEdits, Outcome, StagedFile},
     types::widen,
 };
 use freshet_storage::Store;
 use parquet::basic::Compression;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::{
-    actions::{self, DataFile},
-    rewrite::Rewrite,
+    Doomed, Finder, actions,
+    edit::{Edit, Plan},
+    policy::VECTORS_PROPERTY,
+    protocol::DELETION_VECTORS,
+    rewrite::Rewriter,
     table::{Table, log_store},
+    vacuum::may_be_vacuumed,
 };
 
 const COMMITS_PER_CHECKPOINT: u64 = 100;
+/// A commit that has been overtaken this often has the others wait.
+const TRIES_BEFORE_A_TURN: usize = 2;
+
+static NO_EDITS: ColumnEdits = ColumnEdits { moves: Vec::new(), backfills: Vec::new() };
 
 pub struct Transaction<'a> {
     /// For the table's history.
@@ -28,10 +36,11 @@ pub struct Transaction<'a> {
     pub based_on: &'a Fields,
     /// Those that the table is to have. Any change but an added one rewrites its files in the same commit.
     pub columns: &'a Fields,
-    /// A column's old and new name.
-    pub renames: Option<(&'a str, &'a str)>,
-    pub replaces: Option<Replaced<'a>>,
+    pub edits: &'a ColumnEdits,
+    pub removes: Vec<&'a mut dyn Finder>,
     pub files: &'a [StagedFile],
+    /// `false` if the table holds the same rows afterwards.
+    pub changes_rows: bool,
     pub fence: Option<Fence<'a>>,
     /// Replaces the table's options.
     pub options: Option<&'a BTreeMap<String, String>>,
@@ -42,27 +51,27 @@ pub struct Transaction<'a> {
 impl<'a> Transaction<'a> {
     /// A transaction that changes nothing yet.
     pub fn new(operation: &'static str, columns: &'a Fields) -> Self {
-        let compression = Compression::SNAPPY;
         Self {
             operation,
             based_on: columns,
             columns,
-            renames: None,
-            replaces: None,
+            edits: &NO_EDITS,
+            removes: Vec::new(),
             files: &[],
+            changes_rows: true,
             fence: None,
             options: None,
-            compression,
+            compression: Compression::SNAPPY,
         }
     }
-}
 
-/// Files to remove. Rows that were appended since they were listed count as having come later, and stay. If anyone
-/// has replaced rows since, the commit is fenced.
-#[derive(Clone, Copy)]
-pub struct Replaced<'a> {
-    pub files: &'a [DataFile],
-    pub listed_at: u64,
+    fn rewrites_all(&self) -> bool {
+        !self.edits.is_empty() || !only_adds(self.based_on, self.columns)
+    }
+
+    fn only_appends(&self) -> bool {
+        self.removes.is_empty() && !self.rewrites_all()
+    }
 }
 
 /// Whether files that were written for the columns `old` are sound under `new`.
@@ -72,6 +81,7 @@ pub fn only_adds(old: &Fields, new: &Fields) -> bool {
 }
 
 /// Moves an application's `txn` from one version to another. If it is no longer at `from`, the commit is fenced.
+#[derive(Clone, Copy)]
 pub struct Fence<'a> {
     pub app_id: &'a str,
     pub from: Option<i64>,
@@ -80,60 +90,105 @@ pub struct Fence<'a> {
 
 impl Table {
     /// After an error, the commit may or may not have landed, so its files must stay.
-    pub async fn commit(&mut self, change: Transaction<'_>) -> Result<Outcome> {
-        let rewrites = !only_adds(change.based_on, change.columns);
-        let mut rewrite = rewrites.then(|| Rewrite::new(self, &change)).transpose()?;
-        let outcome = loop {
-            self.catch_up().await?;
-            self.check_writable()?;
-            let mut entry = vec![actions::commit_info(change.operation, !rewrites && change.replaces.is_none())];
-            if let Some(Replaced { files, listed_at }) = change.replaces {
-                self.check_replaceable()?;
-                if self.last_replacement > listed_at {
-                    break Outcome::Fenced;
-                }
-                entry.extend(files.iter().map(actions::remove));
-            }
-            if let Some(Fence { app_id, from, to }) = change.fence {
-                if self.txn(app_id).await? != from {
-                    break Outcome::Fenced;
-                }
-                entry.push(actions::txn(app_id, to));
-            }
-            if self.columns() != change.based_on {
-                break Outcome::Fenced;
-            }
-            let (mut metadata, protocol) = (self.metadata.clone(), self.protocol.allowing(change.columns));
-            if change.columns != change.based_on {
-                metadata.set_columns(change.columns).map_err(|error| self.about(error))?;
-            }
-            change.options.into_iter().for_each(|options| metadata.set_options(options));
-            entry.extend((protocol != self.protocol).then(|| json!({"protocol": protocol})));
-            entry.extend((metadata != self.metadata).then(|| json!({"metaData": metadata})));
-            if let Some(rewrite) = &mut rewrite {
-                let Some(actions) = rewrite.actions(self).await? else { break Outcome::Fenced };
-                entry.extend(actions);
-            }
-            entry.extend(change.files.iter().map(actions::add));
-            if self.append_entry(&entry).await? {
-                break Outcome::Committed;
-            }
+    pub async fn commit(&mut self, mut change: Transaction<'_>) -> Result<Outcome> {
+        let (mut rewriter, given_turn) =
+            (Rewriter::new(change.columns, change.edits, change.compression), self.turn.clone());
+        let landed = self.try_until_landed(&mut change, &mut rewriter).await;
+        self.turn = given_turn;
+        let Some(edit) = landed? else {
+            self.discard_paths(&rewriter.written).await;
+            return Ok(Outcome::Fenced);
         };
-        self.forget_files();
-        match (outcome, rewrite) {
-            (Outcome::Fenced, Some(rewrite)) => self.discard(&rewrite.written).await,
-            (Outcome::Committed, _) if self.version.is_multiple_of(COMMITS_PER_CHECKPOINT) => {
-                write_checkpoint(&self.store, self.name()).await;
-            }
-            _ => {}
+        edit.hand_over_vectors(self);
+        let added: HashSet<_> = edit.added.iter().map(|file| &file.path).collect();
+        let written = rewriter.written.iter().chain(change.files.iter().map(|file| &file.path));
+        self.discard_paths(&written.filter(|path| !added.contains(path)).cloned().collect::<Vec<_>>()).await;
+        if self.version.is_multiple_of(COMMITS_PER_CHECKPOINT) {
+            write_checkpoint(self.store(), self.name()).await;
         }
-        Ok(outcome)
+        Ok(Outcome::Committed)
+    }
+
+    /// `None` means that it is fenced.
+    async fn try_until_landed(
+        &mut self,
+        change: &mut Transaction<'_>,
+        rewriter: &mut Rewriter<'_>,
+    ) -> Result<Option<Edit>> {
+        for tries in 0.. {
+            if change.rewrites_all() || (tries >= TRIES_BEFORE_A_TURN && !change.only_appends()) {
+                self.turn = self.take_turn().await;
+            }
+            self.wait_for_turn().await;
+            let _lease = match change.only_appends() {
+                true => self.catch_up().await.map(|()| None)?,
+                false => Some(self.catch_up_leased().await?),
+            };
+            let Some(edit) = self.prepare(change, rewriter).await? else { break };
+            let mut entry = vec![actions::commit_info(change.operation, change.only_appends())];
+            entry.extend(change.fence.map(|fence| actions::txn(fence.app_id, fence.to)));
+            entry.extend(self.definition_actions(change, edit.vector_file.is_some())?);
+            entry.extend(edit.actions(change.changes_rows));
+            if self.append_entry(&entry).await? {
+                return Ok(Some(edit));
+            }
+            self.discard_paths(edit.vector_file.as_slice()).await;
+        }
+        Ok(None)
+    }
+
+    async fn prepare(&mut self, change: &mut Transaction<'_>, rewriter: &mut Rewriter<'_>) -> Result<Option<Edit>> {
+        self.check_writable()?;
+        if let Some(Fence { app_id, from, .. }) = change.fence
+            && self.txn(app_id).await? != from
+        {
+            return Ok(None);
+        }
+        if self.columns() != change.based_on || change.files.iter().any(may_be_vacuumed) {
+            return Ok(None);
+        }
+        let (mut doomed, rewrites_all) = (Doomed::default(), change.rewrites_all());
+        for finder in &mut change.removes {
+            if !finder.find(self, &mut doomed).await? {
+                return Ok(None);
+            }
+        }
+        if rewrites_all {
+            self.check_replaceable().map_err(|error| error.context("a column must change, which rewrites files"))?;
+        } else if change.changes_rows && !doomed.is_empty() {
+            self.check_replaceable()?;
+        }
+        let is_frequent = change.removes.iter().any(|finder| finder.is_frequent());
+        let uses_vectors = !doomed.is_empty() && self.uses_vectors(is_frequent)?;
+        let plan = Plan { doomed: &doomed, staged: change.files, columns: change.columns, rewrites_all, uses_vectors };
+        Edit::new(self, plan, rewriter).await
+    }
+
+    /// Deletion vectors are turned on with the first one, so that any engine reads a table that has needed none.
+    fn definition_actions(&self, change: &Transaction, has_vectors: bool) -> Result<Vec<Value>> {
+        let (mut metadata, mut protocol) = (self.metadata.clone(), self.protocol.allowing(change.columns));
+        if change.columns != change.based_on {
+            metadata.set_columns(change.columns).map_err(|error| self.about(error))?;
+        }
+        change.options.into_iter().try_for_each(|options| metadata.set_options(options))?;
+        if has_vectors {
+            protocol = protocol.with_feature(DELETION_VECTORS);
+            metadata.configuration.insert(VECTORS_PROPERTY.into(), "true".into());
+        }
+        let protocol = (protocol != self.protocol).then(|| json!({"protocol": protocol}));
+        Ok(protocol.into_iter().chain((metadata != self.metadata).then(|| json!({"metaData": metadata}))).collect())
     }
 
     /// Removes files that are known not to be committed. One that stays behind harms nothing.
     pub async fn discard(&self, files: &[StagedFile]) {
-        for path in files.iter().filter_map(|file| freshet_storage::exact_path(&file.path).ok()) {
-            let _ = object_store::ObjectStoreExt::delete(&self.store, &path).await;
+        self.discard_paths(&files.iter().map(|file| file.path.clone()).collect::<Vec<_>>()).await;
+    }
+
+    async fn discard_paths(&self, paths: &[String]) {
+        for path in paths {
+            if let Ok(path) = freshet_storage::exact_path(path) {
+                let _ = object_store::ObjectStoreExt::delete(self.store(), &path).await;
+            }
         }
     }
 }

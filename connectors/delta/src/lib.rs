@@ -5,15 +5,35 @@
 
 mod actions;
 mod commit;
+mod compact;
+mod edit;
+mod history;
+mod leases;
 mod manifest;
+mod merge;
+mod policy;
 mod protocol;
+mod read;
+mod removal;
 mod rewrite;
 mod sink;
+mod source;
 mod stats;
 mod table;
+mod upkeep;
+mod vacuum;
+mod vectors;
 
 pub use actions::DataFile;
-pub use commit::{Fence, Replaced, Transaction, only_adds};
+pub use commit::{Fence, Transaction, only_adds};
+pub use history::{Slice, Step};
+pub use leases::{Lease, Turn};
+pub use merge::Merger;
+pub use policy::{OPTIONS, Policy};
+pub use removal::{Doom, Doomed, Finder, Listed};
 pub use sink::DeltaSink;
+pub use source::TableSource;
 pub use stats::of_file as file_stats;
-pub use table::{Definition, Table};
+pub use table::{Definition, Location, Table};
+pub use upkeep::Upkeep;
+pub use vacuum::Vacuum;

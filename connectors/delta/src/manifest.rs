@@ -16,6 +16,8 @@ use object_store::{ObjectStoreExt, PutMode, path::Path};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use crate::Table;
+
 const VERSION: u32 = 1;
 
 #[derive(Serialize, Deserialize)]
@@ -46,6 +48,21 @@ async fn read(store: &Store, id: i64) -> Result<Manifest<'static>> {
         Versioned { version } if version > VERSION => Err(Error::newer_format(&what, version, VERSION)),
         _ => serde_json::from_slice(&bytes).map_err(damaged),
     }
+}
+
+pub fn app_id(pipeline: &str) -> String {
+    format!("freshet:pipeline:{pipeline}")
+}
+
+/// Whether the file at `location` is a manifest that its pipeline's latest commit does not need.
+pub async fn is_superseded(table: &mut Table, location: &Path) -> Result<bool> {
+    let id = location.filename().and_then(|name| name.strip_suffix(".json")?.parse().ok());
+    let Some(id) = id.filter(|id| path(*id) == *location) else { return Ok(false) };
+    let pipeline = read(table.store(), id).await?.pipeline;
+    Ok(match table.txn(&app_id(&pipeline)).await? {
+        Some(top) => top != id && !read(table.store(), top).await?.layers.contains(&id),
+        None => true,
+    })
 }
 
 /// The layers of a pipeline's latest manifest, itself included.
@@ -107,8 +124,11 @@ impl Layers {
         Ok(Written { id, layers_below: below.len(), positions })
     }
 
-    pub fn push(&mut self, committed: Written) {
-        self.0.truncate(committed.layers_below);
+    /// Takes on a manifest that has been committed, and removes those that it replaces.
+    pub async fn push(&mut self, store: &Store, committed: Written) {
+        for (id, _) in self.0.split_off(committed.layers_below) {
+            let _ = store.delete(&path(id)).await;
+        }
         self.0.push((committed.id, committed.positions));
     }
 }
@@ -141,10 +161,11 @@ mod tests {
             progress::apply(&mut model, &advance);
             let manifest = layers.write(&store, "p", advance, &commit.into()).await.unwrap();
             written += manifest.positions.len();
-            layers.push(manifest);
+            layers.push(&store, manifest).await;
             assert!(layers.0.len() <= 12);
         }
         assert!(written < 2000 * 12, "{written} positions written");
+        assert_eq!(futures::StreamExt::count(store.list(None)).await, layers.0.len());
         let (loaded, note) = Layers::load(&store, layers.id().unwrap()).await.unwrap();
         assert_eq!((loaded.progress(), note), (model, 1999.into()));
     }

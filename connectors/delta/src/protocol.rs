@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use crate::actions::Metadata;
 
 const TIMESTAMP_NTZ: &str = "timestampNtz";
+pub const DELETION_VECTORS: &str = "deletionVectors";
 
 /// What each writer version from 2 to 6 implies.
 const LEGACY_WRITER_FEATURES: [(i32, &str); 7] = [
@@ -19,9 +20,9 @@ const LEGACY_WRITER_FEATURES: [(i32, &str); 7] = [
     (6, "identityColumns"),
 ];
 
-/// Features that ask nothing of a writer that only appends, or nothing unless the metadata puts them to use.
+/// Features that we have, or that ask nothing unless the metadata puts them to use.
 const HARMLESS_FEATURES: [&str; 6] =
-    [TIMESTAMP_NTZ, "deletionVectors", "domainMetadata", "vacuumProtocolCheck", "v2Checkpoint", "variantType"];
+    [TIMESTAMP_NTZ, DELETION_VECTORS, "domainMetadata", "vacuumProtocolCheck", "v2Checkpoint", "variantType"];
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -60,16 +61,21 @@ pub fn unsupported(feature: &str, what: &str) -> Error {
 impl Protocol {
     /// The least upgrade that allows `columns`.
     pub fn allowing(&self, columns: &Fields) -> Self {
-        let has_ntz = self.reader_features.iter().flatten().any(|feature| feature == TIMESTAMP_NTZ);
-        if has_ntz || !any_field(columns, &|field| matches!(field.data_type(), DataType::Timestamp(_, None))) {
+        let has_ntz = any_field(columns, &|field| matches!(field.data_type(), DataType::Timestamp(_, None)));
+        if has_ntz { self.with_feature(TIMESTAMP_NTZ) } else { self.clone() }
+    }
+
+    /// For a feature that both readers and writers need.
+    pub fn with_feature(&self, feature: &str) -> Self {
+        if self.reader_features.iter().flatten().any(|other| other == feature) {
             return self.clone();
         }
         let implied = LEGACY_WRITER_FEATURES.iter().filter(|(version, _)| *version <= self.min_writer_version);
         let mut writer = self.writer_features.clone().unwrap_or_else(|| implied.map(|(_, f)| (*f).into()).collect());
         let mapping = (self.min_reader_version == 2).then(|| "columnMapping".to_owned());
         let mut reader = self.reader_features.clone().unwrap_or_else(|| mapping.into_iter().collect());
-        writer.push(TIMESTAMP_NTZ.into());
-        reader.push(TIMESTAMP_NTZ.into());
+        writer.push(feature.into());
+        reader.push(feature.into());
         Self {
             min_reader_version: 3,
             min_writer_version: 7,

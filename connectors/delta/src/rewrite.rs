@@ -1,128 +1,103 @@
-//! Rewrites a table's files for changed columns. Few readers widen by themselves, and the values of a dropped
-//! column would come back if it were added again.
+//! Writes files again: without some rows, or for changed columns. Few readers widen by themselves, and the values of
+//! a dropped column would come back if it were added again.
 
-use std::collections::{BTreeSet, HashMap};
+use std::{collections::HashMap, sync::Arc};
 
 use arrow::{
-    array::RecordBatch,
+    array::{RecordBatch, Scalar, new_null_array},
+    compute::{and, is_null, kernels::zip::zip},
     datatypes::{FieldRef, Fields},
 };
 use freshet_api::{
     Error, Result,
-    sink::{StagedFile, Writer},
-    types::{self, ColumnPath, Zone, convert, widen},
+    sink::{ColumnEdits, Filling, StagedFile, Writer},
+    types::{self, Zone, convert, widen},
 };
-use freshet_storage::{partition, read, write::FileWriter};
-use futures::{Stream, TryStreamExt};
-use serde_json::Value;
+use freshet_storage::{Compression, read::Pick, write::FileWriter};
+use futures::TryStreamExt;
+use roaring::RoaringBitmap;
 
-use crate::{
-    actions::{self, DataFile},
-    commit::Transaction,
-    table::Table,
-};
+use crate::{DataFile, Slice, Table, read::has_wide_integer};
 
 const WRITER_MEMORY: usize = 16 << 20;
 
-pub struct Rewrite {
-    columns: Fields,
-    renames: Option<(String, String)>,
-    writer: FileWriter,
-    replaced: HashMap<String, DataFile>,
-    pub written: Vec<StagedFile>,
+/// Keeps its work from one try at a commit to the next.
+pub struct Rewriter<'a> {
+    columns: &'a Fields,
+    edits: &'a ColumnEdits,
+    compression: Compression,
+    /// By the path of the original, with the rows that were left out.
+    copies: HashMap<String, (Arc<RoaringBitmap>, Vec<StagedFile>)>,
+    /// The path of each file that it has written.
+    pub written: Vec<String>,
 }
 
-impl Rewrite {
-    pub fn new(table: &Table, change: &Transaction) -> Result<Self> {
-        table.check_replaceable().map_err(|error| error.context("a column must change, which rewrites files"))?;
-        let writer = FileWriter::new(table.layout(change.compression), WRITER_MEMORY);
-        let renames = change.renames.map(|(old, new)| (old.to_owned(), new.to_owned()));
-        Ok(Self { columns: change.columns.clone(), renames, writer, replaced: HashMap::new(), written: Vec::new() })
+impl<'a> Rewriter<'a> {
+    pub fn new(columns: &'a Fields, edits: &'a ColumnEdits, compression: Compression) -> Self {
+        Self { columns, edits, compression, copies: HashMap::new(), written: Vec::new() }
     }
 
-    fn renamed(&self, rows: RecordBatch) -> Result<RecordBatch> {
-        let Some((old, new)) = &self.renames else { return Ok(rows) };
-        let name =
-            |field: &FieldRef| if types::same_name(field.name(), old) { new.clone() } else { field.name().clone() };
-        let fields =
-            rows.schema_ref().fields().iter().map(|field| types::nullable(name(field), field.data_type().clone()));
-        Ok(types::batch(&fields.collect(), rows.columns().to_vec(), rows.num_rows())?)
-    }
-
-    /// Rewrites the files that have come since the last call, and returns the actions that swap them all.
-    /// `None` means that someone else's commit has spoiled the rewrite.
-    pub async fn actions(&mut self, table: &mut Table) -> Result<Option<Vec<Value>>> {
-        let files = table.files().await?;
-        if files.iter().filter(|file| self.replaced.contains_key(&file.path)).count() < self.replaced.len() {
-            return Ok(None);
-        }
-        let to_double = widen::changes(table.columns(), &self.columns).into_iter();
-        let to_double: Vec<_> =
-            to_double.filter(widen::Change::needs_exact_integers).map(|change| change.path).collect();
-        let utc = Zone::parse("UTC").map_err(Error::internal)?;
-        for file in files {
-            if self.replaced.contains_key(&file.path) {
-                continue;
-            }
-            let mut batches = Box::pin(table.rows(&file, None).await?);
-            while let Some(rows) = batches.try_next().await? {
-                // It was checked before the type was chosen, so another writer has just added this value.
-                if to_double.iter().any(|path| has_wide_integer(&rows, path)) {
-                    return Ok(None);
-                }
-                let rows = convert::batch(&self.renamed(rows)?, &self.columns, &utc)
-                    .map_err(|why| table.about(Error::new(format!("its rows cannot be widened: {why}"))))?;
-                self.writer.write(rows).await?;
-            }
-            self.replaced.insert(file.path.clone(), file);
-        }
-        self.written.extend(self.writer.finish().await?);
-        Ok(Some(self.replaced.values().map(actions::remove).chain(self.written.iter().map(actions::add)).collect()))
-    }
-}
-
-fn has_wide_integer(rows: &RecordBatch, path: &ColumnPath) -> bool {
-    let mut found = BTreeSet::new();
-    if let Some((index, _)) = types::find(rows.schema_ref().fields(), &path[0]) {
-        widen::find_wide_integers(rows.column(index), &mut path[..1].to_vec(), &mut found);
-    }
-    found.contains(path)
-}
-
-impl Table {
-    /// A file's rows with its partition values, and of its other columns just `column` if one is named.
-    pub async fn rows(
-        &self,
+    /// The files that take the place of `file`, which was written for `old_columns`. `None` means that someone else
+    /// has stored a value that rules the new columns out.
+    pub async fn copy(
+        &mut self,
+        table: &Table,
         file: &DataFile,
-        column: Option<&str>,
-    ) -> Result<impl Stream<Item = Result<RecordBatch>> + use<>> {
-        let partition: Vec<_> = (file.partition_values.iter())
-            .filter_map(|(name, value)| Some((types::find(self.columns(), name)?.1.clone(), value.clone())))
-            .collect();
-        let with_partition = move |rows: RecordBatch| {
-            let (mut fields, mut arrays) = (Vec::new(), Vec::new());
-            for (field, value) in &partition {
-                fields.push(types::nullable(field.name(), field.data_type().clone()));
-                arrays.push(partition::parse(value.as_deref(), field.data_type(), rows.num_rows())?);
+        old_columns: &Fields,
+        without: Arc<RoaringBitmap>,
+    ) -> Result<Option<Vec<StagedFile>>> {
+        if let Some((_, copies)) = self.copies.get(&file.path).filter(|(left_out, _)| *left_out == without) {
+            return Ok(Some(copies.clone()));
+        }
+        let to_double =
+            widen::changes(old_columns, self.columns).into_iter().filter(widen::Change::needs_exact_integers);
+        let to_double: Vec<_> = to_double.map(|change| change.path).collect();
+        let (mut writer, utc) = (FileWriter::new(table.layout(self.compression), WRITER_MEMORY), Zone::utc()?);
+        let slice = Slice { file: file.clone(), pick: Pick::Except(Arc::clone(&without)) };
+        let mut batches = table.rows(&slice, old_columns, 0).await?;
+        while let Some(rows) = batches.try_next().await? {
+            if to_double.iter().any(|path| has_wide_integer(&rows, path)) {
+                return Ok(None);
             }
-            fields.extend(rows.schema_ref().fields().iter().cloned());
-            arrays.extend(rows.columns().iter().cloned());
-            Ok(types::batch(&fields.into(), arrays, rows.num_rows())?)
-        };
-        let batches = read::rows(&self.store, &file.path, file.size, column).await?;
-        Ok(batches.and_then(move |rows| std::future::ready(with_partition(rows))))
+            let unfit = |why| table.about(Error::new(format!("its rows do not fit its new columns: {why}")));
+            let moved = convert::batch(&self.moved(&rows)?, self.columns, &utc).map_err(unfit)?;
+            writer.write(self.backfilled(moved, &rows, &utc).map_err(unfit)?).await?;
+        }
+        let copies = writer.finish().await?;
+        self.written.extend(copies.iter().map(|copy| copy.path.clone()));
+        self.copies.insert(file.path.clone(), (without, copies.clone()));
+        Ok(Some(copies))
     }
 
-    pub(crate) async fn holds_wide_integers(&mut self, path: &ColumnPath) -> Result<bool> {
-        self.catch_up().await?;
-        for file in self.files().await? {
-            let mut batches = Box::pin(self.rows(&file, Some(&path[0])).await?);
-            while let Some(rows) = batches.try_next().await? {
-                if has_wide_integer(&rows, path) {
-                    return Ok(true);
+    fn moved(&self, rows: &RecordBatch) -> Result<RecordBatch> {
+        let column = |column: &FieldRef| {
+            let moved = self.edits.moves.iter().find(|(to, _)| types::same_name(to, column.name()));
+            let from = moved.map_or(Some(column.name()), |(_, from)| from.as_ref());
+            let values = match from.and_then(|from| types::find(rows.schema_ref().fields(), from)) {
+                Some((index, _)) => Arc::clone(rows.column(index)),
+                None => new_null_array(column.data_type(), rows.num_rows()),
+            };
+            (types::nullable(column.name(), values.data_type().clone()), values)
+        };
+        let (fields, arrays): (Vec<_>, _) = self.columns.iter().map(column).unzip();
+        Ok(types::batch(&fields.into(), arrays, rows.num_rows())?)
+    }
+
+    fn backfilled(&self, rows: RecordBatch, old: &RecordBatch, utc: &Zone) -> Result<RecordBatch, String> {
+        let mut arrays = rows.columns().to_vec();
+        for backfill in &self.edits.backfills {
+            let Some((index, column)) = types::find(self.columns, &backfill.column) else { continue };
+            let is_due = is_null(&arrays[index]).and_then(|is_null| and(&backfill.rows.test(&rows), &is_null));
+            let filled = match &backfill.value {
+                Filling::Constant(value) => is_due.and_then(|is_due| zip(&is_due, &Scalar::new(value), &arrays[index])),
+                Filling::Column(name) => {
+                    let Some((from, _)) = types::find(old.schema_ref().fields(), name) else { continue };
+                    let values = convert::array(old.column(from), column.data_type(), utc)?;
+                    is_due.and_then(|is_due| zip(&is_due, &values, &arrays[index]))
                 }
-            }
+            };
+            arrays[index] = filled.map_err(|cause| cause.to_string())?;
         }
-        Ok(false)
+        types::batch(self.columns, arrays, rows.num_rows()).map_err(|cause| cause.to_string())
     }
 }

@@ -4,13 +4,18 @@ use arrow::datatypes::Fields;
 use async_trait::async_trait;
 use freshet_api::{
     Result,
-    sink::{Checkpoint, Outcome, Restored, Sink, Writer},
+    change::ChangeRows,
+    sink::{Checkpoint, Merging, Outcome, Restored, RowFilter, Sink, Writer},
     types::ColumnPath,
 };
 use freshet_storage::write::FileWriter;
 use parquet::basic::Compression;
 
-use crate::{Fence, Table, Transaction, manifest::Layers};
+use crate::{
+    Fence, Finder, Merger, Table, Transaction, Upkeep,
+    manifest::{self, Layers},
+    removal::Filtered,
+};
 
 pub struct DeltaSink {
     table: Table,
@@ -19,37 +24,44 @@ pub struct DeltaSink {
     /// What was last restored or committed.
     layers: Layers,
     columns: Fields,
+    merger: Option<Merger>,
+    cleared: Option<Filtered>,
+    upkeep: Upkeep,
 }
 
 impl DeltaSink {
     /// `pipeline` is the key that its progress is stored under.
     pub fn new(table: Table, pipeline: &str, compression: Compression) -> Self {
-        let columns = table.columns().clone();
-        Self { table, pipeline: pipeline.into(), compression, layers: Layers::default(), columns }
+        let (columns, upkeep, layers) =
+            (table.columns().clone(), Upkeep::new(table.version(), false), Layers::default());
+        Self { table, pipeline: pipeline.into(), compression, layers, columns, merger: None, cleared: None, upkeep }
     }
 
     pub fn table(&mut self) -> &mut Table {
         &mut self.table
     }
 
-    fn app_id(&self) -> String {
-        format!("freshet:pipeline:{}", self.pipeline)
+    async fn last_checkpoint(&mut self) -> Result<(Layers, Option<serde_json::Value>)> {
+        let (app_id, mut failure) = (manifest::app_id(&self.pipeline), None);
+        loop {
+            self.table.catch_up().await?;
+            let Some(id) = self.table.txn(&app_id).await? else { return Ok((Layers::default(), None)) };
+            match (failure.take(), Layers::load(self.table.store(), id).await) {
+                (_, Ok((layers, note))) => return Ok((layers, Some(note))),
+                (Some(failed), Err(error)) if failed == id => return Err(self.table.about(error)),
+                // A writer may have just replaced it.
+                (_, Err(_)) => failure = Some(id),
+            }
+        }
     }
 }
 
 #[async_trait]
 impl Sink for DeltaSink {
     async fn restore(&mut self) -> Result<Restored> {
-        self.table.catch_up().await?;
-        let (layers, note) = match self.table.txn(&self.app_id()).await? {
-            Some(id) => {
-                let (layers, note) =
-                    Layers::load(self.table.store(), id).await.map_err(|error| self.table.about(error))?;
-                (layers, Some(note))
-            }
-            None => (Layers::default(), None),
-        };
-        (self.layers, self.columns) = (layers, self.table.columns().clone());
+        self.merger.iter_mut().for_each(Merger::reset);
+        let (layers, note) = self.last_checkpoint().await?;
+        (self.layers, self.columns, self.cleared) = (layers, self.table.columns().clone(), None);
         let (table_id, columns) = (self.table.id().into(), self.columns.clone());
         Ok(Restored { table_id, columns, progress: self.layers.progress(), note })
     }
@@ -62,12 +74,39 @@ impl Sink for DeltaSink {
         self.table.holds_wide_integers(path).await
     }
 
+    async fn apply(&mut self, changes: ChangeRows, columns: &Fields, how: &Merging) -> Result<bool> {
+        let merger = self.merger.get_or_insert_with(|| Merger::new(how.clone(), self.compression));
+        merger.how = how.clone();
+        if self.cleared.as_ref().is_some_and(|cleared| cleared.filter.is_all()) {
+            merger.start_empty();
+        }
+        if *self.table.columns() != self.columns {
+            merger.spoil();
+        }
+        merger.apply(&mut self.table, changes, columns).await
+    }
+
+    fn clear(&mut self, rows: RowFilter) {
+        self.cleared = Some(Filtered::new(rows));
+    }
+
     async fn commit(&mut self, checkpoint: Checkpoint) -> Result<Outcome> {
-        let Checkpoint { columns, files, advance, note } = checkpoint;
+        let Checkpoint { columns, edits, mut files, advance, note } = checkpoint;
+        let (mut cleared, mut removes) = (self.cleared.take(), Vec::<&mut dyn Finder>::new());
+        removes.extend(cleared.as_mut().map(|cleared| cleared as &mut dyn Finder));
+        if let Some(merger) = self.merger.as_mut().filter(|merger| !merger.is_empty()) {
+            if *self.table.columns() != self.columns {
+                merger.spoil();
+            }
+            files.extend(merger.flush(&mut self.table, &columns).await?);
+            removes.extend(merger.reads_table().then_some(merger as &mut dyn Finder));
+        }
         let manifest = self.layers.write(self.table.store(), &self.pipeline, advance, &note).await?;
-        let app_id = self.app_id();
+        let app_id = manifest::app_id(&self.pipeline);
         let transaction = Transaction {
             columns: &columns,
+            edits: &edits,
+            removes,
             files: &files,
             fence: Some(Fence { app_id: &app_id, from: self.layers.id(), to: manifest.id }),
             compression: self.compression,
@@ -76,8 +115,10 @@ impl Sink for DeltaSink {
         let outcome = self.table.commit(transaction).await?;
         match outcome {
             Outcome::Committed => {
-                self.layers.push(manifest);
+                self.layers.push(self.table.store(), manifest).await;
                 self.columns = self.table.columns().clone();
+                self.merger.iter_mut().for_each(|merger| merger.committed(&self.table));
+                self.upkeep.after_commit(&mut self.table).await;
             }
             Outcome::Fenced => {
                 manifest.discard(self.table.store()).await;
@@ -85,5 +126,16 @@ impl Sink for DeltaSink {
             }
         }
         Ok(outcome)
+    }
+
+    async fn settle(&mut self) {
+        self.upkeep.settle(&mut self.table).await;
+        // The next run then starts with an index that lacks little.
+        if let Some(merger) = self.merger.as_mut().filter(|merger| merger.how.matching.is_keyed())
+            && let Ok(_lease) = self.table.catch_up_leased().await
+            && let Err(error) = merger.catch_up_index(&mut self.table).await
+        {
+            tracing::warn!("{}: {}", self.table.name(), error.message());
+        }
     }
 }

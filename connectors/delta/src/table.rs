@@ -2,6 +2,7 @@
 
 use std::{
     collections::{BTreeMap, HashMap},
+    path::PathBuf,
     sync::Arc,
 };
 
@@ -16,32 +17,46 @@ use freshet_storage::{Store, store_error, write::Layout};
 use futures::TryStreamExt;
 use object_store::{ObjectMeta, ObjectStoreExt, PutMode, path::Path};
 use parquet::basic::Compression;
+use roaring::RoaringBitmap;
 use serde_json::{Value, json};
 
 use crate::{
     actions::{self, DataFile, Line, Metadata},
+    leases::{Lease, Turn},
+    policy,
     protocol::{self, Protocol},
     stats,
+    vectors::Vector,
 };
-
-/// Our options are kept among the table's properties, under this prefix.
-const OPTION_PREFIX: &str = "freshet.option.";
 
 /// What a table is, apart from its rows.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Definition {
     pub columns: Fields,
+    pub key: Vec<String>,
     pub partition_by: Vec<String>,
     pub comment: Option<String>,
     pub options: BTreeMap<String, String>,
 }
 
+/// Where a table is.
+#[derive(Clone)]
+pub struct Location {
+    pub store: Store,
+    /// A folder on this machine, for the key index and for the leases of those who read the table.
+    pub folder: PathBuf,
+    /// For messages.
+    pub name: String,
+}
+
+#[derive(Clone)]
 pub struct Table {
-    pub(crate) store: Store,
-    name: String,
+    pub(crate) location: Location,
     pub(crate) version: u64,
     /// No later version has replaced any row.
     pub(crate) last_replacement: u64,
+    /// No later version has added or removed any row.
+    pub(crate) last_change: u64,
     /// The log entry of `version` as the store lists it, by which a dropped or replaced table shows.
     entry: Option<ObjectMeta>,
     pub(crate) metadata: Metadata,
@@ -49,11 +64,15 @@ pub struct Table {
     columns: Fields,
     /// The latest `txn` of each application that has been asked about.
     txns: HashMap<String, Option<i64>>,
-    /// Kept only while someone needs them.
-    files: Option<BTreeMap<String, DataFile>>,
+    /// Listed when they are first needed.
+    pub(crate) files: Option<BTreeMap<String, DataFile>>,
+    /// The deletion vectors that have been read, by the path of their data file.
+    pub(crate) vectors: HashMap<String, (Vector, Arc<RoaringBitmap>)>,
+    pub(crate) lease: Option<Arc<Lease>>,
+    pub(crate) turn: Option<Arc<Turn>>,
 }
 
-fn entry_path(version: u64) -> Path {
+pub(crate) fn entry_path(version: u64) -> Path {
     Path::from(format!("_delta_log/{version:020}.json"))
 }
 
@@ -78,29 +97,26 @@ fn recode<T: serde::de::DeserializeOwned>(action: &impl serde::Serialize) -> Res
     serde_json::to_value(action).and_then(serde_json::from_value).map_err(Error::internal)
 }
 
-impl Metadata {
-    pub(crate) fn set_options(&mut self, options: &BTreeMap<String, String>) {
-        self.configuration.retain(|key, _| !key.starts_with(OPTION_PREFIX));
-        self.configuration.extend(options.iter().map(|(key, value)| (format!("{OPTION_PREFIX}{key}"), value.clone())));
-    }
-}
-
 impl Table {
-    /// Opens the table in `store`, if there is one. `name` is for messages.
-    pub async fn open(store: Store, name: &str) -> Result<Option<Self>> {
-        let snapshot = match Snapshot::try_new(&log_store(&store)?, None).await {
+    /// Opens the table, if there is one.
+    pub async fn open(location: &Location) -> Result<Option<Self>> {
+        Self::open_at(location, None).await
+    }
+
+    pub(crate) async fn open_at(location: &Location, version: Option<u64>) -> Result<Option<Self>> {
+        let snapshot = match Snapshot::try_new(&log_store(&location.store)?, version).await {
             Ok(snapshot) => snapshot,
             Err(DeltaTableError::NotATable(_)) => return Ok(None),
-            Err(cause) => return Err(log_error(name, &cause)),
+            Err(cause) => return Err(log_error(&location.name, &cause)),
         };
         let mut table =
-            Self::at(store, name, snapshot.version(), recode(snapshot.metadata())?, recode(snapshot.protocol())?)?;
+            Self::at(location, snapshot.version(), recode(snapshot.metadata())?, recode(snapshot.protocol())?)?;
         table.entry = table.stat(table.version).await?;
         Ok(Some(table))
     }
 
     /// Creates a table, or returns `None` if someone else did so first.
-    pub async fn create(store: Store, name: &str, definition: &Definition) -> Result<Option<Self>> {
+    pub async fn create(location: &Location, definition: &Definition) -> Result<Option<Self>> {
         let mut metadata = Metadata {
             id: uuid::Uuid::new_v4().to_string(),
             name: None,
@@ -109,14 +125,15 @@ impl Table {
             schema_string: String::new(),
             partition_columns: definition.partition_by.clone(),
             created_time: Some(actions::now_millis()),
-            configuration: BTreeMap::new(),
+            configuration: policy::first_properties(&definition.key),
         };
         metadata.set_columns(&definition.columns)?;
-        metadata.set_options(&definition.options);
+        metadata.set_options(&definition.options)?;
         let protocol = Protocol::default().allowing(&definition.columns);
         let entry =
             [actions::commit_info("CREATE TABLE", true), json!({"protocol": protocol}), json!({"metaData": metadata})];
-        let mut table = Self::at(store, name, 0, metadata, protocol)?;
+        let mut table = Self::at(location, 0, metadata, protocol)?;
+        table.files = Some(BTreeMap::new());
         if table.put_entry(0, &entry).await?.is_none() {
             return Ok(None);
         }
@@ -124,25 +141,27 @@ impl Table {
         Ok(Some(table))
     }
 
-    fn at(store: Store, name: &str, version: u64, metadata: Metadata, protocol: Protocol) -> Result<Self> {
-        let columns = metadata.columns().map_err(|error| error.context(format_args!("table `{name}`")))?;
-        let (txns, files) = (HashMap::new(), None);
+    fn at(location: &Location, version: u64, metadata: Metadata, protocol: Protocol) -> Result<Self> {
+        let columns = metadata.columns().map_err(|error| error.context(format_args!("table `{}`", location.name)))?;
         Ok(Self {
-            store,
-            name: name.into(),
+            location: location.clone(),
             version,
             last_replacement: version,
+            last_change: version,
             entry: None,
             metadata,
             protocol,
             columns,
-            txns,
-            files,
+            txns: HashMap::new(),
+            files: None,
+            vectors: HashMap::new(),
+            lease: None,
+            turn: None,
         })
     }
 
     pub fn name(&self) -> &str {
-        &self.name
+        &self.location.name
     }
 
     pub fn version(&self) -> u64 {
@@ -154,7 +173,7 @@ impl Table {
     }
 
     pub fn store(&self) -> &Store {
-        &self.store
+        &self.location.store
     }
 
     pub fn columns(&self) -> &Fields {
@@ -162,27 +181,29 @@ impl Table {
     }
 
     pub fn definition(&self) -> Definition {
-        let option =
-            |(key, value): (&String, &String)| Some((key.strip_prefix(OPTION_PREFIX)?.to_owned(), value.clone()));
         Definition {
             columns: self.columns.clone(),
             partition_by: self.metadata.partition_columns.clone(),
             comment: self.metadata.description.clone(),
-            options: self.metadata.configuration.iter().filter_map(option).collect(),
+            key: self.metadata.key(),
+            options: self.metadata.options(),
         }
     }
 
     pub fn layout(&self, compression: Compression) -> Layout {
         let partition_by = self.metadata.partition_columns.clone();
-        Layout { store: Arc::clone(&self.store), partition_by, compression, stats: stats::of_file }
+        Layout { store: Arc::clone(self.store()), partition_by, compression, stats: stats::of_file }
     }
 
     pub(crate) fn about(&self, error: Error) -> Error {
-        error.context(format_args!("table `{}`", self.name))
+        error.context(format_args!("table `{}`", self.name()))
     }
 
     pub fn check_writable(&self) -> Result<()> {
-        self.protocol.check_writable(&self.metadata, &self.columns).map_err(|error| self.about(error))
+        self.metadata
+            .check_format()
+            .and_then(|()| self.protocol.check_writable(&self.metadata, &self.columns))
+            .map_err(|error| self.about(error))
     }
 
     /// Other engines' tables may promise their readers that rows never change, or that each change is recorded.
@@ -199,30 +220,32 @@ impl Table {
         if let Some(version) = self.txns.get(app_id) {
             return Ok(*version);
         }
-        let log = log_store(&self.store)?;
+        let log = log_store(self.store())?;
         let read =
             async { EagerSnapshot::try_new(&log, Some(self.version)).await?.transaction_version(&log, app_id).await };
-        let version = read.await.map_err(|cause| log_error(&self.name, &cause))?;
+        let version = read.await.map_err(|cause| log_error(self.name(), &cause))?;
         self.txns.insert(app_id.into(), version);
         Ok(version)
     }
 
     /// The table's data files, oldest first.
     pub async fn files(&mut self) -> Result<Vec<DataFile>> {
+        let mut files: Vec<_> = self.files_by_path().await?.values().cloned().collect();
+        files.sort_by_key(|file| file.modification_time);
+        Ok(files)
+    }
+
+    pub(crate) async fn files_by_path(&mut self) -> Result<&BTreeMap<String, DataFile>> {
         self.protocol.check_readable(&self.metadata).map_err(|error| self.about(error))?;
         if self.files.is_none() {
             self.files =
-                Some(self.list_files(log_store(&self.store)?).await.map_err(|cause| log_error(&self.name, &cause))?);
+                Some(self.list_files(log_store(self.store())?).await.map_err(|cause| log_error(self.name(), &cause))?);
         }
-        let mut files: Vec<_> = self.files.iter().flat_map(BTreeMap::values).cloned().collect();
-        if files.iter().any(|file| file.has_deleted_rows) {
-            return Err(self.about(protocol::unsupported("deletion vectors", "read")));
-        }
-        if files.iter().any(|file| file.path.starts_with('/') || url::Url::parse(&file.path).is_ok()) {
+        let is_outside = |path: &String| path.starts_with('/') || (path.contains(':') && url::Url::parse(path).is_ok());
+        if self.files.iter().flat_map(BTreeMap::keys).any(is_outside) {
             return Err(self.about(protocol::unsupported("files outside its own folder", "read")));
         }
-        files.sort_by_key(|file| file.modification_time);
-        Ok(files)
+        Ok(self.files.get_or_insert_default())
     }
 
     async fn list_files(&self, log: LogStoreRef) -> Result<BTreeMap<String, DataFile>, DeltaTableError> {
@@ -233,67 +256,72 @@ impl Table {
                 size: view.size() as u64,
                 modification_time: view.modification_time(),
                 partition_values: view.partition_values_map().into_iter().collect(),
-                has_deleted_rows: view.deletion_vector_descriptor().is_some(),
+                deletion_vector: view.deletion_vector_descriptor().map(Vector::from),
+                stats: view.stats().map(Arc::from),
+                data_change: true,
             };
             (file.path.clone(), file)
         });
         files.try_collect().await
     }
 
-    pub(crate) fn forget_files(&mut self) {
-        self.files = None;
-    }
-
     /// Takes in the commits that others have made.
     pub async fn catch_up(&mut self) -> Result<()> {
-        if !self.is_current().await? {
-            return self.reload().await;
+        while let Some((lines, entry)) = self.next_entry().await? {
+            self.apply(lines, Some(entry))?;
         }
-        loop {
-            let read = async {
-                let entry = self.store.get(&entry_path(self.version + 1)).await?;
-                Ok((entry.meta.clone(), entry.bytes().await?))
-            };
-            match read.await {
-                Ok((entry, lines)) => self.apply(&lines, Some(entry))?,
-                Err(object_store::Error::NotFound { .. }) => return Ok(()),
-                Err(cause) => return Err(store_error(format_args!("read the log of `{}`", self.name), &cause)),
-            }
+        if self.is_current().await? { Ok(()) } else { self.reload().await }
+    }
+
+    /// The entry after `version`, if there is one and it follows on ours.
+    pub(crate) async fn next_entry(&self) -> Result<Option<(Vec<Line>, ObjectMeta)>> {
+        let next = self.read_entry(self.version + 1).await?;
+        Ok(if next.is_some() && self.is_current().await? { next } else { None })
+    }
+
+    pub(crate) async fn read_entry(&self, version: u64) -> Result<Option<(Vec<Line>, ObjectMeta)>> {
+        let read = async {
+            let entry = self.store().get(&entry_path(version)).await?;
+            Ok((entry.meta.clone(), entry.bytes().await?))
+        };
+        match read.await {
+            Ok((entry, text)) => Ok(Some((actions::parse(version, &text).map_err(|error| self.about(error))?, entry))),
+            Err(object_store::Error::NotFound { .. }) => Ok(None),
+            Err(cause) => Err(store_error(format_args!("read the log of `{}`", self.name()), &cause)),
         }
     }
 
     /// Whether our last entry is still there. If not, the log was cleaned past it, or the table is gone, and the
     /// absence of a next entry proves nothing.
-    async fn is_current(&self) -> Result<bool> {
+    pub(crate) async fn is_current(&self) -> Result<bool> {
         Ok(self.entry.is_some() && self.stat(self.version).await? == self.entry)
     }
 
     async fn reload(&mut self) -> Result<()> {
-        match Self::open(Arc::clone(&self.store), &self.name).await? {
-            Some(table) if table.id() == self.id() => *self = table,
+        match Self::open(&self.location).await? {
+            Some(table) if table.id() == self.id() => {
+                *self = Self { lease: self.lease.take(), turn: self.turn.take(), ..table }
+            }
             _ => return Err(self.dropped()),
         }
         Ok(())
     }
 
     fn dropped(&self) -> Error {
-        Error::new(format!("the table `{}` was dropped meanwhile", self.name))
+        Error::new(format!("the table `{}` was dropped meanwhile", self.name()))
             .hint("run the statement again to start anew")
     }
 
-    async fn stat(&self, version: u64) -> Result<Option<ObjectMeta>> {
-        match self.store.head(&entry_path(version)).await {
+    pub(crate) async fn stat(&self, version: u64) -> Result<Option<ObjectMeta>> {
+        match self.store().head(&entry_path(version)).await {
             Ok(entry) => Ok(Some(entry)),
             Err(object_store::Error::NotFound { .. }) => Ok(None),
-            Err(cause) => Err(store_error(format_args!("read the log of `{}`", self.name), &cause)),
+            Err(cause) => Err(store_error(format_args!("read the log of `{}`", self.name()), &cause)),
         }
     }
 
-    fn apply(&mut self, lines: &[u8], entry: Option<ObjectMeta>) -> Result<()> {
-        let lines: Result<Vec<Line>, _> = serde_json::Deserializer::from_slice(lines).into_iter().collect();
+    pub(crate) fn apply(&mut self, lines: Vec<Line>, entry: Option<ObjectMeta>) -> Result<()> {
         let version = self.version + 1;
-        let lines =
-            lines.map_err(|cause| self.about(Error::new(format!("its log entry {version} is damaged: {cause}"))))?;
         if let Some(metadata) = lines.iter().find_map(|line| line.meta_data.clone()) {
             self.columns = metadata.columns().map_err(|error| self.about(error))?;
             self.metadata = metadata;
@@ -301,6 +329,9 @@ impl Table {
         // A file that gains a deletion vector is removed and added in one entry, in either order.
         if let Some(files) = &mut self.files {
             lines.iter().filter_map(|line| line.remove.as_ref()).for_each(|removed| drop(files.remove(&removed.path)));
+        }
+        if lines.iter().any(Line::changes_rows) {
+            self.last_change = version;
         }
         if lines.iter().any(Line::replaces_rows) {
             self.last_replacement = version;
@@ -323,10 +354,10 @@ impl Table {
     /// Returns the entry's text, or `None` if that version exists.
     async fn put_entry(&self, version: u64, actions: &[Value]) -> Result<Option<String>> {
         let text: String = actions.iter().map(|action| format!("{action}\n")).collect();
-        match self.store.put_opts(&entry_path(version), text.clone().into(), PutMode::Create.into()).await {
+        match self.store().put_opts(&entry_path(version), text.clone().into(), PutMode::Create.into()).await {
             Ok(_) => Ok(Some(text)),
             Err(object_store::Error::AlreadyExists { .. }) => Ok(None),
-            Err(cause) => Err(store_error(format_args!("commit to `{}`", self.name), &cause)),
+            Err(cause) => Err(store_error(format_args!("commit to `{}`", self.name()), &cause)),
         }
     }
 
@@ -335,11 +366,19 @@ impl Table {
         let version = self.version + 1;
         let Some(text) = self.put_entry(version, actions).await? else { return Ok(false) };
         if self.entry.is_some() && !self.is_current().await? {
+            let is_there = match Self::open(&self.location).await {
+                Ok(table) => table.is_some_and(|table| table.id() == self.id()),
+                Err(error) => error.is_transient(),
+            };
+            if is_there {
+                // The log was cleaned past our version, before the entry landed or after.
+                return Err(Error::transient(format!("cannot tell whether a commit to `{}` has landed", self.name())));
+            }
             // The table went away just before the entry landed, which must not stay as the seed of a broken log.
-            let _ = self.store.delete(&entry_path(version)).await;
+            let _ = self.store().delete(&entry_path(version)).await;
             return Err(self.dropped());
         }
         let entry = self.stat(version).await?;
-        self.apply(text.as_bytes(), entry).map(|()| true)
+        self.apply(actions::parse(version, text.as_bytes())?, entry).map(|()| true)
     }
 }

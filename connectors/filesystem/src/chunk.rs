@@ -37,6 +37,11 @@ pub trait Content: Send + Sync {
 
     fn decode(&self, shape: &Arc<Shape>, records: &[u32]) -> Result<Decoded>;
 
+    /// The format's own.
+    fn metadata(&self, key: &str, _records: &[u32]) -> Result<ArrayRef> {
+        Err(Error::internal(format!("files have no metadata `{key}`")))
+    }
+
     /// Such as "line 7".
     fn position(&self, record: u32) -> String;
 
@@ -66,17 +71,7 @@ impl<C: Content> Chunk for FileChunk<C> {
     }
 
     fn decode(&self, shape: &Arc<Shape>, records: &[u32]) -> Result<Decoded> {
-        let mut decoded = self.content.decode(shape, records)?;
-        for (column, value) in &self.file.partition {
-            if decoded.rows.num_rows() > 0
-                && let Err(why) = fill_from_folder(&mut decoded, column, value.as_deref())
-            {
-                let fault = Fault::from(format!("`{column}`, from the file's folder: {why}"));
-                let rejected = records.iter().map(|record| (*record, fault.clone())).collect();
-                return Ok(Decoded { rejected, ..self.content.decode(shape, &[])? });
-            }
-        }
-        Ok(decoded)
+        with_folder_values(&self.file.partition, records, |records| self.content.decode(shape, records))
     }
 
     fn metadata(&self, key: &str, records: &[u32]) -> Result<ArrayRef> {
@@ -89,7 +84,7 @@ impl<C: Content> Chunk for FileChunk<C> {
                 let micros = (file.stamp.modified_ns / 1000) as i64;
                 Arc::new(TimestampMicrosecondArray::from_value(micros, rows).with_data_type(types::timestamp_ltz()))
             }
-            _ => return Err(Error::internal(format!("files have no metadata `{key}`"))),
+            _ => self.content.metadata(key, records)?,
         })
     }
 
@@ -108,6 +103,25 @@ impl<C: Content> Chunk for FileChunk<C> {
             Some(last) => FileState::new(&self.file, self.content.place_after(last), false).advance(&self.file),
         }
     }
+}
+
+/// Decodes `records` of a file that lies in the `key=value` folders of `partition`.
+pub fn with_folder_values(
+    partition: &[(String, Option<String>)],
+    records: &[u32],
+    decode: impl Fn(&[u32]) -> Result<Decoded>,
+) -> Result<Decoded> {
+    let mut decoded = decode(records)?;
+    for (column, value) in partition {
+        if decoded.rows.num_rows() > 0
+            && let Err(why) = fill_from_folder(&mut decoded, column, value.as_deref())
+        {
+            let fault = Fault::from(format!("`{column}`, from the file's folder: {why}"));
+            let rejected = records.iter().map(|record| (*record, fault.clone())).collect();
+            return Ok(Decoded { rejected, ..decode(&[])? });
+        }
+    }
+    Ok(decoded)
 }
 
 /// Gives a `key=value` folder's value to the rows that have none of their own.

@@ -5,6 +5,7 @@ mod listing;
 mod parquet_file;
 mod position;
 mod reconcile;
+mod revive;
 mod source;
 mod text;
 mod text_file;
@@ -22,7 +23,7 @@ use freshet_formats::{Format, FormatKind};
 use tokio::task::spawn_blocking;
 
 use self::{
-    listing::{Root, SourceFile},
+    listing::Root,
     source::{FileSource, Scope},
 };
 
@@ -80,6 +81,11 @@ impl Settings {
                 .at(path.span));
         }
         let kind = FormatKind::from_options(options)?;
+        if let Some(kind) = kind.filter(|kind| kind.is_avro()) {
+            return Err(Error::new(format!("the format '{}' is for Kafka only", kind.name()))
+                .hint("files can be JSON in any envelope, CSV, Parquet or plain lines")
+                .at(options.span_of(&freshet_formats::FORMAT)));
+        }
         Format::new(kind.unwrap_or(FormatKind::Json), options)?;
         let encoding = options.optional(&ENCODING, |label| {
             Encoding::for_label_no_replacement(label.as_bytes()).ok_or("an encoding, such as 'windows-1252'".into())
@@ -95,9 +101,9 @@ impl Settings {
     }
 
     /// The format that the options name, or else the one that the file's name does.
-    fn format_of(&self, file: &SourceFile) -> Result<Format> {
+    fn format_of(&self, name: &str) -> Result<Format> {
         let by_extension = || {
-            file.file_name().to_lowercase().split('.').skip(1).find_map(|extension| match extension {
+            name.rsplit('/').next()?.to_lowercase().split('.').skip(1).find_map(|extension| match extension {
                 "json" | "jsonl" | "ndjson" => Some(FormatKind::Json),
                 "csv" | "tsv" => Some(FormatKind::Csv),
                 "parquet" => Some(FormatKind::Parquet),
@@ -105,7 +111,7 @@ impl Settings {
             })
         };
         let kind = self.kind.or_else(by_extension).ok_or_else(|| {
-            Error::new(format!("the name of `{}` does not tell its format", file.name))
+            Error::new(format!("the name of `{name}` does not tell its format"))
                 .hint("set 'format' to 'json', 'csv', 'raw' or 'parquet'")
         })?;
         Format::new(kind, &self.options)

@@ -171,6 +171,15 @@ fn check_plain_folder(path: &Path, below_table: &Path) -> Result<()> {
     Ok(())
 }
 
+/// [`SourceFile::partition`] for the file of `table` that has this name.
+pub fn folder_values(name: &str, table: &TableName) -> Vec<(String, Option<String>)> {
+    let folders = Path::new(name).parent().into_iter().flatten().rev();
+    let mut values: Vec<_> =
+        folders.take_while(|folder| **folder != *table.table).filter_map(partition_value).collect();
+    values.reverse();
+    values
+}
+
 fn partition_value(folder: &std::ffi::OsStr) -> Option<(String, Option<String>)> {
     let decode = |text| percent_encoding::percent_decode_str(text).decode_utf8_lossy().into_owned();
     let (key, value) = folder.to_str()?.split_once('=').filter(|(key, _)| !key.is_empty())?;

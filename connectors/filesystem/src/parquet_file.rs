@@ -8,8 +8,7 @@ use std::{
 };
 
 use arrow::{
-    array::{RecordBatch, UInt32Array},
-    compute::take_record_batch,
+    array::RecordBatch,
     datatypes::{DataType, FieldRef, Schema, TimeUnit},
 };
 use freshet_api::{
@@ -133,10 +132,7 @@ impl Content for Rows {
     }
 
     fn decode(&self, shape: &Arc<Shape>, records: &[u32]) -> Result<Decoded> {
-        if records.len() == self.rows.num_rows() {
-            return shape.admit(&self.rows, records);
-        }
-        shape.admit(&take_record_batch(&self.rows, &UInt32Array::from(records.to_vec()))?, records)
+        shape.admit_some(&self.rows, records)
     }
 
     fn position(&self, record: u32) -> String {
@@ -144,8 +140,7 @@ impl Content for Rows {
     }
 
     fn payload(&self, record: u32) -> String {
-        render::json_rows(&self.rows.slice(record as usize, 1))
-            .map_or_else(|cause| cause.to_string(), |row| row.concat())
+        render::json_row(&self.rows, record as usize)
     }
 
     fn place_after(&self, record: u32) -> Place {

@@ -7,7 +7,7 @@ use async_trait::async_trait;
 use freshet_api::{
     Error, Result,
     progress::SplitId,
-    source::{Event, Lag, Outlet, ReadRequest, Source, Start, TableFilter, TableName},
+    source::{Event, Lag, Outlet, ReadRequest, Rejected, Revived, Source, Start, TableFilter, TableName},
 };
 use freshet_formats::FormatKind;
 use tokio::task::spawn_blocking;
@@ -19,6 +19,7 @@ use crate::{
     parquet_file,
     position::{FINGERPRINTED, FileState, Place},
     reconcile::{Reconciled, States, reconcile},
+    revive,
     text::Text,
     text_file::{self, TextReader},
 };
@@ -41,6 +42,17 @@ pub struct FileSource {
 impl Source for FileSource {
     fn metadata_keys(&self) -> Vec<(&'static str, DataType)> {
         chunk::metadata_keys()
+            .into_iter()
+            .chain(self.settings.kind.into_iter().flat_map(FormatKind::metadata_keys))
+            .collect()
+    }
+
+    fn is_change_stream(&self) -> bool {
+        self.settings.kind.is_some_and(FormatKind::is_envelope)
+    }
+
+    fn revive(&self, request: &ReadRequest, record: &Rejected) -> Result<Revived> {
+        revive::record(&self.settings, request, record)
     }
 
     async fn tables(&self) -> Result<Vec<TableName>> {
@@ -163,7 +175,7 @@ impl Visit<'_> {
         if file.stamp.size == 0 {
             return Ok(());
         }
-        let (format, handle) = (settings.format_of(&file)?, file.open()?);
+        let (format, handle) = (settings.format_of(&file.name)?, file.open()?);
         if let Some(before) = self.state.as_ref().and_then(|state| state.finished)
             && before.size == file.stamp.size
             && before.size > FINGERPRINTED as u64

@@ -5,6 +5,7 @@ use std::{
     sync::{Arc, OnceLock},
 };
 
+use arrow::array::ArrayRef;
 use bytes::Bytes;
 use encoding_rs::Encoding;
 use freshet_api::{
@@ -12,7 +13,7 @@ use freshet_api::{
     shape::Shape,
     source::{CHUNK_BYTES, CHUNK_RECORDS, Decoded},
 };
-use freshet_formats::{Decoder, Format, FormatKind, Frame, Framer, Input, Records, Spans};
+use freshet_formats::{Decoder, Format, Frame, Framer, Input, Records, Spans};
 
 use crate::{
     chunk::Content,
@@ -94,6 +95,10 @@ impl Content for Lines {
         self.decoder.decode(shape, &self.records, records)
     }
 
+    fn metadata(&self, key: &str, records: &[u32]) -> Result<ArrayRef> {
+        self.decoder.metadata(key, &self.records, records)
+    }
+
     fn position(&self, record: u32) -> String {
         let start = self.records.range(record).start;
         let line_ends = self.line_ends.get_or_init(|| memchr::memchr_iter(b'\n', self.records.buffer()).collect());
@@ -141,7 +146,7 @@ impl<'a, 'v> TextReader<'a, 'v> {
         let (offset, lines, open_line, framer) =
             place.map(|place| (place.offset, place.lines, place.open_line, place.framer)).unwrap_or_default();
         let (cursor, input) = (Cursor { offset, lines, head: head.into() }, Input::Partial);
-        let continues_line = open_line && format.kind != FormatKind::Json;
+        let continues_line = open_line && !format.kind.is_json();
         Self { visit, format, text, framer, buffer: Bytes::new(), cursor, input, continues_line }
     }
 

@@ -13,7 +13,11 @@ use freshet_api::{
     source::{Decoded, Fault},
 };
 
-use crate::Records;
+/// Numbered texts.
+pub trait Texts {
+    /// A text, and the same with any bytes that follow it in its buffer.
+    fn get(&self, record: u32) -> Result<(&str, &[u8]), String>;
+}
 
 pub trait TextFormat {
     type Builder<'a>: RowBuilder
@@ -37,7 +41,7 @@ pub trait RowBuilder {
     fn finish(self) -> Result<RecordBatch>;
 }
 
-pub fn decode(format: &impl TextFormat, shape: &Arc<Shape>, all: &Records, records: &[u32]) -> Result<Decoded> {
+pub fn decode(format: &impl TextFormat, shape: &Arc<Shape>, all: &impl Texts, records: &[u32]) -> Result<Decoded> {
     if let Some(decoded) = fill(format, shape, all, records, true)? {
         return Ok(decoded);
     }
@@ -61,9 +65,9 @@ pub fn decode(format: &impl TextFormat, shape: &Arc<Shape>, all: &Records, recor
     Ok(decoded)
 }
 
-fn study(format: &impl TextFormat, shape: &Shape, all: &Records, record: u32) -> Result<Option<Shape>, Fault> {
+fn study(format: &impl TextFormat, shape: &Shape, all: &impl Texts, record: u32) -> Result<Option<Shape>, Fault> {
     let mut studied = Cow::Borrowed(shape);
-    format.study(&mut studied, all.text(record)?)?;
+    format.study(&mut studied, all.get(record)?.0)?;
     Ok(match studied {
         Cow::Borrowed(_) => None,
         Cow::Owned(changed) => Some(changed),
@@ -74,21 +78,14 @@ fn study(format: &impl TextFormat, shape: &Shape, all: &Records, record: u32) ->
 fn fill(
     format: &impl TextFormat,
     shape: &Arc<Shape>,
-    all: &Records,
+    all: &impl Texts,
     records: &[u32],
     may_widen: bool,
 ) -> Result<Option<Decoded>> {
     let mut builder = format.builder(shape, records.len())?;
     let (mut origins, mut rejected) = (Vec::with_capacity(records.len()), Vec::new());
-    let buffer = all.as_text();
     for record in records {
-        let range = all.range(*record);
-        let pushed =
-            match buffer.and_then(|buffer| buffer.get(range.clone())).filter(|text| !text.starts_with('\u{feff}')) {
-                Some(text) => builder.push(text, &all.buffer()[range.start..]),
-                None => all.text(*record).ok().and_then(|text| builder.push(text, text.as_bytes())),
-            };
-        match pushed {
+        match all.get(*record).ok().and_then(|(text, padded)| builder.push(text, padded)) {
             Some(rows) => origins.resize(rows, *record),
             None => match study(format, shape, all, *record) {
                 Err(fault) => rejected.push((*record, fault)),
@@ -97,5 +94,5 @@ fn fill(
             },
         }
     }
-    Ok(Some(Decoded { shape: Arc::clone(shape), rows: builder.finish()?, records: origins, rejected }))
+    Ok(Some(Decoded { shape: Arc::clone(shape), rows: builder.finish()?, records: origins, rejected, changes: None }))
 }

@@ -1,37 +1,17 @@
-//! The formats and their options.
+//! The formats, as options choose and adjust them.
 
 use std::sync::Arc;
 
-use freshet_api::{Error, OptionSpec, Options, Result, options::units, shape::Shape, source::Decoded};
+use freshet_api::{Error, Options, Result, options::units};
+use regex::Regex;
 
-use crate::{Framer, Records, csv, driver, json::Json, raw};
-
-pub const FORMAT: OptionSpec =
-    OptionSpec::new("format", "How records are written: `json`, `csv`, `raw` or, for files, `parquet`.");
-const JSON_IGNORE_ERRORS: OptionSpec = OptionSpec::new(
-    "json.ignore-parse-errors",
-    "`false` stops at a record that cannot be decoded, unless `errors.mode` is set. With `true` it is rejected.",
-);
-const JSON_MISSING_FIELD: OptionSpec =
-    OptionSpec::with_default("json.fail-on-missing-field", "false", "Only `false`: a missing field is NULL.");
-const JSON_TIMESTAMPS: OptionSpec =
-    OptionSpec::new("json.timestamp-format.standard", "`SQL` or `ISO-8601`. Both spellings are read either way.");
-const CSV_IGNORE_ERRORS: OptionSpec = OptionSpec::new("csv.ignore-parse-errors", "As `json.ignore-parse-errors`.");
-
-pub const OPTIONS: &[&OptionSpec] = &[
-    &FORMAT,
-    &JSON_IGNORE_ERRORS,
-    &JSON_MISSING_FIELD,
-    &JSON_TIMESTAMPS,
-    &csv::dialect::DELIMITER,
-    &csv::dialect::HEADER,
-    &csv::dialect::QUOTE,
-    &csv::dialect::NO_QUOTE,
-    &csv::dialect::ESCAPE,
-    &csv::dialect::COMMENTS,
-    &csv::dialect::NULL,
-    &CSV_IGNORE_ERRORS,
-];
+use crate::{
+    avro::Registry,
+    csv,
+    envelope::Include,
+    options::{self, DECIMAL_ENCODING, FORMAT, JSON_MISSING_FIELD, SCHEMA_INCLUDE},
+    typing::DecimalEncoding,
+};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum FormatKind {
@@ -39,10 +19,26 @@ pub enum FormatKind {
     Csv,
     Raw,
     Parquet,
+    Avro,
+    Debezium,
+    DebeziumAvro,
+    Canal,
+    Maxwell,
+    Ogg,
 }
 
-const KINDS: [(&str, FormatKind); 4] =
-    [("json", FormatKind::Json), ("csv", FormatKind::Csv), ("raw", FormatKind::Raw), ("parquet", FormatKind::Parquet)];
+const KINDS: [(&str, FormatKind); 10] = [
+    ("json", FormatKind::Json),
+    ("csv", FormatKind::Csv),
+    ("raw", FormatKind::Raw),
+    ("parquet", FormatKind::Parquet),
+    ("avro-confluent", FormatKind::Avro),
+    ("debezium-json", FormatKind::Debezium),
+    ("debezium-avro-confluent", FormatKind::DebeziumAvro),
+    ("canal-json", FormatKind::Canal),
+    ("maxwell-json", FormatKind::Maxwell),
+    ("ogg-json", FormatKind::Ogg),
+];
 
 impl FormatKind {
     /// The kind that `format` names, if it is set.
@@ -57,69 +53,71 @@ impl FormatKind {
         }
         Ok(kind)
     }
+
+    pub fn name(self) -> &'static str {
+        KINDS.iter().find(|(_, kind)| *kind == self).map_or("", |(name, _)| name)
+    }
+
+    pub fn is_json(self) -> bool {
+        matches!(self, Self::Json | Self::Debezium | Self::Canal | Self::Maxwell | Self::Ogg)
+    }
+
+    pub fn is_avro(self) -> bool {
+        matches!(self, Self::Avro | Self::DebeziumAvro)
+    }
+
+    /// Whether each record wraps changes of a database's rows.
+    pub fn is_envelope(self) -> bool {
+        matches!(self, Self::Debezium | Self::DebeziumAvro | Self::Canal | Self::Maxwell | Self::Ogg)
+    }
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct Format {
     pub kind: FormatKind,
     pub(crate) csv: csv::Dialect,
-    stops_at_faults: bool,
+    pub(crate) stops_at_faults: bool,
+    pub(crate) include: Include,
+    pub(crate) decimals: Option<DecimalEncoding>,
+    pub(crate) registry: Option<Arc<Registry>>,
 }
 
 impl Format {
     pub fn new(kind: FormatKind, options: &Options) -> Result<Self> {
-        options.optional(&JSON_TIMESTAMPS, |text| units::choice(text, &[("SQL", ()), ("ISO-8601", ())]))?;
+        let name = kind.name();
+        options::value(options, (name, options::TIMESTAMPS), |text| {
+            units::choice(text, &[("SQL", ()), ("ISO-8601", ())])
+        })?;
+        options.optional(&SCHEMA_INCLUDE, units::flag)?;
         options.required(&JSON_MISSING_FIELD, |text| match units::flag(text)? {
             true => Err("'false', and declare the columns that must have a value as NOT NULL".into()),
             false => Ok(()),
         })?;
-        let ignore_errors = if kind == FormatKind::Csv { &CSV_IGNORE_ERRORS } else { &JSON_IGNORE_ERRORS };
-        let stops_at_faults = options.optional(ignore_errors, units::flag)? == Some(false);
-        Ok(Self { kind, csv: csv::Dialect::from_options(options)?, stops_at_faults })
-    }
-
-    /// A decoder for records that `framer` cut, or with a default framer, for messages.
-    pub fn decoder(&self, declared_columns: &[String], framer: &Framer) -> Result<Decoder> {
-        let records = match (self.kind, declared_columns) {
-            (FormatKind::Json, _) => RecordKind::Json,
-            (FormatKind::Csv, declared) => {
-                let layout = framer.csv.clone().unwrap_or_else(|| csv::Layout::without_header(&self.csv).into());
-                RecordKind::Csv(csv::Csv::new(self.csv.clone(), &layout, declared))
-            }
-            (FormatKind::Raw, []) => RecordKind::Raw(raw::DEFAULT_COLUMN.into()),
-            (FormatKind::Raw, [column]) => RecordKind::Raw(column.clone()),
-            (FormatKind::Raw, _) => {
-                return Err(Error::new("the format 'raw' fills one column, and the source declares several")
-                    .hint("declare one STRING or BYTES column, besides any metadata and computed ones"));
-            }
-            (FormatKind::Parquet, _) => {
-                return Err(Error::new("the format 'parquet' is for files only").hint("use 'json', 'csv' or 'raw'"));
-            }
+        let whole_name = |ending| {
+            let compile = |text: &str| Regex::new(text).and_then(|_| Regex::new(&format!("^(?:{text})$")));
+            options::value(options, (name, ending), |text| {
+                compile(text).map_err(|_| "a valid regular expression".into())
+            })
         };
-        Ok(Decoder { records, stops_at_faults: self.stops_at_faults })
+        let encodings = [("base64", DecimalEncoding::Base64), ("text", DecimalEncoding::Text)];
+        Ok(Self {
+            kind,
+            csv: csv::Dialect::from_options(options)?,
+            stops_at_faults: options::value(options, (name, options::IGNORE_ERRORS), units::flag)? == Some(false),
+            include: Include { databases: whole_name(options::DATABASES)?, tables: whole_name(options::TABLES)? },
+            decimals: options.optional(&DECIMAL_ENCODING, |text| units::choice(text, &encodings))?,
+            registry: kind.is_avro().then(|| Registry::new(name, options).map(Arc::new)).transpose()?,
+        })
     }
-}
 
-pub struct Decoder {
-    records: RecordKind,
-    stops_at_faults: bool,
-}
+    /// Whether `options` pick some of the tables that a stream carries.
+    pub fn picks_tables(options: &Options) -> bool {
+        options.iter().any(|entry| entry.key.ends_with(options::DATABASES) || entry.key.ends_with(options::TABLES))
+    }
 
-enum RecordKind {
-    Json,
-    Csv(csv::Csv),
-    Raw(String),
-}
-
-impl Decoder {
-    /// Decodes `records` out of `all`, as [`freshet_api::source::Chunk::decode`] lays down.
-    pub fn decode(&self, shape: &Arc<Shape>, all: &Records, records: &[u32]) -> Result<Decoded> {
-        let mut decoded = match &self.records {
-            RecordKind::Json => driver::decode(&Json, shape, all, records),
-            RecordKind::Csv(csv) => driver::decode(csv, shape, all, records),
-            RecordKind::Raw(column) => raw::decode(column, shape, all, records),
-        }?;
-        decoded.rejected.iter_mut().for_each(|(_, fault)| fault.stops |= self.stops_at_faults);
-        Ok(decoded)
+    /// Whether `options` ask for records that cannot be decoded to be passed over.
+    pub fn ignores_errors(options: &Options) -> bool {
+        let mut entries = options.iter().filter(|entry| entry.key.ends_with(options::IGNORE_ERRORS));
+        entries.any(|entry| entry.resolved().is_ok_and(|text| units::flag(&text) == Ok(true)))
     }
 }

@@ -66,7 +66,7 @@ impl Framer {
         input: Input,
     ) -> Result<Frame> {
         Ok(match (format.kind, &self.csv) {
-            (FormatKind::Json, _) => self.json.next(bytes, input),
+            (kind, _) if kind.is_json() => self.json.next(bytes, input),
             (FormatKind::Csv, Some(layout)) => layout.next(&format.csv, bytes, input),
             (FormatKind::Csv, None) => match csv::Layout::detect(&format.csv, declared, file, bytes, input)? {
                 Some((layout, head)) => {
@@ -91,7 +91,7 @@ impl Framer {
     /// Finds the end of the incomplete record that `bytes` start with, when that is too large to hold.
     pub fn skipper(&self, format: &Format, bytes: &[u8]) -> Skipper {
         match (format.kind, format.csv.quote) {
-            (FormatKind::Json, _) => self.json.skipper(bytes),
+            (kind, _) if kind.is_json() => self.json.skipper(bytes),
             (FormatKind::Csv, Some(quote)) if memchr(b'\n', bytes).is_some() => {
                 Skipper::Quoted { quote, inside: false }
             }

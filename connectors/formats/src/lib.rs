@@ -3,15 +3,22 @@
 //! A [`Framer`] cuts a byte stream into [`Records`], where the transport has not done so already. A [`Decoder`]
 //! turns them into rows.
 
+mod avro;
 mod csv;
+mod decoder;
 mod driver;
+mod envelope;
 mod format;
 mod framing;
 mod json;
 mod leaf;
+mod options;
 mod raw;
 mod records;
+mod typing;
 
-pub use format::{Decoder, FORMAT, Format, FormatKind, OPTIONS};
+pub use decoder::Decoder;
+pub use format::{Format, FormatKind};
 pub use framing::{Frame, Framer, Input, Skipper};
-pub use records::{Records, Spans};
+pub use options::{FORMAT, OPTIONS};
+pub use records::{Labels, Records, Spans};

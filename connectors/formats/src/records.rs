@@ -3,7 +3,13 @@
 use std::{collections::BTreeMap, ops::Range};
 
 use bytes::Bytes;
-use freshet_api::{options::units::show_size, shape::MAX_RECORD_SIZE, types::render::escape_bytes};
+use freshet_api::{
+    options::units::show_size,
+    shape::MAX_RECORD_SIZE,
+    types::render::{escape_bytes, has_escaped_bytes},
+};
+
+use crate::driver::Texts;
 
 /// Where the records lie in a buffer that is still being filled.
 pub struct Spans {
@@ -50,14 +56,82 @@ impl Spans {
         if size <= self.max_record_size { size } else { self.max_record_size.min(Self::KEPT_OF_OVERSIZED) }
     }
 
+    /// The one record that a rejected payload stands for.
+    pub fn revive(payload: &str, max_record_size: usize) -> Records {
+        let mut spans = Self::new(max_record_size);
+        if has_escaped_bytes(payload) {
+            spans.push_flawed(0, payload.len(), "the payload has bytes that are not UTF-8; mend it with UPDATE".into());
+        } else if payload.len() == spans.kept(usize::MAX) || payload.len() == Self::KEPT_OF_OVERSIZED {
+            spans.push_flawed(
+                0,
+                payload.len(),
+                "only the start of the record was kept; RESNAPSHOT reads it again".into(),
+            );
+        } else {
+            spans.push(0, payload.len());
+        }
+        spans.over(Bytes::copy_from_slice(payload.as_bytes()))
+    }
+
     pub fn over(self, bytes: Bytes) -> Records {
-        Records { bytes, spans: self }
+        Records { bytes, spans: self, labels: Labels::default() }
+    }
+}
+
+/// What messages have besides their values.
+#[derive(Default)]
+pub struct Labels {
+    keys: Vec<u8>,
+    labels: Vec<Label>,
+}
+
+#[derive(Clone, Default)]
+pub(crate) struct Label {
+    key: Option<Range<usize>>,
+    pub partition: i32,
+    pub is_tombstone: bool,
+}
+
+impl Labels {
+    pub fn push(&mut self, key: Option<&[u8]>, partition: i32, is_tombstone: bool) {
+        let start = self.keys.len();
+        self.keys.extend_from_slice(key.unwrap_or_default());
+        self.labels.push(Label { key: key.map(|_| start..self.keys.len()), partition, is_tombstone });
+    }
+
+    pub fn byte_size(&self) -> usize {
+        self.keys.len()
     }
 }
 
 pub struct Records {
     bytes: Bytes,
     spans: Spans,
+    labels: Labels,
+}
+
+/// Records that have been checked for UTF-8 all at once, which is faster than one by one.
+pub(crate) struct Checked<'a> {
+    records: &'a Records,
+    buffer: Option<&'a str>,
+}
+
+impl<'a> Checked<'a> {
+    #[inline]
+    pub fn text(&self, record: u32) -> Result<(&'a str, &'a [u8]), String> {
+        let range = self.records.range(record);
+        match self.buffer.and_then(|buffer| buffer.get(range.clone())).filter(|text| !text.starts_with('\u{feff}')) {
+            Some(text) => Ok((text, &self.records.buffer()[range.start..])),
+            None => self.records.text(record).map(|text| (text, text.as_bytes())),
+        }
+    }
+}
+
+impl Texts for Checked<'_> {
+    #[inline]
+    fn get(&self, record: u32) -> Result<(&str, &[u8]), String> {
+        self.text(record)
+    }
 }
 
 impl Records {
@@ -74,8 +148,22 @@ impl Records {
         range.start as usize..range.end as usize
     }
 
+    pub fn with_labels(self, labels: Labels) -> Self {
+        Self { labels, ..self }
+    }
+
+    pub(crate) fn label(&self, record: u32) -> Label {
+        self.labels.labels.get(record as usize).cloned().unwrap_or_default()
+    }
+
+    pub(crate) fn key(&self, record: u32) -> Option<&[u8]> {
+        Some(&self.labels.keys[self.label(record).key?])
+    }
+
+    /// A tombstone has only its key to show.
     pub fn payload(&self, record: u32) -> String {
-        escape_bytes(&self.bytes[self.range(record)])
+        let key = self.key(record).filter(|_| self.label(record).is_tombstone);
+        escape_bytes(key.unwrap_or(&self.bytes[self.range(record)]))
     }
 
     pub(crate) fn bytes(&self, record: u32) -> Result<&[u8], String> {
@@ -85,12 +173,12 @@ impl Records {
         }
     }
 
-    /// The whole buffer, if it is UTF-8. Checking it at once is faster than checking each record.
-    pub(crate) fn as_text(&self) -> Option<&str> {
-        simdutf8::basic::from_utf8(&self.bytes).ok().filter(|_| self.spans.flaws.is_empty())
+    pub(crate) fn checked(&self) -> Checked<'_> {
+        let buffer = simdutf8::basic::from_utf8(&self.bytes).ok().filter(|_| self.spans.flaws.is_empty());
+        Checked { records: self, buffer }
     }
 
-    pub(crate) fn text(&self, record: u32) -> Result<&str, String> {
+    fn text(&self, record: u32) -> Result<&str, String> {
         let text = simdutf8::compat::from_utf8(self.bytes(record)?).map_err(|cause| {
             format!(
                 "byte {} is not valid UTF-8; for a file in another encoding, set 'encoding', as in 'windows-1252'",

@@ -10,13 +10,13 @@ use arrow::{
     datatypes::DataType,
 };
 use freshet_api::{
-    Error, Result,
+    Result,
     progress::Advance,
     shape::Shape,
     source::{CHUNK_BYTES, CHUNK_RECORDS, Chunk, Decoded, ReadRequest, TableName},
     types,
 };
-use freshet_formats::{Decoder, Records, Spans};
+use freshet_formats::{Decoder, Labels, Records, Spans};
 
 use crate::{
     native::Message,
@@ -74,6 +74,7 @@ pub struct ChunkBuilder<'a> {
     wants_details: bool,
     bytes: Vec<u8>,
     spans: Spans,
+    labels: Labels,
     places: Vec<(i32, i64)>,
     details: Vec<Details>,
 }
@@ -82,17 +83,29 @@ impl<'a> ChunkBuilder<'a> {
     pub fn new(topic: Arc<Topic>, request: &'a ReadRequest) -> Self {
         let wants_details = request.metadata_keys.iter().any(|key| !["topic", "partition", "offset"].contains(&&**key));
         let (bytes, spans) = (Vec::with_capacity(CHUNK_BYTES), Spans::new(request.max_record_size));
-        Self { topic, request, wants_details, bytes, spans, places: Vec::new(), details: Vec::new() }
+        Self {
+            topic,
+            request,
+            wants_details,
+            bytes,
+            spans,
+            labels: Labels::default(),
+            places: Vec::new(),
+            details: Vec::new(),
+        }
     }
 
     pub fn has_room_for(&self, value: &[u8]) -> bool {
-        self.places.len() < CHUNK_RECORDS && self.bytes.len() + value.len() <= CHUNK_BYTES
+        self.places.len() < CHUNK_RECORDS && self.bytes.len() + self.labels.byte_size() + value.len() <= CHUNK_BYTES
     }
 
     pub fn push(&mut self, message: &Message, value: &[u8]) {
         self.spans.push(self.bytes.len(), value.len());
         self.bytes.extend_from_slice(&value[..self.spans.kept(value.len())]);
         self.places.push((message.partition(), message.offset()));
+        if self.topic.decoder.reads_labels() {
+            self.labels.push(message.key(), message.partition(), message.value().is_none());
+        }
         if self.wants_details {
             let wants = |key: &str| self.request.metadata_keys.iter().any(|wanted| wanted == key);
             let headers = if wants("headers") { message.headers() } else { Vec::new() };
@@ -106,7 +119,7 @@ impl<'a> ChunkBuilder<'a> {
     }
 
     pub fn finish(self) -> Arc<dyn Chunk> {
-        let records = self.spans.over(self.bytes.into());
+        let records = self.spans.over(self.bytes.into()).with_labels(self.labels);
         Arc::new(Messages { topic: self.topic, records, places: self.places, details: self.details })
     }
 }
@@ -151,7 +164,7 @@ impl Chunk for Messages {
             "leader-epoch" => Arc::new(details.map(|details| details.leader_epoch).collect::<Int32Array>()),
             "key" => Arc::new(details.map(|details| details.key.as_ref()).collect::<BinaryArray>()),
             "headers" => headers(details)?,
-            _ => return Err(Error::internal(format!("Kafka has no metadata `{key}`"))),
+            _ => self.topic.decoder.metadata(key, &self.records, records)?,
         })
     }
 

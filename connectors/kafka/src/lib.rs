@@ -2,6 +2,7 @@
 
 mod chunk;
 mod cluster;
+mod formats;
 mod native;
 mod position;
 mod properties;
@@ -17,7 +18,7 @@ use freshet_api::{
     Error, OptionSpec, Options, Result,
     error::some_of,
     progress::Advance,
-    source::{Catalog, Connector, Outlet, ReadRequest, Source, TableFilter, TableName},
+    source::{Catalog, Connector, Outlet, ReadRequest, Rejected, Revived, Source, TableFilter, TableName},
 };
 use regex::Regex;
 use tokio::task::spawn_blocking;
@@ -30,15 +31,28 @@ const TOPIC: OptionSpec = OptionSpec::new("topic", "A topic, or several separate
 const TOPIC_PATTERN: OptionSpec =
     OptionSpec::new("topic-pattern", "A regular expression for whole topic names, in place of `topic`.");
 
-pub struct Kafka;
+/// Topics of records or of envelopes.
+pub const KAFKA: Kafka = Kafka { is_upsert: false };
+/// Topics in which a key's last value is its row.
+pub const UPSERT_KAFKA: Kafka = Kafka { is_upsert: true };
+
+pub struct Kafka {
+    is_upsert: bool,
+}
 
 impl Connector for Kafka {
     fn name(&self) -> &'static str {
-        "kafka"
+        if self.is_upsert { "upsert-kafka" } else { "kafka" }
     }
 
     fn catalog_options(&self) -> Vec<&'static OptionSpec> {
-        [settings::OPTIONS, freshet_formats::OPTIONS].concat()
+        [
+            settings::OPTIONS,
+            if self.is_upsert { formats::KEY_OPTIONS } else { &[] },
+            formats::OPTIONS,
+            freshet_formats::OPTIONS,
+        ]
+        .concat()
     }
 
     fn table_options(&self) -> Vec<&'static OptionSpec> {
@@ -46,7 +60,7 @@ impl Connector for Kafka {
     }
 
     fn open_catalog(&self, options: &Options) -> Result<Arc<dyn Catalog>> {
-        Ok(Arc::new(KafkaCatalog(Arc::new(Cluster::new(Settings::new(options)?)))))
+        Ok(Arc::new(KafkaCatalog(Arc::new(Cluster::new(Settings::new(options, self.is_upsert)?)))))
     }
 
     fn open_table(&self, options: &Options) -> Result<Arc<dyn Source>> {
@@ -65,7 +79,11 @@ impl Connector for Kafka {
                 );
             }
         };
-        Ok(Arc::new(KafkaSource { cluster: Arc::new(Cluster::new(Settings::new(options)?)), filter, named }))
+        Ok(Arc::new(KafkaSource {
+            cluster: Arc::new(Cluster::new(Settings::new(options, self.is_upsert)?)),
+            filter,
+            named,
+        }))
     }
 }
 
@@ -101,7 +119,15 @@ struct KafkaSource {
 #[async_trait]
 impl Source for KafkaSource {
     fn metadata_keys(&self) -> Vec<(&'static str, DataType)> {
-        chunk::metadata_keys()
+        chunk::metadata_keys().into_iter().chain(self.cluster.settings.formats.metadata_keys()).collect()
+    }
+
+    fn is_change_stream(&self) -> bool {
+        self.cluster.settings.formats.is_change_stream()
+    }
+
+    fn revive(&self, request: &ReadRequest, record: &Rejected) -> Result<Revived> {
+        self.cluster.settings.formats.revive(request, record)
     }
 
     async fn tables(&self) -> Result<Vec<TableName>> {

@@ -11,7 +11,7 @@ use freshet_api::{
     progress::Advance,
     source::{Event, Lag, Outlet, ReadRequest, Start, TableFilter},
 };
-use freshet_formats::{Decoder, Framer};
+use freshet_formats::Decoder;
 use rdkafka::{consumer::Consumer, error::RDKafkaErrorCode};
 
 use crate::{
@@ -63,7 +63,7 @@ enum Assignment {
 }
 
 pub fn read(cluster: &Cluster, filter: &TableFilter, request: &ReadRequest, outlet: &Outlet) -> Result<()> {
-    let decoder = Arc::new(cluster.settings.format()?.decoder(&request.declared_columns, &Framer::default())?);
+    let decoder = Arc::new(cluster.settings.formats.decoder(request)?);
     cluster.topics()?;
     let (cluster_id, mut stored) = (cluster.id()?, HashMap::new());
     for (split, position) in request.progress.iter() {
@@ -287,11 +287,16 @@ impl<'a> Reader<'a> {
                 None if message.offset() < cursor.next => {}
                 None if message.offset() >= end => cursor.next = end,
                 None => {
-                    cursor.next = message.offset() + 1;
-                    if let Some(value) = message.value() {
+                    let is_upsert = self.cluster.settings.formats.is_upsert();
+                    if let Some(value) = message.value().or(is_upsert.then_some(&[])) {
+                        if let Err(error) = self.decoder.prepare(message.key(), value) {
+                            outcome = Err(error);
+                            break;
+                        }
                         self.chunk_for(&cursor.topic, value).push(message, value);
-                        cursor.reported = Some(cursor.next);
+                        cursor.reported = Some(message.offset() + 1);
                     }
+                    cursor.next = message.offset() + 1;
                 }
             }
         }

@@ -4,12 +4,14 @@ use std::{collections::HashMap, time::Duration};
 
 use freshet_api::{
     Error, OptionSpec, Options, Result,
-    options::{self, Entry, units},
+    options::{self, units},
     source::{ON_DATA_LOSS, accepts_data_loss},
 };
-use freshet_formats::{FORMAT, Format, FormatKind, Framer};
 
-use crate::properties::{self, Properties};
+use crate::{
+    formats::Formats,
+    properties::{self, Properties},
+};
 
 const STARTUP_MODE: OptionSpec = OptionSpec::with_default(
     "scan.startup.mode",
@@ -32,10 +34,6 @@ const DISCOVERY_INTERVAL: OptionSpec = OptionSpec::with_default(
     "2s",
     "How often a live pipeline looks for new topics and partitions.",
 );
-const VALUE: OptionSpec =
-    OptionSpec::new("value.*", "`value.format` and the like, as other names for the format's options.");
-
-const VALUE_FIELDS: OptionSpec = OptionSpec::with_default("value.fields-include", "ALL", "Only `ALL`.");
 
 pub const OPTIONS: &[&OptionSpec] = &[
     &properties::SERVERS,
@@ -47,8 +45,6 @@ pub const OPTIONS: &[&OptionSpec] = &[
     &BOUNDED_MODE,
     &DISCOVERY_INTERVAL,
     &ON_DATA_LOSS,
-    &VALUE_FIELDS,
-    &VALUE,
 ];
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -62,7 +58,7 @@ pub enum Startup {
 
 pub struct Settings {
     pub properties: Properties,
-    format: Option<Format>,
+    pub formats: Formats,
     pub startup: Startup,
     pub bounded: bool,
     pub discovery_interval: Duration,
@@ -70,7 +66,7 @@ pub struct Settings {
 }
 
 impl Settings {
-    pub fn new(options: &Options) -> Result<Self> {
+    pub fn new(options: &Options, is_upsert: bool) -> Result<Self> {
         let properties = Properties::new(options)?;
         let startup = startup(options)?;
         if startup == Startup::Group && properties.group.is_none() {
@@ -79,31 +75,13 @@ impl Settings {
         let bounds = [("unbounded", false), ("latest-offset", true)];
         Ok(Self {
             properties,
-            format: format(options)?,
+            formats: Formats::new(options, is_upsert)?,
             startup,
             bounded: options.required(&BOUNDED_MODE, |text| units::choice(text, &bounds))?,
             discovery_interval: options.required(&DISCOVERY_INTERVAL, units::duration)?,
             accepts_data_loss: accepts_data_loss(options)?,
         })
     }
-
-    /// A catalog may leave the format to each statement's hint, so it is asked for only on reading.
-    pub fn format(&self) -> Result<&Format> {
-        self.format.as_ref().ok_or_else(|| options::missing(&FORMAT))
-    }
-}
-
-fn format(options: &Options) -> Result<Option<Format>> {
-    let unprefixed = |entry: &Entry| Some(Entry { key: entry.key.strip_prefix("value.")?.into(), ..entry.clone() });
-    options.optional(&VALUE_FIELDS, |text| units::choice(text, &[("ALL", ())]))?;
-    let for_values: Options =
-        options.iter().filter(|entry| entry.key != VALUE_FIELDS.key).filter_map(unprefixed).collect();
-    for_values.check_known(&[freshet_formats::OPTIONS])?;
-    let options = options.overridden_by(&for_values);
-    let Some(kind) = FormatKind::from_options(&options)? else { return Ok(None) };
-    let format = Format::new(kind, &options)?;
-    format.decoder(&[], &Framer::default()).map_err(|error| error.at(options.span_of(&FORMAT)))?;
-    Ok(Some(format))
 }
 
 fn startup(options: &Options) -> Result<Startup> {

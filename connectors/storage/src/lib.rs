@@ -1,7 +1,11 @@
-//! What the table formats share: a durable store, and Parquet data files. Internal: nothing here is a stable API.
+//! What the table formats share: a durable store, Parquet data files, and finding rows by key. Internal: nothing
+//! here is a stable API.
 
+pub mod collapse;
+pub mod digest;
 pub mod durable;
 mod encoding;
+pub mod index;
 pub mod partition;
 pub mod read;
 pub mod write;
@@ -21,7 +25,7 @@ pub fn store_error(action: impl std::fmt::Display, cause: &object_store::Error) 
     let mut causes = std::iter::successors(Some(cause as &dyn std::error::Error), |cause| cause.source());
     match (cause, causes.find_map(|cause| cause.downcast_ref::<std::io::Error>())) {
         (object_store::Error::NotFound { path, .. }, _) => {
-            Error::new(format!("cannot {action}: `{path}` is missing")).hint("restore it from a backup")
+            Error::missing_file(format!("cannot {action}: `{path}` is missing"))
         }
         (_, Some(cause)) => Error::io(action, cause),
         _ => Error::transient(format!("cannot {action}: {cause}")),

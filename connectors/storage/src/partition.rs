@@ -77,7 +77,7 @@ pub fn text(values: &ArrayRef, row: usize) -> Result<Option<String>> {
 pub fn parse(text: Option<&str>, data_type: &DataType, rows: usize) -> Result<ArrayRef> {
     let text = text.filter(|text| !text.is_empty() || *data_type == DataType::Utf8);
     let texts: ArrayRef = Arc::new(std::iter::repeat_n(text, rows).collect::<StringArray>());
-    let utc = Zone::parse("UTC").map_err(Error::internal)?;
+    let utc = Zone::utc()?;
     convert::array(&texts, data_type, &utc).map_err(|why| Error::new(format!("a partition value is damaged: {why}")))
 }
 

@@ -180,6 +180,13 @@ impl Writer for FileWriter {
     }
 }
 
+/// When a data file was begun, if its name is one that a [`FileWriter`] gave.
+pub fn begun_at(path: &str) -> Option<std::time::SystemTime> {
+    let (micros, _) = path.rsplit('/').next()?.strip_prefix("part-")?.split_once('-')?;
+    let micros = micros.parse().ok().filter(|_| micros.len() == 16)?;
+    Some(std::time::UNIX_EPOCH + std::time::Duration::from_micros(micros))
+}
+
 fn encoding_error(cause: parquet::errors::ParquetError) -> Error {
     Error::new(format!("cannot encode a data file: {cause}"))
 }
@@ -293,8 +300,10 @@ mod tests {
         assert_eq!(files.len(), 8);
         for (partition, file) in (0..).zip(files) {
             assert!(file.stats.unwrap().parse::<usize>().unwrap() > 1);
+            let columns = vec![freshet_api::types::nullable("n", arrow::datatypes::DataType::Int64)].into();
+            let reader = crate::read::Reader::open(&store, &file.path, file.size).await.unwrap();
             let batches: Vec<_> =
-                crate::read::rows(&store, &file.path, file.size, None).await.unwrap().try_collect().await.unwrap();
+                reader.rows(&columns, &crate::read::Pick::all(), 0).unwrap().try_collect().await.unwrap();
             let values =
                 batches.iter().flat_map(|rows| rows.column(0).as_primitive::<Int64Type>().values().iter().copied());
             assert!(values.eq((partition..800_000).step_by(8)));

@@ -17,7 +17,7 @@ async fn a_topic_conforms() {
     topic.send_ids(0, 0..2);
     topic.send_ids(1, 2..source_conformance::RECORDS);
     let options = [("topic", &*topic.name), ("properties.bootstrap.servers", &variable("")), ("format", "json")];
-    source_conformance::conforms(source_conformance::open(&freshet_kafka::Kafka, &options)).await;
+    source_conformance::conforms(source_conformance::open(&freshet_kafka::KAFKA, &options)).await;
 }
 
 #[test]

@@ -33,6 +33,10 @@ pub struct Zone {
 }
 
 impl Zone {
+    pub fn utc() -> crate::Result<Self> {
+        Self::parse("UTC").map_err(crate::Error::internal)
+    }
+
     pub fn parse(name: &str) -> Result<Self, String> {
         let offset = ["GMT", "UTC"].iter().find_map(|prefix| name.strip_prefix(prefix));
         let name = offset.filter(|offset| offset.starts_with(['+', '-'])).unwrap_or(name);
@@ -78,6 +82,15 @@ pub fn same_name(a: &str, b: &str) -> bool {
 
 pub fn find<'a>(fields: &'a Fields, name: &str) -> Option<(usize, &'a FieldRef)> {
     fields.iter().enumerate().find(|(_, field)| same_name(field.name(), name))
+}
+
+pub fn has_name(names: &[String], name: &str) -> bool {
+    names.iter().any(|other| same_name(other, name))
+}
+
+/// Whether two lists hold the same names, in any order.
+pub fn same_names(a: &[String], b: &[String]) -> bool {
+    a.iter().all(|name| has_name(b, name)) && b.iter().all(|name| has_name(a, name))
 }
 
 /// The first name that occurs twice.

@@ -87,6 +87,11 @@ pub fn json_rows(rows: &RecordBatch) -> Result<Vec<String>, ArrowError> {
     (0..rows.num_rows()).map(|row| Ok(renderer.text(row)?.unwrap_or_default())).collect()
 }
 
+/// One row as a JSON object, or else why it cannot be one.
+pub fn json_row(rows: &RecordBatch, row: usize) -> String {
+    json_rows(&rows.slice(row, 1)).map_or_else(|cause| cause.to_string(), |row| row.concat())
+}
+
 /// Bytes as text, with `\xNN` for each byte that is not UTF-8.
 pub fn escape_bytes(bytes: &[u8]) -> String {
     let mut text = String::with_capacity(bytes.len());
@@ -97,7 +102,14 @@ pub fn escape_bytes(bytes: &[u8]) -> String {
     text
 }
 
-fn quote(text: &str, out: &mut String) {
+/// Whether `text` may stand for other bytes than its own, if [`escape_bytes`] made it.
+pub fn has_escaped_bytes(text: &str) -> bool {
+    let is_high = |digits: &[u8]| matches!(digits, [b'8' | b'9' | b'a'..=b'f', b'0'..=b'9' | b'a'..=b'f', ..]);
+    text.match_indices("\\x").any(|(at, _)| is_high(&text.as_bytes()[at + 2..]))
+}
+
+/// Appends `text` as a JSON string.
+pub fn quote(text: &str, out: &mut String) {
     let _ = write!(out, "{}", serde_json::Value::from(text));
 }
 

@@ -2,6 +2,7 @@
 
 mod build;
 pub mod frame;
+pub mod outline;
 mod scan;
 mod study;
 

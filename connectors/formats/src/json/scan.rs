@@ -196,7 +196,7 @@ impl<'a> Scanner<'a> {
         }
     }
 
-    fn string(&mut self) -> Scan<Cow<'a, str>> {
+    pub fn string(&mut self) -> Scan<Cow<'a, str>> {
         let quote = self.at;
         self.at += 1;
         if self.plain_run()? == b'"' {
@@ -316,6 +316,39 @@ impl<'a> Scanner<'a> {
             _ => (Kind::Number, self.number()?.into()),
         };
         Ok(take(Scalar { kind, text: &text }))
+    }
+
+    /// Passes over the object or array at the cursor by its brackets alone, without checking what is in it.
+    #[inline]
+    pub fn skip_container(&mut self) -> Scan<()> {
+        let (mut at, mut depth, mut quotes_seen) = (self.at, 0usize, 0);
+        while at < self.text.len() {
+            let block = self.padded[at..].first_chunk().copied().unwrap_or_else(|| {
+                let mut block = [0; 16];
+                block[..self.padded.len() - at].copy_from_slice(&self.padded[at..]);
+                block
+            });
+            // One bit tells square brackets from curly ones.
+            let (bytes, is) = (u8x16::from(block), u8x16::splat);
+            let folded = bytes | is(0x20);
+            let found = (folded.cmp_eq(is(b'{')) | folded.cmp_eq(is(b'}')) | bytes.cmp_eq(is(b'\\'))).move_mask();
+            let found = (found | 1 << 16).trailing_zeros();
+            quotes_seen += (bytes.cmp_eq(is(b'"')).move_mask() & ((1 << found) - 1)).count_ones();
+            at += found as usize;
+            match block.get(found as usize) {
+                None => {}
+                Some(b'\\') => at += 2,
+                Some(_) if quotes_seen % 2 == 1 => at += 1,
+                Some(b'{' | b'[') => (at, depth) = (at + 1, depth + 1),
+                Some(_) if depth > 1 => (at, depth) = (at + 1, depth - 1),
+                Some(_) if at < self.text.len() => {
+                    self.at = at + 1;
+                    return Ok(());
+                }
+                Some(_) => break,
+            }
+        }
+        Err(Stop::Ended)
     }
 
     /// Checks and passes over one value, and says whether it held anything but nulls and empty containers.

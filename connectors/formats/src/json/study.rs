@@ -28,7 +28,7 @@ pub fn record(shape: &mut Cow<Shape>, text: &str) -> Result<(), Fault> {
 }
 
 /// Returns `false` for a blank record.
-fn check_syntax(text: &str, depth: usize) -> Result<bool, String> {
+pub(super) fn check_syntax(text: &str, depth: usize) -> Result<bool, String> {
     let mut scanner = Scanner::new(text);
     if scanner.peek().is_err() {
         return Ok(false);

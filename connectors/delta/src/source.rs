@@ -1,0 +1,277 @@
+//! A Delta table as a source: its rows at one version, and then what each later version changes.
+
+use std::{sync::Arc, time::Duration};
+
+use arrow::{
+    array::{ArrayRef, RecordBatch},
+    datatypes::{DataType, Fields},
+};
+use async_trait::async_trait;
+use freshet_api::{
+    Error, Result,
+    change::{Absence, ChangeKind, Changes, Heading, SourceColumn},
+    progress::{Advance, Position, SplitId},
+    shape::Shape,
+    source::{Chunk, Decoded, Event, Lag, Outlet, ReadRequest, Source, Start, TableName},
+    types::{self, render},
+};
+use futures::TryStreamExt;
+use serde::{Deserialize, Serialize};
+
+use crate::{Slice, Table};
+
+const VERSION: u32 = 1;
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+struct Place {
+    table_id: String,
+    version: u64,
+    part: Part,
+}
+
+/// How much of a version has been read.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Part {
+    /// This many of all its rows.
+    Rows(u64),
+    /// This many of its changes.
+    Changes(u64),
+    All,
+}
+
+impl Place {
+    /// The version that reading on starts from.
+    fn base(&self) -> u64 {
+        self.version - u64::from(matches!(self.part, Part::Changes(_)))
+    }
+
+    fn plus(&self, count: u64) -> Self {
+        let part = match self.part {
+            Part::Rows(done) => Part::Rows(done + count),
+            Part::Changes(done) => Part::Changes(done + count),
+            Part::All => Part::All,
+        };
+        Self { part, ..self.clone() }
+    }
+
+    fn label(&self) -> String {
+        match self.part {
+            Part::Rows(done) => format!("version {}, row {done}", self.version),
+            Part::Changes(done) => format!("version {}, change {done}", self.version),
+            Part::All => format!("version {}", self.version),
+        }
+    }
+
+    fn advance(&self, name: &TableName) -> Result<Advance> {
+        Ok([(split(name), Some(Position::new(name.to_string(), self.label(), VERSION, self)?))].into())
+    }
+}
+
+fn split(name: &TableName) -> SplitId {
+    format!("delta:{}/{}", name.database, name.table).to_lowercase()
+}
+
+pub struct TableSource {
+    table: Table,
+    name: TableName,
+    reader: String,
+}
+
+impl TableSource {
+    /// What is still to be read gets pinned in the name of `reader`.
+    pub fn new(mut table: Table, name: TableName, reader: String) -> Self {
+        table.lease = None;
+        Self { table, name, reader }
+    }
+
+    fn lost(&self, what: String) -> Error {
+        Error::new(format!("the table `{}` {what}", self.table.name()))
+            .hint("ALTER PIPELINE .. RESNAPSHOT reads it anew, and replaces the rows that came from it")
+    }
+
+    fn history_lost(&self, version: u64) -> Error {
+        self.lost(format!("no longer has the history from version {version} on, which 'history.retention' bounds"))
+    }
+
+    /// Returns the table at the version that reading starts from, and the place to start at.
+    async fn resume(&self, request: &ReadRequest) -> Result<(Table, Place, u64)> {
+        let gone = || Error::new(format!("the table `{}` does not exist", self.table.name())).hint("create it again");
+        let mut latest = Table::open(&self.table.location).await?.ok_or_else(gone)?;
+        let _lease = latest.catch_up_leased().await?;
+        let place = match request.progress.get(&split(&self.name)) {
+            Some(position) => position.state(VERSION)?,
+            None => Place { table_id: latest.id().into(), version: latest.version(), part: Part::Rows(0) },
+        };
+        if place.table_id != latest.id() || place.version > latest.version() {
+            return Err(self.lost("was dropped and created again".into()));
+        }
+        if request.start != Start::Sample {
+            latest.pin(&self.reader, place.base()).await?;
+        }
+        let table = latest.at_version(place.base()).await?.ok_or_else(|| self.history_lost(place.base()))?;
+        Ok((table, place, latest.version()))
+    }
+
+    /// Sends the rows of `slices` that lie after `place`.
+    async fn send(
+        &self,
+        table: &Table,
+        slices: Vec<(Slice, Fields, ChangeKind)>,
+        mut place: Place,
+        outlet: &Outlet,
+    ) -> Result<()> {
+        let (Part::Rows(mut done) | Part::Changes(mut done)) = place.part else { return Ok(()) };
+        for (slice, columns, kind) in slices {
+            let skipped = if done > 0 { done.min(slice.pick.count(table.row_count(&slice.file).await?)) } else { 0 };
+            done -= skipped;
+            if done > 0 {
+                continue;
+            }
+            let column =
+                |column: &arrow::datatypes::FieldRef| SourceColumn::optional(column.name(), column.data_type().clone());
+            let heading = Arc::new(Heading {
+                key: table.metadata.key(),
+                columns: Some(types::relaxed(&columns).iter().map(column).collect()),
+                absence: Absence::Dropped,
+                ..Heading::default()
+            });
+            let mut batches = table.rows(&slice, &columns, skipped).await?;
+            while let Some(rows) = batches.try_next().await?.filter(|_| !outlet.is_closed()) {
+                let start = place.clone();
+                place = place.plus(rows.num_rows() as u64);
+                let chunk = TableRows { name: self.name.clone(), rows, kind, heading: Arc::clone(&heading), start };
+                outlet.send(Event::Records(Arc::new(chunk))).await;
+            }
+            if outlet.is_closed() {
+                return Ok(());
+            }
+        }
+        outlet.send(Event::Progress(Place { part: Part::All, ..place }.advance(&self.name)?)).await;
+        Ok(())
+    }
+
+    async fn follow(
+        &self,
+        table: &mut Table,
+        place: Place,
+        end: u64,
+        request: &ReadRequest,
+        outlet: &Outlet,
+    ) -> Result<()> {
+        if let Part::Rows(_) = place.part {
+            let mut slices = Vec::new();
+            // In the order of their paths, which is the same in every run.
+            for file in table.files_by_path().await?.clone().values() {
+                slices.push((table.live(file).await?, table.columns().clone(), ChangeKind::Insert));
+            }
+            self.send(table, slices, place.clone(), outlet).await?;
+        }
+        let mut done = if let Part::Changes(done) = place.part { done } else { 0 };
+        while !outlet.is_closed() {
+            let step = if request.follow || table.version() < end { table.step().await? } else { None };
+            let Some(step) = step else {
+                if !table.is_current().await? {
+                    let version = table.version();
+                    return Err(table.catch_up().await.err().unwrap_or_else(|| self.history_lost(version)));
+                }
+                outlet.send(Event::Lag(Lag::Records(0))).await;
+                if !request.follow {
+                    break;
+                }
+                tokio::time::sleep(POLL_INTERVAL).await;
+                continue;
+            };
+            let removed = step.removed.into_iter().map(|slice| (slice, step.old_columns.clone(), ChangeKind::Delete));
+            let added = step.added.into_iter().map(|slice| (slice, table.columns().clone(), ChangeKind::Insert));
+            let start =
+                Place { version: table.version(), part: Part::Changes(std::mem::take(&mut done)), ..place.clone() };
+            self.send(table, removed.chain(added).collect(), start, outlet).await?;
+        }
+        Ok(())
+    }
+}
+
+#[async_trait]
+impl Source for TableSource {
+    fn metadata_keys(&self) -> Vec<(&'static str, DataType)> {
+        Vec::new()
+    }
+
+    fn is_change_stream(&self) -> bool {
+        true
+    }
+
+    fn describe(&self) -> Option<(Fields, Vec<String>)> {
+        Some((types::relaxed(self.table.columns()), self.table.metadata.key()))
+    }
+
+    async fn tables(&self) -> Result<Vec<TableName>> {
+        Ok(vec![self.name.clone()])
+    }
+
+    async fn read(self: Arc<Self>, request: ReadRequest, outlet: Outlet) -> Result<()> {
+        let (mut table, place, end) = self.resume(&request).await?;
+        match self.follow(&mut table, place, end, &request, &outlet).await {
+            Err(error) if error.is_missing_file() => Err(self.history_lost(table.version())),
+            result => result,
+        }
+    }
+
+    async fn acknowledge(self: Arc<Self>, _: &str, committed: &Advance) -> Result<()> {
+        let Some(Some(position)) = committed.get(&split(&self.name)) else { return Ok(()) };
+        let place: Place = position.state(VERSION)?;
+        // A pin must not bring back the folder of a table that was dropped.
+        if self.table.location.folder.is_dir() { self.table.pin(&self.reader, place.base()).await } else { Ok(()) }
+    }
+}
+
+struct TableRows {
+    name: TableName,
+    rows: RecordBatch,
+    kind: ChangeKind,
+    heading: Arc<Heading>,
+    start: Place,
+}
+
+impl Chunk for TableRows {
+    fn origin(&self) -> &TableName {
+        &self.name
+    }
+
+    fn record_count(&self) -> u32 {
+        self.rows.num_rows() as u32
+    }
+
+    fn byte_size(&self) -> usize {
+        self.rows.get_array_memory_size()
+    }
+
+    fn decode(&self, shape: &Arc<Shape>, records: &[u32]) -> Result<Decoded> {
+        let decoded = shape.admit_some(&self.rows, records)?;
+        let (kinds, heading_of) = (vec![self.kind; decoded.records.len()], vec![0; decoded.records.len()]);
+        let changes = Changes { kinds, heading_of, headings: vec![Arc::clone(&self.heading)], ..Changes::default() };
+        Ok(Decoded { changes: Some(changes), ..decoded })
+    }
+
+    fn metadata(&self, key: &str, _: &[u32]) -> Result<ArrayRef> {
+        Err(Error::internal(format!("a table has no metadata `{key}`")))
+    }
+
+    fn position(&self, record: u32) -> String {
+        format!("table {}, {}", self.name, self.start.plus(u64::from(record) + 1).label())
+    }
+
+    fn payload(&self, record: u32) -> String {
+        render::json_row(&self.rows, record as usize)
+    }
+
+    fn advance(&self, taken: u32) -> Result<Advance> {
+        self.start.plus(taken.into()).advance(&self.name)
+    }
+
+    fn is_inside_transaction(&self) -> bool {
+        matches!(self.start.part, Part::Changes(_))
+    }
+}

@@ -1,0 +1,156 @@
+//! `ALTER PIPELINE`. A request is committed to the table like any progress, so whichever process runs the pipeline
+//! next carries it out, and one that is running it is fenced.
+
+use std::sync::atomic::Ordering;
+
+use freshet_api::{
+    Error, Result,
+    error::some_of,
+    progress::Advance,
+    sink::{Checkpoint, ColumnEdits, Outcome, Restored, Sink},
+};
+use freshet_delta::DeltaSink;
+use freshet_storage::Compression;
+
+use super::{Session, fill::Destination};
+use crate::{
+    catalog::{store::PipelineEntry, warehouse::pick},
+    pipeline::{
+        note::{Note, Resnapshot},
+        resnapshot::Reset,
+        supervisor::{Goal, Pipeline, Run, count},
+    },
+    sql::ast::{IfExists, Name, PipelineAction, Statement},
+};
+
+impl Session {
+    pub(super) async fn alter_pipeline(&self, name: &Name, action: PipelineAction) -> Result<()> {
+        let pipelines = self.warehouse.store.pipelines()?;
+        let names = || pipelines.iter().map(|entry| &entry.name);
+        let Some(entry) =
+            pick(names(), &name.to_string()).and_then(|found| pipelines.iter().find(|entry| entry.name == *found))
+        else {
+            return Err(Error::new(format!("the pipeline `{name}` does not exist"))
+                .hint(format!("the pipelines are {}", some_of(names())))
+                .at(name.span()));
+        };
+        if self.warehouse.is_rehearsal() {
+            return Ok(());
+        }
+        let goal = match action {
+            PipelineAction::Skip(position) => {
+                self.request(entry, |note, _| skip(note, &position)).await?;
+                Some(Goal::Skip).filter(|_| !self.shared.live)
+            }
+            PipelineAction::Resnapshot(tables) => {
+                if let Some(other) = self.pipelines_beside(entry)?.first() {
+                    return Err(Error::new(format!(
+                        "the pipeline `{}` feeds `{}` too, and its rows would be removed",
+                        other.name, entry.sink
+                    ))
+                    .hint("DROP TABLE it and run both statements again"));
+                }
+                self.request(entry, |note, restored| resnapshot(note, restored, tables.clone())).await.map(|()| None)?
+            }
+            PipelineAction::ReplayRejected => Some(Goal::Replay),
+        };
+        self.run_again(entry, goal).await
+    }
+
+    /// Commits a change of the pipeline's own state.
+    async fn request(&self, entry: &PipelineEntry, change: impl Fn(&mut Note, &Restored) -> Result<()>) -> Result<()> {
+        let Some(table) = self.warehouse.open_table(&entry.sink).await?.and_then(|stored| stored.table) else {
+            return Err(Error::new(format!("the pipeline `{}` has no table that keeps its positions", entry.name)));
+        };
+        let mut sink = DeltaSink::new(table, &entry.progress_key, Compression::SNAPPY);
+        loop {
+            let mut restored = sink.restore().await?;
+            let mut note = Note::read(restored.note.take())?.unwrap_or_default();
+            change(&mut note, &restored)?;
+            let (edits, note) = (ColumnEdits::default(), note.stamped()?);
+            let checkpoint =
+                Checkpoint { columns: restored.columns, edits, files: Vec::new(), advance: Advance::new(), note };
+            if sink.commit(checkpoint).await? == Outcome::Committed {
+                return Ok(());
+            }
+        }
+    }
+
+    /// Runs a pipeline by the statement that last started it.
+    async fn run_again(&self, entry: &PipelineEntry, goal: Option<Goal>) -> Result<()> {
+        let Some(stored) = &entry.statement else {
+            let message = format!("the statement of the pipeline `{}` is not on record", entry.name);
+            if goal == Some(Goal::Replay) {
+                return Err(Error::new(message).hint("run it once, and then replay"));
+            }
+            tracing::warn!("{message}, so this takes effect when it next runs");
+            return Ok(());
+        };
+        let (session, statement, place) = self.recall(stored, &format!("pipeline {}", entry.name))?;
+        let run = async {
+            let mut fill = match statement {
+                Statement::CreateTable(statement) => session.fill_of_new_table(*statement, &place)?,
+                Statement::Insert(statement) => session.fill_of_insert(*statement, &place)?,
+                _ => return Err(Error::internal("a pipeline without a source")),
+            };
+            if let Destination::NewTable { if_exists, .. } = &mut fill.into {
+                *if_exists = IfExists::Keep;
+            }
+            fill.goal = goal;
+            session.fill(fill, &place).await.map(drop)
+        };
+        run.await.map_err(|error| place.locate(error))
+    }
+
+    /// It runs beside the pipeline itself, if that is running: whichever commits second starts again.
+    pub(super) async fn replay(&self, pipeline: Pipeline) -> Result<()> {
+        let (entry, input) = (pipeline.entry.clone(), &pipeline.recipe.input);
+        let obstacle = if pipeline.recipe.merges() {
+            Some("applies changes in their order, so an old one could undo a later one")
+        } else if input.has_metadata() {
+            Some("has METADATA columns, whose values are not kept with a rejected record")
+        } else if self.pipelines_beside(&entry)?.iter().any(|other| other.source == entry.source) {
+            Some("shares its source and its table with another, whose rejected records look the same")
+        } else {
+            None
+        };
+        if let Some(obstacle) = obstacle {
+            return Err(Error::new(format!("the pipeline `{}` {obstacle}", entry.name))
+                .hint("RESNAPSHOT reads its whole source again"));
+        }
+        let supervisor = &self.shared.supervisor;
+        let activity = Run::aside(pipeline, &supervisor.memory, supervisor.stop.child_token()).await?;
+        let [rows, bad] =
+            [&activity.rows_committed, &activity.rows_still_bad].map(|number| number.load(Ordering::Relaxed));
+        tracing::info!(
+            "{}: {} replayed, and {} left in `{}`",
+            entry.name,
+            count(rows, "row"),
+            count(bad, "bad record"),
+            entry.sink.rejected()
+        );
+        Ok(())
+    }
+}
+
+fn skip(note: &mut Note, position: &str) -> Result<()> {
+    let hint = match note.halts.last() {
+        Some(halt) => format!("it stopped at '{}'", halt.position),
+        None => "it has not stopped at any record".into(),
+    };
+    let halt = note.halts.iter_mut().find(|halt| halt.position == position.trim());
+    halt.map(|halt| halt.is_skipped = true)
+        .ok_or_else(|| Error::new(format!("the pipeline has not stopped at '{position}'")).hint(hint))
+}
+
+fn resnapshot(note: &mut Note, restored: &Restored, mut tables: Option<String>) -> Result<()> {
+    Reset::new(tables.as_deref(), &restored.progress, &note.definition, &restored.columns)?;
+    // A request that still waits is not given up for this one.
+    if note.resnapshot.as_ref().is_some_and(|earlier| !earlier.has_begun && earlier.tables != tables)
+        && tables.take().is_some()
+    {
+        tracing::warn!("another RESNAPSHOT is still to be done, so all tables are read again");
+    }
+    note.resnapshot = Some(Resnapshot { tables, has_begun: false });
+    Ok(())
+}

@@ -1,0 +1,84 @@
+//! A warehouse table as a pipeline's source.
+
+use std::sync::Arc;
+
+use arrow::datatypes::{DataType, Fields};
+use async_trait::async_trait;
+use freshet_api::{
+    Error, Result,
+    source::{Outlet, ReadRequest, Source, TableName},
+    types,
+};
+use freshet_delta::{Definition, TableSource};
+
+use super::{
+    Session,
+    fill::{Fill, Target},
+};
+use crate::{
+    catalog::{DEFAULT_DATABASE, TableRef, WAREHOUSE, warehouse::Stored},
+    pipeline::input::{Member, Origin},
+};
+
+/// The name under which a pipeline pins its source.
+fn reader(sink: &TableRef, progress_key: &str) -> String {
+    format!("{}/{progress_key}", sink.key())
+}
+
+pub(super) fn table_origin(fill: &Fill, target: &Target, name: &TableRef, stored: Stored) -> Result<Origin> {
+    if name.key() == fill.sink.key() {
+        return Err(Error::new(format!("`{name}` cannot be its own source")).at(fill.name.span()));
+    }
+    let source_name = TableName { database: name.database.clone(), table: name.table.clone() };
+    let source: Arc<dyn Source> = match stored.table {
+        Some(table) => {
+            Arc::new(TableSource::new(table, source_name, reader(&fill.sink, &target.pipeline_names(&fill.sink).1)))
+        }
+        None => Arc::new(Planned(stored.definition)),
+    };
+    Ok(Origin::single(name.to_string(), vec![Member { catalog: WAREHOUSE.into(), source }], vec![name.to_string()]))
+}
+
+impl Session {
+    /// Lets the table that a pipeline follows forget its history, if it follows one.
+    pub(super) async fn release_source(&self, pipeline: &str) -> Result<()> {
+        let Some(entry) = self.warehouse.store.pipelines()?.into_iter().find(|entry| entry.name == pipeline) else {
+            return Ok(());
+        };
+        let qualified = entry.source.match_indices('.').map(|(at, _)| (&entry.source[..at], &entry.source[at + 1..]));
+        for (database, table) in qualified.chain([(DEFAULT_DATABASE, &*entry.source)]) {
+            let name = TableRef { database: database.into(), table: table.into() };
+            let is_there = self.warehouse.databases()?.contains(&name.database);
+            if is_there && let Ok(Some(Stored { table: Some(table), .. })) = self.warehouse.open_table(&name).await {
+                table.unpin(&reader(&entry.sink, &entry.progress_key)).await?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// A table that `check` has only planned.
+struct Planned(Definition);
+
+#[async_trait]
+impl Source for Planned {
+    fn metadata_keys(&self) -> Vec<(&'static str, DataType)> {
+        Vec::new()
+    }
+
+    fn is_change_stream(&self) -> bool {
+        true
+    }
+
+    fn describe(&self) -> Option<(Fields, Vec<String>)> {
+        Some((types::relaxed(&self.0.columns), self.0.key.clone()))
+    }
+
+    async fn tables(&self) -> Result<Vec<TableName>> {
+        Ok(Vec::new())
+    }
+
+    async fn read(self: Arc<Self>, _: ReadRequest, _: Outlet) -> Result<()> {
+        Ok(())
+    }
+}

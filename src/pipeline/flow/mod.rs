@@ -1,0 +1,208 @@
+//! One run of a pipeline, from its last commit until its source ends, it is stopped, or it is fenced.
+
+mod checkpoint;
+mod records;
+mod schema;
+mod start;
+
+use std::{collections::HashSet, sync::Arc};
+
+use freshet_api::{
+    Error, Result,
+    progress::{Advance, SplitId},
+    source::{Chunk, Event, Lag},
+};
+use futures::{FutureExt, StreamExt, future::BoxFuture, stream::FuturesOrdered};
+use tokio::time::{Instant, sleep_until};
+use tokio_util::task::AbortOnDropHandle;
+
+pub use self::start::run;
+use super::{
+    input::Events,
+    note::Note,
+    outbox::Outbox,
+    process::{Processed, process},
+    recipe::Stage,
+    rejected::Known,
+    source_tables::SourceTables,
+    supervisor::Run,
+    writers::Writers,
+};
+
+/// Why a run was cut short.
+pub enum Break {
+    /// Someone else committed first, or the source took back what it sent. The next run starts from the last commit.
+    Fenced,
+    Failed(Error),
+}
+
+impl From<Error> for Break {
+    fn from(error: Error) -> Self {
+        Self::Failed(error)
+    }
+}
+
+/// An event that is ready to be taken, in source order.
+enum Ready {
+    Records { member: usize, chunk: Arc<dyn Chunk>, under: Arc<Stage>, result: Box<Result<Processed>> },
+    Progress(Advance),
+    Lag(usize, Lag),
+    SourceFailed(Error),
+}
+
+/// What a run does after an event.
+enum Next {
+    GoOn,
+    /// It has done what it was started for.
+    End,
+    /// It fails, once all before the event is committed.
+    Fail(Error),
+}
+
+/// What has been taken since the last commit.
+#[derive(Default)]
+struct Pending {
+    advance: Advance,
+    rows_in: u64,
+    rows_out: u64,
+    rejected: u64,
+    due: Option<Instant>,
+    /// It replaces what the table holds, so it should be committed whole or not at all.
+    is_snapshot: bool,
+}
+
+struct Flow<'a> {
+    run: &'a mut Run,
+    stage: Arc<Stage>,
+    tables: SourceTables,
+    writers: Writers,
+    /// `None` for a sink that keeps nothing.
+    outbox: Option<Outbox>,
+    note: Note,
+    known_splits: HashSet<SplitId>,
+    /// While the source is read again: the records that were rejected the first time.
+    rejected_before: Known,
+    lags: Vec<Option<Lag>>,
+    is_inside_transaction: bool,
+    pending: Pending,
+}
+
+impl Flow<'_> {
+    /// Returns whether the source has ended.
+    async fn drive(&mut self, mut events: Events) -> Result<bool, Break> {
+        let mut in_flight = FuturesOrdered::new();
+        let (mut chunks, mut bytes, mut reading, mut has_ended) = (0, 0, true, false);
+        let (parallelism, stop) = (self.run.memory.parallelism(), self.run.stop.clone());
+        while reading || !in_flight.is_empty() {
+            let has_room =
+                chunks < parallelism && bytes < self.run.memory.read_ahead().max(1) && in_flight.len() < 1024;
+            let due = self.pending.due.filter(|_| !self.pending.is_snapshot && !self.is_inside_transaction);
+            tokio::select! {
+                biased;
+                () = stop.cancelled(), if reading => reading = false,
+                () = sleep_until(due.unwrap_or_else(Instant::now)), if due.is_some() => self.checkpoint().await?,
+                event = events.next(), if reading && has_room => match event {
+                    Some(event) => {
+                        if let Ok((_, Event::Records(chunk))) = &event {
+                            (chunks, bytes) = (chunks + 1, bytes + chunk.byte_size());
+                        }
+                        in_flight.push_back(self.prepare(event));
+                    }
+                    None => (reading, has_ended) = (false, true),
+                },
+                Some(ready) = in_flight.next() => {
+                    if let Ready::Records { chunk, .. } = &ready {
+                        (chunks, bytes) = (chunks - 1, bytes - chunk.byte_size());
+                    }
+                    match self.take(ready).await? {
+                        Next::GoOn => {}
+                        Next::End => return Ok(false),
+                        Next::Fail(error) => {
+                            self.checkpoint().await?;
+                            return Err(error.into());
+                        }
+                    }
+                }
+            }
+        }
+        Ok(has_ended)
+    }
+
+    /// Starts processing a chunk under the current stage, on any core.
+    fn prepare(&self, event: Result<(usize, Event)>) -> BoxFuture<'static, Ready> {
+        let ready = match event {
+            Ok((member, Event::Records(chunk))) => {
+                let (recipe, under) = (Arc::clone(&self.run.pipeline.recipe), Arc::clone(&self.stage));
+                let (stage, records) = (Arc::clone(&under), Arc::clone(&chunk));
+                let work =
+                    async move { process(&recipe, &stage, (member, &*records), 0..records.record_count()).await };
+                let ready = move |result: Result<_, _>| Ready::Records {
+                    member,
+                    chunk,
+                    under,
+                    result: Box::new(result.map_err(Error::from).flatten()),
+                };
+                return AbortOnDropHandle::new(tokio::spawn(work)).map(ready).boxed();
+            }
+            Ok((_, Event::Progress(advance))) => Ready::Progress(advance),
+            Ok((member, Event::Lag(lag))) => Ready::Lag(member, lag),
+            Err(error) => Ready::SourceFailed(error),
+        };
+        std::future::ready(ready).boxed()
+    }
+
+    async fn take(&mut self, ready: Ready) -> Result<Next, Break> {
+        match ready {
+            Ready::Records { member, chunk, under, result } => {
+                let result = Some(*result).filter(|_| Arc::ptr_eq(&under, &self.stage));
+                return self.take_chunk(member, &*chunk, result).await;
+            }
+            Ready::Progress(advance) => {
+                // Where a split starts may depend on when it was first seen, so that is committed at once.
+                let is_first =
+                    self.pending.rows_in == 0 && advance.keys().any(|split| !self.known_splits.contains(split));
+                self.is_inside_transaction = false;
+                self.advance(advance);
+                if is_first && !self.pending.is_snapshot {
+                    self.checkpoint().await?;
+                }
+            }
+            Ready::Lag(member, lag) => {
+                self.run.source_answered();
+                self.lags[member] = Some(lag);
+                // Catching up is worth a commit of its own, or the last one's lag would stand for ever.
+                let is_zero = |lag| matches!(lag, Some(Lag::Records(0) | Lag::Bytes(0)));
+                if is_zero(self.lag()) && !is_zero(self.note.lag) && self.note.committed_at_micros > 0 {
+                    self.touch();
+                }
+                if self.lags.iter().all(|lag| is_zero(*lag)) && !std::mem::take(&mut self.note.halts).is_empty() {
+                    self.touch();
+                }
+            }
+            Ready::SourceFailed(error) if self.pending.is_snapshot => return Err(error.into()),
+            Ready::SourceFailed(error) => return Ok(Next::Fail(error)),
+        }
+        Ok(Next::GoOn)
+    }
+
+    fn advance(&mut self, advance: Advance) {
+        if !advance.is_empty() {
+            self.known_splits.extend(advance.keys().cloned());
+            self.pending.advance.extend(advance);
+            self.touch();
+        }
+    }
+
+    /// Notes that there is something to commit, which starts the timer.
+    fn touch(&mut self) {
+        self.pending.due.get_or_insert_with(|| Instant::now() + self.run.pipeline.checkpoint_interval);
+    }
+
+    fn lag(&self) -> Option<Lag> {
+        self.lags.iter().flatten().copied().reduce(|sum, lag| match (sum, lag) {
+            (Lag::Records(a), Lag::Records(b)) => Lag::Records(a + b),
+            (Lag::Bytes(a), Lag::Bytes(b)) => Lag::Bytes(a + b),
+            (Lag::Records(0) | Lag::Bytes(0), other) | (other, _) => other,
+        })
+    }
+}

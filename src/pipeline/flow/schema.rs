@@ -1,0 +1,121 @@
+//! Moves a flow on to another schema.
+
+use std::sync::Arc;
+
+use freshet_api::{Error, Result, progress::Advance, shape::Shape, types::widen};
+
+use super::{Break, Flow};
+use crate::{
+    catalog::history::SchemaChange,
+    pipeline::{
+        evolve::{Evolved, evolve},
+        process::Sighting,
+        recipe::Stage,
+        source_tables::{Carrier, Implied, SourceTable, SourceTables},
+    },
+};
+
+impl Flow<'_> {
+    /// Moves to the stage `next`, unless the table turns out to hold a value that rules it out. In that case the
+    /// current stage has learned of the value, and must be tried again.
+    pub(super) async fn adopt(&mut self, next: &Arc<Stage>, source: Option<&str>) -> Result<bool, Break> {
+        if Arc::ptr_eq(next, &self.stage) {
+            return Ok(true);
+        }
+        let changes = widen::changes(&self.stage.columns, &next.columns);
+        if changes.iter().any(|change| change.from.is_some()) {
+            // Staged files have the old types, and only committed ones get rewritten.
+            self.checkpoint().await?;
+            for change in changes.iter().filter(|change| change.needs_exact_integers()) {
+                if self.run.pipeline.sink.holds_wide_integers(&change.path).await? {
+                    let mut shape = Shape::clone(&self.stage.shape);
+                    if !shape.wide_integers.insert(change.path.clone()) {
+                        return Err(Error::internal(format!("`{}` cannot become DOUBLE", change.path.join("."))).into());
+                    }
+                    self.stage = Arc::new(self.stage.with_shape(Arc::new(shape)));
+                    return Ok(false);
+                }
+            }
+        } else if !changes.is_empty() && self.matches_whole_rows() {
+            self.checkpoint().await?;
+        }
+        for change in &changes {
+            self.record(SchemaChange::new(change, source.map(String::from)));
+        }
+        self.stage = Arc::clone(next);
+        Ok(true)
+    }
+
+    /// If so, the changes that wait were netted out by columns that must not change under them.
+    fn matches_whole_rows(&self) -> bool {
+        let recipe = &self.run.pipeline.recipe;
+        recipe.merges() && recipe.keys.table.is_empty() && self.pending.rows_in > 0
+    }
+
+    fn record(&mut self, change: SchemaChange) {
+        let name = &self.run.pipeline.entry.name;
+        match (change.old_type.as_deref(), change.new_type.as_deref()) {
+            (Some(old), Some("STRING")) if old != "STRING" => {
+                tracing::warn!("{name}: {change}, since no other type holds all its values")
+            }
+            _ => tracing::info!("{name}: {change}"),
+        }
+        self.outbox.iter_mut().for_each(|outbox| outbox.changes.push(change.clone()));
+        self.touch();
+    }
+
+    /// The source table that a record speaks of as it is after that record, and how it has changed. `None` for a
+    /// statement about a table of which no row has come.
+    pub(super) fn consider(
+        &self,
+        tables: &SourceTables,
+        carrier: Carrier,
+        sighting: &Sighting,
+    ) -> Result<Option<(SourceTable, Vec<Implied>)>> {
+        let recipe = &self.run.pipeline.recipe;
+        match sighting {
+            Sighting::Heading(heading) => tables.meet(recipe, carrier, heading).map(Some),
+            Sighting::Notice(notice) => {
+                let mut table = tables.get(recipe, carrier, notice.table.as_ref());
+                notice.changes.iter().for_each(|change| table.follow(change));
+                let changes = notice.changes.iter().cloned().map(Implied::from).collect();
+                Ok((!table.sequences.is_empty()).then_some((table, changes)))
+            }
+        }
+    }
+
+    /// What the table does about a record that shows a change of its source. An error means that it must stop there.
+    pub(super) fn decide(&self, carrier: Carrier, sighting: &Sighting) -> Result<Option<Evolved>> {
+        let pipeline = &self.run.pipeline;
+        let Some((table, changes)) = self.consider(&self.tables, carrier, sighting)? else { return Ok(None) };
+        evolve((&pipeline.recipe, &self.stage, &pipeline.entry.sink.to_string()), &self.tables, table, &changes)
+            .map(Some)
+    }
+
+    /// Carries a decision out, together with the move to the positions `advance`.
+    pub(super) async fn follow(&mut self, evolved: Evolved, source: &str, advance: Advance) -> Result<(), Break> {
+        let Evolved { shape, columns, edits, cleared, history, warnings, source: table } = evolved;
+        let columns = columns.into();
+        let touches_rows =
+            !edits.is_empty() || cleared.is_some() || !freshet_delta::only_adds(&self.stage.columns, &columns);
+        if touches_rows || self.matches_whole_rows() {
+            self.checkpoint().await?;
+        }
+        let (name, recipe) = (self.run.pipeline.entry.name.clone(), Arc::clone(&self.run.pipeline.recipe));
+        warnings.iter().for_each(|warning| tracing::warn!("{name}: {warning}"));
+        for change in history {
+            self.record(SchemaChange { source: Some(source.into()), ..change });
+        }
+        self.tables.put(table);
+        let stage = recipe.stage_after(&self.stage.with_columns(columns), Arc::new(shape)).await?;
+        self.stage = Arc::new(stage.with_lore(&self.tables));
+        let remembered = self.tables.save()?;
+        self.advance(remembered.into_iter().chain(advance).collect());
+        cleared.into_iter().for_each(|rows| self.run.pipeline.sink.clear(rows));
+        if touches_rows {
+            self.touch();
+            self.checkpoint_with(edits).await?;
+        }
+        Ok(())
+    }
+}

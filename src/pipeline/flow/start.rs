@@ -1,0 +1,104 @@
+//! Takes a pipeline up where its last commit left it.
+
+use std::sync::Arc;
+
+use freshet_api::{
+    Result,
+    progress::{self, Progress},
+    source::Start,
+};
+
+use super::{Break, Flow, Pending};
+use crate::pipeline::{
+    note::Note,
+    outbox::Outbox,
+    rejected::{self, Known},
+    resnapshot::Reset,
+    source_tables::SourceTables,
+    supervisor::{Goal, Run},
+    writers::Writers,
+};
+
+pub async fn run(run: &mut Run) -> Result<(), Break> {
+    let pipeline = &mut run.pipeline;
+    let restored = pipeline.sink.restore().await?;
+    let mut note = Note::read(restored.note)?.unwrap_or_default();
+    let mut outbox = pipeline
+        .is_durable
+        .then(|| Outbox::new(&pipeline.warehouse, &pipeline.entry, &restored.table_id))
+        .transpose()?;
+    if let Some(outbox) = &mut outbox {
+        outbox.deliver(&note.outbox).await?;
+    }
+    let (recipe, goal, mut progress) = (Arc::clone(&pipeline.recipe), pipeline.goal, restored.progress);
+    if goal == Goal::Skip && !note.halts.iter().any(|halt| halt.is_skipped) {
+        return Ok(());
+    }
+    let is_new = progress.is_empty() || note.definition.source != pipeline.definition.source;
+    let is_redefined = std::mem::replace(&mut note.definition, pipeline.definition.clone()) != pipeline.definition;
+    let first = recipe.first_stage(&restored.columns).await?;
+    let mut flow = Flow {
+        stage: Arc::new(first.with_columns(restored.columns)),
+        tables: SourceTables::default(),
+        writers: Writers::new(&*pipeline.sink, &run.memory),
+        outbox,
+        note,
+        known_splits: progress.keys().cloned().collect(),
+        rejected_before: Known::default(),
+        lags: vec![None; recipe.input.origin.members.len()],
+        is_inside_transaction: false,
+        pending: Pending::default(),
+        run,
+    };
+    let mut wanted = Arc::new(first);
+    while !flow.adopt(&wanted, None).await? {
+        wanted = Arc::new(recipe.stage_after(&flow.stage, Arc::clone(&flow.stage.shape)).await?);
+    }
+    // A query's columns are fixed from now on, even if no record comes before a crash.
+    if is_redefined && recipe.query.is_some() {
+        flow.touch();
+        flow.checkpoint().await?;
+    }
+
+    let rereads = goal != Goal::Replay && flow.note.resnapshot.is_some();
+    if rereads {
+        flow.reread(&mut progress).await?;
+    }
+    flow.tables = SourceTables::read(&progress)?;
+    flow.stage = Arc::new(flow.stage.with_lore(&flow.tables));
+    let (pipeline, progress) = (&flow.run.pipeline, Arc::new(progress));
+    let events = match goal {
+        Goal::Replay => rejected::replay(pipeline, progress).await?,
+        _ if rereads => recipe.input.events(progress, Start::Beginning, false),
+        _ => recipe.input.events(
+            progress,
+            if is_new { Start::Configured } else { Start::Beginning },
+            goal == Goal::Follow,
+        ),
+    };
+    let has_ended = flow.drive(events).await?;
+    if rereads && has_ended {
+        flow.note.resnapshot = None;
+        flow.touch();
+    } else if flow.pending.is_snapshot {
+        return Ok(());
+    }
+    flow.checkpoint().await?;
+    if rereads && has_ended && goal == Goal::Follow { Err(Break::Fenced) } else { Ok(()) }
+}
+
+impl Flow<'_> {
+    /// Forgets what a resnapshot reads again, and has the next commit remove its rows.
+    async fn reread(&mut self, progress: &mut Progress) -> Result<()> {
+        let pipeline = &mut self.run.pipeline;
+        self.rejected_before = Known::read(&pipeline.warehouse, &pipeline.entry.sink).await?;
+        let Some(request) = self.note.resnapshot.as_mut().filter(|request| !request.has_begun) else { return Ok(()) };
+        let reset = Reset::new(request.tables.as_deref(), progress, &self.note.definition, &self.stage.columns)?;
+        request.has_begun = true;
+        progress::apply(progress, &reset.forgotten);
+        pipeline.sink.clear(reset.rows);
+        self.advance(reset.forgotten);
+        self.pending.is_snapshot = true;
+        Ok(())
+    }
+}

@@ -1,0 +1,218 @@
+//! What a pipeline knows of the tables that its records speak of, by which it tells that one of them has changed.
+//!
+//! It is stored among the positions, so it commits with the rows, and a commit writes only what has moved.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use freshet_api::{
+    Error, Result,
+    change::{Absence, Heading, SourceColumn, TableChange},
+    progress::{Advance, Position, Progress, SplitId},
+    source::TableName,
+    types::{self, has_name, same_name},
+};
+use serde::{Deserialize, Serialize};
+
+use super::{input::Merges, recipe::Recipe};
+
+/// No connector's splits start like this.
+pub const SPLIT_PREFIX: &str = "freshet:";
+const VERSION: u32 = 1;
+
+/// One table, as one topic or folder carries it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct SourceTable {
+    /// Only where the pipeline merges catalogs.
+    pub catalog: Option<String>,
+    pub carrier: TableName,
+    pub name: TableName,
+    /// Each sequence that has had a row of it, with its columns there if those come with a schema.
+    pub sequences: BTreeMap<i32, Vec<String>>,
+    /// Columns that were added with a default, which rows of an older schema get too.
+    pub defaults: BTreeMap<String, String>,
+    /// Columns that it no longer has.
+    pub gone: Vec<String>,
+    /// Columns that it has renamed to, where the table's earlier rows have NULL.
+    pub unfilled: Vec<String>,
+}
+
+impl SourceTable {
+    fn split(&self) -> SplitId {
+        let names = serde_json::json!([self.catalog, self.carrier.to_string(), self.name.database, self.name.table]);
+        format!("{SPLIT_PREFIX}table:{names}")
+    }
+
+    fn is_typed(&self) -> bool {
+        self.sequences.values().any(|columns| !columns.is_empty())
+    }
+
+    pub fn has_column(&self, name: &str) -> bool {
+        if self.is_typed() {
+            self.sequences.values().any(|columns| has_name(columns, name))
+        } else {
+            !has_name(&self.gone, name)
+        }
+    }
+
+    fn lose(&mut self, name: &str) {
+        self.defaults.retain(|column, _| !same_name(column, name));
+        if !has_name(&self.gone, name) {
+            self.gone.push(name.into());
+        }
+    }
+
+    /// Takes in a statement of the source's.
+    pub fn follow(&mut self, change: &TableChange) {
+        let (lost, gained) = match change {
+            TableChange::AddColumn(column) => (None, Some(&column.name)),
+            TableChange::DropColumn(name) => (Some(name), None),
+            TableChange::RenameColumn { from, to } => (Some(from), Some(to)),
+            TableChange::DropTable => return self.sequences.values_mut().for_each(Vec::clear),
+            TableChange::Truncate | TableChange::Unreadable(_) => return,
+        };
+        lost.into_iter().for_each(|name| self.lose(name));
+        self.gone.retain(|name| gained.is_none_or(|gained| !same_name(gained, name)));
+        // Other sequences may have rows of the old schema still to come, and show the change in their turn.
+        if let [columns] =
+            &mut self.sequences.values_mut().filter(|columns| !columns.is_empty()).collect::<Vec<_>>()[..]
+        {
+            columns.retain(|name| lost.is_none_or(|lost| !same_name(lost, name)));
+            columns.extend(gained.filter(|gained| !has_name(columns, gained)).cloned());
+        }
+    }
+
+    /// Takes in the schema of a row, and returns how the table must have changed.
+    fn compare(&mut self, heading: &Heading, columns: &[SourceColumn]) -> Vec<Implied> {
+        let names: Vec<_> = columns.iter().map(|column| column.name.clone()).collect();
+        let is_new = |column: &&SourceColumn| self.is_typed() && !self.has_column(&column.name);
+        let added: Vec<_> = columns.iter().filter(is_new).collect();
+        let before = self.sequences.entry(heading.sequence).or_default();
+        let mut implied = Vec::new();
+        if heading.absence == Absence::Nothing {
+            let unseen: Vec<_> = names.into_iter().filter(|name| !has_name(before, name)).collect();
+            before.extend(unseen);
+        } else {
+            for (place, name) in
+                std::mem::replace(before, names.clone()).iter().enumerate().filter(|(_, name)| !has_name(&names, name))
+            {
+                let successor = columns
+                    .get(place)
+                    .filter(|column| heading.absence == Absence::DroppedOrRenamed && added.contains(column));
+                implied
+                    .push(Implied { change: TableChange::DropColumn(name.clone()), or_renamed_to: successor.cloned() });
+                self.lose(name);
+            }
+        }
+        self.gone.retain(|name| !added.iter().any(|column| same_name(&column.name, name)));
+        implied.extend(added.into_iter().map(|column| TableChange::AddColumn(column.clone()).into()));
+        implied
+    }
+}
+
+/// A change that a record states or shows.
+pub struct Implied {
+    pub change: TableChange,
+    /// A new column that stands where a dropped one stood.
+    pub or_renamed_to: Option<SourceColumn>,
+}
+
+impl From<TableChange> for Implied {
+    fn from(change: TableChange) -> Self {
+        Self { change, or_renamed_to: None }
+    }
+}
+
+/// Where a record came from.
+#[derive(Clone, Copy)]
+pub struct Carrier<'a> {
+    pub member: usize,
+    pub name: &'a TableName,
+}
+
+/// Cheap to clone, so that changes can be tried out.
+#[derive(Clone, Default)]
+pub struct SourceTables {
+    tables: Arc<BTreeMap<SplitId, Arc<SourceTable>>>,
+    unsaved: Vec<SplitId>,
+}
+
+impl SourceTables {
+    pub fn read(progress: &Progress) -> Result<Self> {
+        let stored = progress.iter().filter(|(split, _)| split.starts_with(SPLIT_PREFIX));
+        let tables =
+            stored.map(|(split, position)| Ok((split.clone(), position.state(VERSION)?))).collect::<Result<_>>()?;
+        Ok(Self { tables: Arc::new(tables), unsaved: Vec::new() })
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &SourceTable> {
+        self.tables.values().map(|table| &**table)
+    }
+
+    /// What has changed since the last call.
+    pub fn save(&mut self) -> Result<Advance> {
+        let position = |split: SplitId| {
+            let table = &self.tables[&split];
+            Ok((split, Some(Position::new(table.carrier.to_string(), table.name.to_string(), VERSION, table)?)))
+        };
+        std::mem::take(&mut self.unsaved).into_iter().map(position).collect()
+    }
+
+    pub fn put(&mut self, table: SourceTable) {
+        let split = table.split();
+        if self.tables.get(&split).is_none_or(|known| **known != table) {
+            Arc::make_mut(&mut self.tables).insert(split.clone(), Arc::new(table));
+            self.unsaved.push(split);
+        }
+    }
+
+    /// What is known of a table, or else an entry without sequences.
+    pub fn get(&self, recipe: &Recipe, carrier: Carrier, name: Option<&TableName>) -> SourceTable {
+        let origin = &recipe.input.origin;
+        let unknown = SourceTable {
+            catalog: (origin.merges == Merges::Catalogs).then(|| origin.members[carrier.member].catalog.clone()),
+            carrier: carrier.name.clone(),
+            name: name.unwrap_or(carrier.name).clone(),
+            sequences: BTreeMap::new(),
+            defaults: BTreeMap::new(),
+            gone: Vec::new(),
+            unfilled: Vec::new(),
+        };
+        self.tables.get(&unknown.split()).map_or(unknown, |known| SourceTable::clone(known))
+    }
+
+    /// Returns the table of a row, as it is with that row, and how it must have changed.
+    pub fn meet(&self, recipe: &Recipe, carrier: Carrier, heading: &Heading) -> Result<(SourceTable, Vec<Implied>)> {
+        let mut table = self.get(recipe, carrier, heading.table.as_ref());
+        let is_new = table.sequences.is_empty();
+        if is_new {
+            self.check_second_table(recipe, &table)?;
+        }
+        if !recipe.keys.is_declared
+            && (is_new || !heading.key.is_empty())
+            && !types::same_names(&heading.key, &recipe.keys.source)
+        {
+            let show =
+                |key: &[String]| if key.is_empty() { "no key".into() } else { format!("the key ({})", key.join(", ")) };
+            let (own, first) = (show(&heading.key), show(&recipe.keys.source));
+            return Err(Error::new(format!("`{}` has {own}, and the table was created for a source with {first}", table.name))
+                .hint("tables with different keys cannot be merged: narrow the source, or create the table with a PRIMARY KEY that holds for all"));
+        }
+        let implied = match heading.columns.as_ref().filter(|_| recipe.takes_source_columns()) {
+            Some(columns) => table.compare(heading, columns),
+            None => Vec::new(),
+        };
+        table.sequences.entry(heading.sequence).or_default();
+        Ok((table, implied))
+    }
+
+    fn check_second_table(&self, recipe: &Recipe, table: &SourceTable) -> Result<()> {
+        match self.iter().find(|other| other.carrier == table.carrier) {
+Some(other) if recipe.input.origin.merges == Merges::Nothing && !recipe.input.options.picks_tables => {
+                Err(Error::new(format!("`{}` carries several tables: `{}`, and now `{}`", table.carrier, other.name, table.name)).hint(
+                    "pick one with '<format>.database.include' and '<format>.table.include', or merge them by naming the source with a pattern",
+                ))
+            }
+            _ => Ok(()),
+        }
+    }
+}
