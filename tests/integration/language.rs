@@ -71,4 +71,22 @@ macro_rules! files {
     };
 }
 
-files!(as_select, as_table, catalogs, changing, evolution, functions, like, patterns, syntax, tables);
+files!(
+    as_select,
+    as_table,
+    behaviors,
+    catalogs,
+    change_queries,
+    changing,
+    envelopes,
+    evolution,
+    following,
+    functions,
+    keys,
+    like,
+    mending,
+    patterns,
+    syntax,
+    tables,
+    views
+);

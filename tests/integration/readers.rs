@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use crate::support::*;
 
-fn python(script: &str, arguments: &[&std::path::Path]) -> String {
+pub fn python(script: &str, arguments: &[&std::path::Path]) -> String {
     let python = std::env::var("FRESHET_TEST_PYTHON").expect("run this through scripts/test");
     let outcome = Project::finish(
         std::process::Command::new(python).arg(repository().join("tests/readers").join(script)).args(arguments),
@@ -13,11 +13,16 @@ fn python(script: &str, arguments: &[&std::path::Path]) -> String {
     outcome.out
 }
 
-/// Asserts that `deltalake` and Polars both find `expected`, which is in the order of `id`.
+/// Asserts that `deltalake`, Polars and Delta's Java kernel all find `expected`, which is in the order of `id`.
 #[track_caller]
 fn assert_read_as(project: &Project, expected: &Value) {
     let found: Value = serde_json::from_str(&python("read_table.py", &[&project.path("warehouse/default/t")])).unwrap();
     assert_eq!(found, json!({"deltalake": expected, "polars": expected}));
+    let kernel = std::env::var("FRESHET_TEST_KERNEL").expect("run this through scripts/test");
+    let outcome = Project::finish(std::process::Command::new(kernel).arg(project.path("warehouse/default/t")));
+    let mut rows: Vec<Value> = outcome.out.lines().map(|row| serde_json::from_str(row).unwrap()).collect();
+    rows.sort_by_key(|row| row["id"].as_i64());
+    assert_eq!(json!(rows), *expected, "{}", outcome.err);
 }
 
 #[test]
@@ -106,4 +111,51 @@ fn replaced_rows_and_columns_read_back() {
     let expected =
         json!([{"id": 2, "b": "y", "p": "a b"}, {"id": 3, "b": "Z", "p": "50%"}, {"id": 5, "b": "v", "p": null}]);
     assert_read_as(&project, &expected);
+}
+
+#[test]
+#[ignore = "needs Python readers; run scripts/test"]
+fn deletion_vectors_read_back_through_checkpoints_and_upkeep() {
+    let (project, script) = (Project::new(), mirror(&format!("{KEY} PARTITIONED BY (p)"), "history.grace = 0s"));
+    let row = |id: u64, v: u64| json!({"id": id, "v": v, "p": if (id + v) % 3 == 0 { "a b" } else { "50%" }});
+    let mut values = vec![0; 300];
+    project.append(EVENTS, (0..300).map(|id| change(Value::Null, row(id, 0))).collect::<String>());
+    let live = project.start(
+        &script.replace("50ms", "1ms").replace("'debezium-json'", "'debezium-json', source.monitor-interval = 1ms"),
+    );
+    let mut turn = 0;
+    while project.table_files("_delta_log", ".checkpoint.parquet").is_empty() {
+        turn += 1;
+        let id = turn * 7 % 100;
+        project.append(EVENTS, change(row(id, values[id as usize]), row(id, turn)));
+        values[id as usize] = turn;
+        std::thread::sleep(std::time::Duration::from_millis(10));
+    }
+    live.stop();
+    project.append(EVENTS, change(row(299, 0), Value::Null));
+    project.run(&script);
+    let expected: Value = (0..299).map(|id| row(id, values[id as usize])).collect();
+    assert!(!project.table_files("", ".bin").is_empty());
+    assert_read_as(&project, &expected);
+    project.run("OPTIMIZE t; VACUUM t");
+    assert_eq!(project.table_files("", ".bin"), [""; 0]);
+    assert_read_as(&project, &expected);
+}
+
+#[test]
+#[ignore = "needs Python readers; run scripts/test"]
+fn another_engines_commits_reach_the_index_and_the_followers() {
+    let (project, table) = (Project::new(), |project: &Project| project.path("warehouse/default/t"));
+    let script = mirror(KEY, "write.mode = copy-on-write") + "CREATE TABLE IF NOT EXISTS copy AS TABLE t";
+    let row = |id: u64, v: u64| json!({"id": id, "v": v});
+    project.append(EVENTS, (1..=4).map(|id| change(Value::Null, row(id, 0))).collect::<String>());
+    project.run(&script);
+    python("change_table.py", &[&table(&project)]);
+    project.append(
+        EVENTS,
+        change(row(3, 0), row(3, 1)) + &change(row(5, 50), row(5, 1)) + &change(row(6, 60), Value::Null),
+    );
+    project.run(&script);
+    assert_read_as(&project, &json!([row(2, 20), row(3, 1), row(4, 0), row(5, 1)]));
+    assert_eq!(project.rows("SELECT * FROM copy ORDER BY id"), json!([[2, 20], [3, 1], [4, 0], [5, 1]]));
 }

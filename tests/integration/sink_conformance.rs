@@ -1,120 +1,11 @@
 //! What every sink must do: with each storage operation failing in turn, every row still arrives once.
 
-use std::{
-    fmt,
-    sync::{Arc, Mutex},
+use serde_json::{Value, json};
+
+use crate::{
+    faults::{Failure, Plan, execute},
+    support::*,
 };
-
-use freshet::{Config, Engine, Script};
-use futures::{StreamExt, stream::BoxStream};
-use object_store::{
-    CopyOptions, GetOptions, GetResult, ListResult, MultipartUpload, ObjectMeta, ObjectStore, PutMultipartOptions,
-    PutOptions, PutPayload, PutResult, Result, path::Path,
-};
-
-use crate::support::*;
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-enum Failure {
-    /// The operation does nothing.
-    Before,
-    /// The write takes effect, and its answer is lost.
-    After,
-    /// It and all later operations do nothing, as after a crash.
-    ForGood,
-}
-
-#[derive(Debug)]
-struct Plan {
-    failure: Failure,
-    at: usize,
-    /// The operations so far.
-    log: Mutex<Vec<String>>,
-}
-
-impl Plan {
-    fn check(&self, operation: String, is_write: bool) -> Result<()> {
-        if self.failure == Failure::After && !is_write {
-            return Ok(());
-        }
-        let mut log = self.log.lock().unwrap();
-        log.push(operation);
-        if log.len() == self.at || (log.len() > self.at && self.failure == Failure::ForGood) {
-            return Err(object_store::Error::Generic { store: "test", source: "injected failure".into() });
-        }
-        Ok(())
-    }
-}
-
-#[derive(Debug)]
-struct Faulty(Arc<dyn ObjectStore>, Arc<Plan>);
-
-impl fmt::Display for Faulty {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(out)
-    }
-}
-
-#[async_trait::async_trait]
-impl ObjectStore for Faulty {
-    async fn put_opts(&self, path: &Path, payload: PutPayload, options: PutOptions) -> Result<PutResult> {
-        let verdict = self.1.check(format!("put {path}"), true);
-        if verdict.is_ok() || self.1.failure == Failure::After {
-            return self.0.put_opts(path, payload, options).await.and_then(|written| verdict.map(|()| written));
-        }
-        Err(verdict.unwrap_err())
-    }
-
-    async fn put_multipart_opts(&self, path: &Path, options: PutMultipartOptions) -> Result<Box<dyn MultipartUpload>> {
-        self.1.check(format!("upload {path}"), true)?;
-        self.0.put_multipart_opts(path, options).await
-    }
-
-    async fn get_opts(&self, path: &Path, options: GetOptions) -> Result<GetResult> {
-        self.1.check(format!("get {path}"), false)?;
-        self.0.get_opts(path, options).await
-    }
-
-    fn delete_stream(&self, paths: BoxStream<'static, Result<Path>>) -> BoxStream<'static, Result<Path>> {
-        let plan = Arc::clone(&self.1);
-        self.0.delete_stream(paths.map(move |path| plan.check("delete".into(), true).and(path)).boxed())
-    }
-
-    fn list(&self, prefix: Option<&Path>) -> BoxStream<'static, Result<ObjectMeta>> {
-        match self.1.check("list".into(), false) {
-            Ok(()) => self.0.list(prefix),
-            Err(error) => futures::stream::iter([Err(error)]).boxed(),
-        }
-    }
-
-    async fn list_with_delimiter(&self, prefix: Option<&Path>) -> Result<ListResult> {
-        self.1.check("list".into(), false)?;
-        self.0.list_with_delimiter(prefix).await
-    }
-
-    async fn copy_opts(&self, from: &Path, to: &Path, options: CopyOptions) -> Result<()> {
-        self.0.copy_opts(from, to, options).await
-    }
-}
-
-async fn execute(project: &Project, plan: Option<&Arc<Plan>>, sql: &str) -> freshet::Result<Vec<String>> {
-    let mut config = Config::new(project.path("warehouse"));
-    if let Some(plan) = plan.cloned() {
-        config = config.storage_layer(Arc::new(move |store| Arc::new(Faulty(store, Arc::clone(&plan)))));
-    }
-    project.write("script.sql", sql);
-    let (script, mut session) = (Script::from_file(project.path("script.sql"))?, Engine::open(config)?.session());
-    let (mut execution, mut lines) = (session.execute(&script), Vec::new());
-    while let Some(mut rows) = execution.next().await? {
-        while let Some(rows) = rows.next().await? {
-            lines.extend(
-                rows.into_iter()
-                    .map(|row| row.into_iter().map(Option::unwrap_or_default).collect::<Vec<_>>().join("|")),
-            );
-        }
-    }
-    Ok(lines)
-}
 
 /// A run that creates a table, rejects a record, adds a column and rewrites one, with operation `at` failing.
 /// Returns the operations.
@@ -123,7 +14,7 @@ async fn survives(sink: &str, failure: Failure, at: usize) -> Vec<String> {
     project.append(EVENTS, "{\"id\":1,\"v\":1}\nbad\n");
     project.append("src/app/events/b.json", "{\"id\":2,\"v\":2.5,\"late\":true}\nworse\n");
     let script = sync(&format!("connector = {sink}")).replace("50ms", "1 hour");
-    let plan = Arc::new(Plan { failure, at, log: Mutex::default() });
+    let plan = Plan::new(failure, at);
     let first = execute(&project, Some(&plan), &script).await;
     let log = plan.log.lock().unwrap().clone();
     let context = format!("{failure:?} at {:?}: {first:?}", log.get(at - 1));
@@ -138,9 +29,33 @@ async fn survives(sink: &str, failure: Failure, at: usize) -> Vec<String> {
     log
 }
 
+/// The same for a run that updates, deletes and widens the rows of a key.
+async fn survives_changes(sink: &str, failure: Failure, at: usize) -> Vec<String> {
+    let (project, script) = (Project::new(), mirror(KEY, &format!("connector = {sink}")).replace("50ms", "1 hour"));
+    let row = |id: u32, v: Value| json!({"id": id, "v": v});
+    project.append(EVENTS, (1..=3).map(|id| change(Value::Null, row(id, id.into()))).collect::<String>());
+    execute(&project, None, &script).await.unwrap();
+    project.append(EVENTS, change(row(1, 1.into()), row(1, 7.into())) + &change(row(2, 2.into()), Value::Null));
+    project.append("src/app/events/b.json", change(row(3, 3.into()), row(4, 2.5.into())));
+    let plan = Plan::new(failure, at);
+    let first = execute(&project, Some(&plan), &script).await;
+    let log = plan.log.lock().unwrap().clone();
+    let context = format!("{failure:?} at {:?}: {first:?}", log.get(at - 1));
+    if let Err(error) = first {
+        assert!(error.to_string().contains("injected failure"), "{context}");
+        execute(&project, None, &script).await.expect(&context);
+    }
+    assert_eq!(
+        execute(&project, None, "SELECT * FROM t ORDER BY id").await.expect(&context),
+        ["1|7.0", "4|2.5"],
+        "{context}"
+    );
+    log
+}
+
 async fn survives_every(sink: &str, failure: Failure) {
     let mut at = 1;
-    while survives(sink, failure, at).await.len() >= at {
+    while survives(sink, failure, at).await.len().max(survives_changes(sink, failure, at).await.len()) >= at {
         at += 1;
     }
     assert!(at > 10, "only {at} operations");

@@ -22,6 +22,26 @@ pub fn sync(options: &str) -> String {
     )
 }
 
+pub const KEY: &str = "(PRIMARY KEY (id) NOT ENFORCED)";
+
+/// Mirrors the Debezium changes in `src.app.events` into `t`, with `clauses` before its options.
+pub fn mirror(clauses: &str, options: &str) -> String {
+    let sync = sync(options).replace("t WITH", &format!("t {clauses} WITH"));
+    sync.replace("src.app.events;", "src.app.events /*+ OPTIONS(format = 'debezium-json') */;")
+}
+
+/// One line of Debezium's. A NULL image makes it an insert or a delete.
+pub fn change(before: Value, after: Value) -> String {
+    let op = if before.is_null() {
+        "c"
+    } else if after.is_null() {
+        "d"
+    } else {
+        "u"
+    };
+    format!("{}\n", serde_json::json!({"before": before, "after": after, "op": op}))
+}
+
 pub fn repository() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR"))
 }
@@ -56,11 +76,20 @@ pub fn assert_mentions(text: &str, parts: &[&str]) {
     }
 }
 
+/// Seeded random numbers.
+pub struct Dice(pub u64);
+
+impl Dice {
+    pub fn below(&mut self, bound: u64) -> u64 {
+        self.0 = self.0.wrapping_mul(6364136223846793005).wrapping_add(1);
+        (self.0 >> 33) % bound
+    }
+}
+
 /// Seeded waits, for killing a process at all sorts of moments.
 pub fn pauses(longest_millis: u64) -> impl Iterator<Item = Duration> {
-    let states =
-        std::iter::successors(Some(1u64), |state| Some(state.wrapping_mul(6364136223846793005).wrapping_add(1)));
-    states.map(move |state| Duration::from_millis((state >> 33) % longest_millis))
+    let mut dice = Dice(1);
+    std::iter::repeat_with(move || Duration::from_millis(dice.below(longest_millis)))
 }
 
 pub struct Outcome {
@@ -94,6 +123,12 @@ impl Project {
             .unwrap()
             .write_all(content.as_ref())
             .unwrap();
+    }
+
+    /// The names in a folder of the table `t` that end with `ending`.
+    pub fn table_files(&self, folder: &str, ending: &str) -> Vec<String> {
+        let entries = fs::read_dir(self.path("warehouse/default/t").join(folder)).into_iter().flatten().flatten();
+        entries.map(|entry| entry.file_name().into_string().unwrap()).filter(|name| name.ends_with(ending)).collect()
     }
 
     pub fn rename(&self, from: &str, to: &str) {
