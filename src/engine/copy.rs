@@ -1,13 +1,16 @@
 //! A one-time fill: a query's rows go into a table in one commit.
 
-use freshet_api::{Error, Result, sink::Outcome};
+use std::sync::Arc;
+
+use freshet_api::{Error, Result, sink::Outcome, types};
 
 use super::{
     Rows, Session,
     create_table::definition,
     fill::{Attempt, Fill, Target},
+    keys::query_key,
     resolve::Relation,
-    select::{Reading, start},
+    select::{Reading, netting_recipe, start},
     session::Report,
     staging::{conform, reads_other_version, whole_files},
 };
@@ -15,10 +18,10 @@ use crate::{
     catalog::TableRef,
     pipeline::{
         options::SinkKind,
-        recipe::{check_targets, new_table_columns},
+        recipe::{Recipe, check_targets, new_table_columns},
         supervisor::count,
     },
-    query::{Planned, relabel},
+    query::{Planned, Planner, relabel},
 };
 
 impl Session {
@@ -34,7 +37,12 @@ impl Session {
         if let (None, [source]) = (fill.query(), &relations[..]) {
             key = self.key_of_copy(fill, source, &target.options).await?;
         }
+        let by_key = self.query_by_key(&mut planner, fill, &target, &relations).await?;
         let planned = match fill.query() {
+            Some(_) if let Some((planned, query_key)) = by_key => {
+                key = query_key;
+                planned
+            }
             Some(query) => {
                 let views = self.views(&mut planner, query, relations, reading).await?;
                 planner.plan(query, views, target.filled.is_some()).await?
@@ -73,6 +81,38 @@ impl Session {
         };
         tracing::info!("{}: {} inserted", fill.sink, count(written, "row"));
         Ok(Attempt::Done(None))
+    }
+
+    /// A query that a pipeline could run over a change stream, into a table with a key, gives what that pipeline
+    /// would: the table's key finds the rows, even if the source names none. Returns that key too.
+    async fn query_by_key(
+        &self,
+        planner: &mut Planner,
+        fill: &Fill,
+        target: &Target,
+        relations: &[Relation],
+    ) -> Result<Option<(Planned, Vec<String>)>> {
+        let (Some(query), [Relation::Outside(origin)]) = (fill.query(), relations) else { return Ok(None) };
+        let mut key =
+            target.stored.as_ref().map_or_else(|| fill.declared_key(), |stored| stored.definition.key.clone());
+        key.retain(|name| target.filled.as_ref().is_none_or(|filled| types::has_name(filled, name)));
+        let input = Arc::new(self.input(origin.clone(), &target.options, &[], &self.settings.zone()?)?);
+        if key.is_empty() || !input.is_change_stream() {
+            return Ok(None);
+        }
+        let mut recipe =
+            Recipe { query: Some(query.clone()), targets: target.filled.clone(), ..netting_recipe(input).await? };
+        let Ok(Some(transform)) = recipe.transform(&recipe.input.raw_columns(&recipe.source_columns)).await else {
+            return Ok(None);
+        };
+        if target.filled.is_none() {
+            key = query_key(&recipe, &transform, key);
+        }
+        (recipe.keys.table, recipe.keys.is_declared) = (key.clone(), true);
+        let filled =
+            target.filled.iter().flatten().filter_map(|name| Some(types::find(&target.columns, name)?.1.clone()));
+        let names: Vec<_> = transform.output.iter().map(|column| &**column.name()).collect();
+        Ok(Some((Planned::new(self.netted(planner, recipe, &filled.collect()).await?, &names), key)))
     }
 
     /// Returns the number of rows, or `None` if the table changed meanwhile and nothing was inserted.

@@ -204,7 +204,11 @@ impl Session {
             let attempt = if self.settings.is_batch()? || target.overwrite.is_some() || !is_pipeline {
                 self.copy(fill, target, relations).await?
             } else {
-                let origin = match (relations.pop(), relations.is_empty()) {
+                let leaves = fill.query().map(Query::leaves).unwrap_or_default();
+                let names: Vec<_> = relations.iter().map(Relation::source_name).collect();
+                let is_one = names.windows(2).all(|pair| pair[0] == pair[1])
+                    && leaves.windows(2).all(|pair| pair[0].hint.reads_like(&pair[1].hint));
+                let origin = match (relations.pop(), is_one) {
                     (Some(Relation::Outside(origin)), true) => opened.get_or_insert(origin).clone(),
                     (Some(Relation::Stored(name, stored)), true) => table_origin(fill, &target, &name, *stored)?,
                     _ => return Err(not_stateless("more than one table").at(fill.query().map(Query::span))),

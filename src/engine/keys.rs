@@ -65,7 +65,7 @@ pub(super) async fn settle_keys(
 
 /// The declared key, led by the origin columns that the query passes on. Without one, the source's key, if the query
 /// passes all of it on and gives a row at most for each.
-fn query_key(recipe: &Recipe, transform: &Transform, declared: Vec<String>) -> Vec<String> {
+pub(super) fn query_key(recipe: &Recipe, transform: &Transform, declared: Vec<String>) -> Vec<String> {
     let carrier = |source: &str| {
         let mut outputs = transform.output.iter().zip(&transform.lineage.columns);
         let (column, _) =

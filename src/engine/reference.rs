@@ -39,16 +39,14 @@ pub fn option_reference() -> String {
     );
     for connector in SOURCES {
         let (name, mut specs) = (connector.name(), connector.table_options());
-        // A variant of a connector lists only what it adds.
-        let base = SOURCES.iter().find(|base| name.strip_suffix(base.name()).is_some_and(|start| !start.is_empty()));
-        let listed = base.map_or_else(|| freshet_formats::OPTIONS.to_vec(), |base| base.table_options());
-        specs.retain(|spec| !listed.iter().any(|other| other.key == spec.key));
-        let rest = base.map(|base| format!(" It also takes the options of `{}`.", base.name())).unwrap_or_default();
-        text += &section(
-            &format!("The `{name}` source"),
-            &format!("With `'type' = '{name}'` on a catalog, or `'connector' = '{name}'` on a table.{rest}"),
-            &specs,
-        );
+        let keys = |specs: Vec<&OptionSpec>| specs.iter().map(|spec| spec.key).collect::<Vec<_>>();
+        let alike = SOURCES.iter().filter(|other| keys(other.table_options()) == keys(connector.table_options()));
+        let names: Vec<_> = alike.map(|other| other.name()).collect();
+        if names[0] == name {
+            specs.retain(|spec| !freshet_formats::OPTIONS.iter().any(|format| format.key == spec.key));
+            let intro = format!("With `'{}'` as a catalog's `type` or a table's `connector`.", names.join("'` or `'"));
+            text += &section(&format!("The `{name}` source"), &intro, &specs);
+        }
     }
     text += &section("Formats", "On any source.", freshet_formats::OPTIONS);
     text + &section("Settings", "For `SET` and `--set`.", SETTINGS)

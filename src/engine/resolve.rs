@@ -28,6 +28,16 @@ pub(super) enum Relation {
     System(SystemTable),
 }
 
+impl Relation {
+    pub fn source_name(&self) -> String {
+        match self {
+            Self::Stored(name, _) => name.key(),
+            Self::Outside(origin) => origin.name.clone(),
+            Self::System(table) => table.name().into(),
+        }
+    }
+}
+
 /// What the warehouse has under a name.
 pub(super) enum Existing {
     Stored(Box<Stored>),
@@ -210,7 +220,10 @@ impl Session {
         }
         let mut holders = Vec::new();
         for (catalog, options) in self.warehouse.store.catalogs()? {
-            let tables = connectors::open_catalog(&options)?.tables().await?;
+            let tables = match async { connectors::open_catalog(&options)?.tables().await }.await {
+                Err(error) if error.is_transient() => return Err(error),
+                tables => tables.unwrap_or_default(),
+            };
             if tables.iter().any(|table| same_name(&table.database, DEFAULT_DATABASE) && name.last.is(&table.table)) {
                 holders.push(catalog);
             }

@@ -14,7 +14,8 @@ use super::{Rows, Session, resolve::Relation, session::Report};
 use crate::{
     pipeline::{
         input::{Input, Origin},
-        sample::columns_for_query,
+        recipe::{Keys, Recipe},
+        sample::{columns_for_query, source_key},
     },
     query::{Planned, Planner, Purpose, explain, relabel},
     scan::{DeltaScan, netted_table, source_table},
@@ -51,6 +52,12 @@ impl Session {
         Input::new(origin, options, added, zone, self.shared.supervisor.memory.read_ahead())
     }
 
+    /// The rows that a recipe would leave in a table with `columns`.
+    pub(super) async fn netted(&self, planner: &mut Planner, recipe: Recipe, columns: &Fields) -> Result<LogicalPlan> {
+        let memories = (Arc::clone(&self.shared.supervisor.memory), Arc::clone(&self.shared.query_memory));
+        planner.scan(&recipe.input.origin.name.clone(), netted_table(recipe, columns, &self.warehouse, memories).await?)
+    }
+
     pub(super) async fn resolve_tables(&self, query: &Query) -> Result<Vec<Relation>> {
         let mut relations = Vec::new();
         for table in query.leaves() {
@@ -71,9 +78,12 @@ impl Session {
             Relation::Outside(origin) => {
                 let input = Arc::new(self.input(origin, reading.options, added, &self.settings.zone()?)?);
                 if input.is_change_stream() || !input.origin.key.is_empty() {
-                    let (shared, name) = (&self.shared, input.origin.name.clone());
-                    let memories = (Arc::clone(&shared.supervisor.memory), Arc::clone(&shared.query_memory));
-                    return planner.scan(&name, netted_table(input, reading.key, &self.warehouse, memories).await?);
+                    let mut recipe = netting_recipe(input).await?;
+                    if !reading.key.is_empty() {
+                        (recipe.keys.source, recipe.keys.is_declared) = (reading.key.to_vec(), true);
+                    }
+                    recipe.keys.table = recipe.source_key();
+                    return self.netted(planner, recipe, &Fields::empty()).await;
                 }
                 let columns = columns_for_query(&input, &Fields::empty()).await?;
                 return input.view(planner, source_table(&input, &columns, reading.strict)?);
@@ -129,6 +139,18 @@ impl Session {
         report.add_plan(&plan);
         Ok(report.into_rows())
     }
+}
+
+/// A recipe for reading a change stream once, whose table has no key yet.
+pub(super) async fn netting_recipe(input: Arc<Input>) -> Result<Recipe> {
+    let source_columns = columns_for_query(&input, &Fields::empty()).await?;
+    let (source, is_declared) = (source_key(&input).await?.unwrap_or_default(), !input.origin.key.is_empty());
+    Ok(Recipe {
+        keys: Keys { table: Vec::new(), source, is_declared },
+        source_columns,
+        is_frozen: true,
+        ..Recipe::new(input)
+    })
 }
 
 /// Returns the rows, of which none is computed until it is taken, and the plan for people.

@@ -6,7 +6,7 @@
 use std::{ops::Range, sync::Arc};
 
 use arrow::{
-    array::{Array, AsArray, BooleanArray, RecordBatch, UInt32Array},
+    array::{Array, ArrayRef, AsArray, BooleanArray, RecordBatch, UInt32Array},
     buffer::BooleanBuffer,
     compute::{concat_batches, filter_record_batch, kernels::cmp::not_distinct, take_record_batch},
     datatypes::{Fields, UInt32Type},
@@ -14,7 +14,7 @@ use arrow::{
 use freshet_api::{
     Error, Result,
     change::{ChangeKind, ChangeRows, Changes, Matching, Unchanged, check_key},
-    types::{self, convert},
+    types::{self, convert, render::Renderer},
 };
 
 use super::{
@@ -24,6 +24,15 @@ use super::{
 use crate::query::relabel;
 
 const WANTS_OLD_VALUES: &str = "have the source send old values (in Postgres, REPLICA IDENTITY FULL)";
+
+fn cure(recipe: &Recipe) -> String {
+    match recipe.keys.table.is_empty() {
+        true => format!("the table has no key: create it with a PRIMARY KEY, or {WANTS_OLD_VALUES}"),
+        false => {
+            format!("the query needs them: select the source's key as it is for the table's, or {WANTS_OLD_VALUES}")
+        }
+    }
+}
 
 /// How one stage's changes reach the table.
 #[derive(Debug)]
@@ -92,20 +101,50 @@ impl Route {
 
     pub fn matching(&self, recipe: &Recipe, stage: &Stage) -> Matching {
         match &recipe.keys.table {
-            none if none.is_empty() => Matching::Row { ignored: [&self.unsteady[..], &stage.lore.unreliable].concat() },
+            none if none.is_empty() => {
+                let is_unreliable =
+                    |trace: &Trace| trace.reads.iter().any(|name| types::has_name(&stage.lore.unreliable, name));
+                let unreliable = self.outputs.iter().filter(|(_, trace)| is_unreliable(trace)).map(|(name, _)| name);
+                Matching::Row { ignored: self.unsteady.iter().chain(unreliable).cloned().collect() }
+            }
             key => Matching::Key(key.clone()),
         }
     }
 
-    fn no_old_values(&self, recipe: &Recipe) -> String {
-        match recipe.keys.table.is_empty() {
-            true => format!(
-                "the update has no old values, and the table has no key; create it with a PRIMARY KEY, or {WANTS_OLD_VALUES}"
-            ),
-            false => format!(
-                "the update has no old values, which the query needs; make the source's key the table's, or {WANTS_OLD_VALUES}"
-            ),
+    /// Whether old values have to be whole, and so all the source's columns be decoded to tell if they are.
+    pub fn needs_old_values(&self) -> bool {
+        self.carried_key.is_none()
+    }
+
+    /// Refuses old values that lack `column`, if the rows that they stand for cannot be found without it.
+    fn check_left_out(&self, recipe: &Recipe, column: &str) -> Result<(), String> {
+        let is_compared = |name: &str| recipe.keys.table.is_empty() || types::has_name(&recipe.keys.table, name);
+        let compared = self.outputs.iter().filter(|(name, _)| is_compared(name)).map(|(_, trace)| trace);
+        match compared.chain(&self.choice).any(|trace| trace.reads.contains(&column.to_lowercase())) {
+            true => Err(format!("the old values lack `{column}`; {}", cure(recipe))),
+            false => Ok(()),
         }
+    }
+
+    /// Whether a row holds nothing but the key, with the NULLs and zeros that stand in for the rest.
+    fn is_key_only(&self, recipe: &Recipe, raw: &RecordBatch, row: usize) -> bool {
+        let mut key = recipe.source_key();
+        if key.is_empty() {
+            let keyed = self.outputs.iter().filter(|(name, _)| types::has_name(&recipe.keys.table, name));
+            key.extend(keyed.flat_map(|(_, trace)| trace.reads.iter().cloned()));
+        }
+        let generated: Vec<_> = recipe.input.generated_names().map(String::from).chain(key.iter().cloned()).collect();
+        let is_blank = |values: &ArrayRef| {
+            let text = Renderer::new(values).and_then(|values| values.text(row)).ok().flatten().unwrap_or_default();
+            text == "false" || text.trim_start_matches("1970-01-01").chars().all(|c| "0.:TZ[]{}".contains(c))
+        };
+        let columns = raw.schema_ref().fields().iter().zip(raw.columns());
+        let mut rest = columns.filter(|(column, _)| !types::has_name(&generated, column.name())).peekable();
+        let reads_rest = self.outputs.iter().map(|(_, trace)| trace).filter(|_| recipe.keys.table.is_empty());
+        let reads_rest = reads_rest
+            .chain(&self.choice)
+            .any(|trace| trace.reads.iter().any(|name| !types::has_name(&generated, name)));
+        !key.is_empty() && reads_rest && rest.peek().is_some() && rest.all(|(_, values)| is_blank(values))
     }
 
     /// The table's columns that keep their stored value when the source's `column` does.
@@ -202,18 +241,31 @@ pub async fn route(
     let carried =
         route.carried_key.iter().flatten().filter_map(|name| Some(types::find(raw.schema_ref().fields(), name)?.0));
     let carried: Vec<_> = carried.collect();
+    let chosen_by = route.choice.iter().flat_map(|choice| &choice.reads);
+    let chosen_by: Vec<_> =
+        chosen_by.filter_map(|name| Some(raw.column(types::find(raw.schema_ref().fields(), name)?.0))).collect();
+    // The query might leave a row out only because its old values are not whole.
+    let is_doubtful = |row: u32| chosen_by.iter().any(|values| values.is_null(row as usize));
     let (keeps_key, lacks_key) = compare_keys(raw, &carried);
 
     let (mut through, mut by_key, chooses) = (Vec::with_capacity(raw.num_rows()), Vec::new(), route.choice.is_some());
     for row in 0..raw.num_rows() as u32 {
         match kind(row) {
-            Upsert if !route.takes_upserts => return Err(route.no_old_values(recipe)),
+            Upsert if !route.takes_upserts => return Err(format!("the update has no old values; {}", cure(recipe))),
             // The query may now leave out a row that it gave before.
             kind @ (Insert | Upsert) if chooses && (route.owns_key || kind == Upsert) => {
                 by_key.push(row);
                 through.push(row);
             }
-            kind if !kind.removes() || carried.is_empty() || !(route.owns_key || is_sparse(row)) => through.push(row),
+            Delete if carried.is_empty() && is_sparse(row) && route.is_key_only(recipe, raw, row as usize) => {
+                return Err(format!("the delete has no old values but its key; {}", cure(recipe)));
+            }
+            kind if !kind.removes()
+                || carried.is_empty()
+                || !(route.owns_key || is_sparse(row) || is_doubtful(row)) =>
+            {
+                through.push(row)
+            }
             // The new values will replace the row, or the old ones do not say which it is.
             UpdateBefore
                 if lacks_key.value(row as usize)
@@ -252,9 +304,15 @@ pub async fn route(
     inserts.extend(due.map(|_| false));
 
     let mut unchanged = Vec::new();
-    let cells = meaning.changes.iter().flat_map(|changes| &changes.unchanged).filter(|_| matching.is_keyed());
+    let cells = meaning.changes.iter().flat_map(|changes| &changes.unchanged);
     for (row, column) in cells.filter(|(row, _)| meaning.rows.contains(&(*row as usize))) {
         let source = row - first as u32;
+        if kind(source).removes() || !matching.is_keyed() {
+            if carried.is_empty() && !types::has_name(&stage.lore.unreliable, column) {
+                route.check_left_out(recipe, column)?;
+            }
+            continue;
+        }
         let before = source.checked_sub(1).filter(|_| kind(source) == UpdateAfter);
         let former_key = before
             .and_then(|before| removals.binary_search_by_key(&before, |(source, _)| *source).ok())

@@ -30,16 +30,21 @@ pub struct Collected {
     netted_size: usize,
     cleared: Option<RowFilter>,
     memory: MemoryReservation,
+    /// The old values that no row was equal to.
+    pub unmatched: u64,
 }
 
 impl Collected {
     pub fn new(columns: Fields, matching: Matching, memory: MemoryReservation) -> Self {
-        Self { columns, matching, changes: Buffer::default(), netted_size: 0, cleared: None, memory }
+        Self { columns, matching, changes: Buffer::default(), netted_size: 0, cleared: None, memory, unmatched: 0 }
     }
 
     pub fn take_rows(&mut self) -> Result<Vec<RecordBatch>> {
         let digester = Digester::new(&format!("{:?}", std::time::Instant::now()), self.matching.columns(&self.columns));
         let netted = std::mem::take(&mut self.changes).collapse(&self.columns, &digester, self.matching.is_keyed())?;
+        if !self.matching.is_keyed() {
+            self.unmatched += netted.removals.iter().map(|removal| u64::from(removal.count)).sum::<u64>();
+        }
         let (cleared, mut batches) = (self.cleared.take(), Vec::new());
         for batch in 0..netted.batch_count() {
             let rows = netted.rows(batch, &HashMap::new())?;

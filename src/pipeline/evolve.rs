@@ -62,7 +62,8 @@ pub fn evolve(
             TableChange::Truncate => evolution.empty("truncated")?,
             TableChange::DropTable => evolution.empty("dropped")?,
             TableChange::Unreadable(sql) => evolution.unreadable(sql)?,
-            _ if !recipe.takes_source_columns() || recipe.input.options.behavior == Behavior::Ignore => {}
+            TableChange::RenameTable => evolution.note_table_rename()?,
+            _ if !recipe.evolves() => evolution.pass_over(change),
             TableChange::AddColumn(column) => evolution.add(column)?,
             TableChange::DropColumn(name) => evolution.drop(name, or_renamed_to.as_ref())?,
             TableChange::RenameColumn { from, to } => evolution.rename(from, to)?,
@@ -77,10 +78,7 @@ impl Evolution<'_> {
     }
 
     fn others(&self) -> impl Iterator<Item = &SourceTable> {
-        let own = &self.result.source;
-        self.tables.iter().filter(move |other| {
-            (&other.catalog, &other.carrier, &other.name) != (&own.catalog, &own.carrier, &own.name)
-        })
+        self.tables.iter().filter(|other| !other.is_same_table(&self.result.source))
     }
 
     fn refusal(&self, what: &str, why: &str, cure: &str) -> Error {
@@ -152,10 +150,35 @@ impl Evolution<'_> {
         Ok(())
     }
 
+    /// Online schema changes end with such a rename, after which the table has the same rows.
+    fn note_table_rename(&mut self) -> Result<()> {
+        let what = "was renamed, or has had another table take its name";
+        if self.recipe.input.options.behavior == Behavior::Exception {
+            return self.mirrors(what, "SKIP the record", "", Ok(())).map(drop);
+        }
+        self.result.warnings.push(format!("`{}` {what}; its rows stay", self.result.source.name));
+        Ok(())
+    }
+
+    /// For a table whose columns do not follow.
+    fn pass_over(&mut self, change: &TableChange) {
+        let is_read = |name: &String| types::find(&self.result.shape.columns, name).is_some();
+        let warning = match change {
+            TableChange::DropColumn(name) | TableChange::RenameColumn { from: name, .. } if is_read(name) => {
+                format!("no longer has the column `{name}`, which reads NULL from now on")
+            }
+            TableChange::AddColumn(SourceColumn { name, default: Some(_), .. }) if is_read(name) => {
+                format!("has added `{name}` with a default, and earlier rows read NULL")
+            }
+            _ => return,
+        };
+        self.result.warnings.push(format!("`{}` {warning}", self.result.source.name));
+    }
+
     fn unreadable(&mut self, sql: &str) -> Result<()> {
-        let what = format!("was changed by `{}`", excerpt(sql));
+        let what = format!("was changed by `{}`, whose effect is unknown", excerpt(sql));
         let cure = "change the table to match and SKIP the record";
-        self.mirrors::<()>(&what, cure, "the table stays as it is", Err("the statement is not understood".into()))
+        self.mirrors::<()>(&what, cure, "stored rows stay as they are", Err("it cannot tell what to change".into()))
             .map(drop)
     }
 
@@ -173,11 +196,25 @@ impl Evolution<'_> {
         Ok(column)
     }
 
+    /// A column that was dropped, and stayed for others' sake, must not show its old values when it is added again.
+    fn forget_old_values(&mut self, name: &str) {
+        let own = &self.result.source;
+        let was_gone = self.tables.iter().any(|before| before.is_same_table(own) && has_name(&before.gone, name));
+        if let (Behavior::Evolve | Behavior::TryEvolve, true, Ok(rows)) =
+            (self.recipe.input.options.behavior, was_gone, self.own_rows())
+        {
+            self.result.edits.backfills.push(Backfill { column: name.into(), value: Filling::Null, rows });
+        }
+    }
+
     fn add(&mut self, column: &SourceColumn) -> Result<()> {
         let SourceColumn { name, data_type, is_required, default } = column;
         let cure = format!("ALTER TABLE {} ADD COLUMN {} {}", self.sink, quote_name(name), types::name(data_type));
         let stored = match self.column(name) {
-            Some(stored) => stored,
+            Some(stored) => {
+                self.forget_old_values(name);
+                stored
+            }
             None if self.recipe.input.options.behavior == Behavior::Exception => {
                 return self.mirrors(&format!("has the new column `{name}`"), &cure, "", Ok(())).map(drop);
             }

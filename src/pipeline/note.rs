@@ -90,7 +90,8 @@ impl Note {
     pub fn halt_at(&mut self, position: &str) -> bool {
         let is_new = self.halts.iter().all(|halt| halt.position != position);
         self.halts.extend(is_new.then(|| Halted { position: position.into(), is_skipped: false }));
-        self.halts.drain(..self.halts.len().saturating_sub(HALTS_KEPT));
+        let old = self.halts.len().saturating_sub(HALTS_KEPT);
+        self.halts.extract_if(..old, |halt| !halt.is_skipped).for_each(drop);
         is_new
     }
 

@@ -76,7 +76,7 @@ impl Stage {
         Self { columns, ..self.clone() }
     }
 
-    /// For a shape with the same columns.
+    /// For a shape that gives the same rows.
     pub fn with_shape(&self, shape: Arc<Shape>) -> Self {
         Self { shape, ..self.clone() }
     }
@@ -186,7 +186,15 @@ impl Recipe {
             !column.is_nullable() || transform.as_ref().is_none_or(|transform| transform.reads.contains(column.name()))
         };
         let shape = Shape::new(&self.source_columns.iter().filter(is_needed).cloned().collect(), rules);
-        self.complete(Arc::new(shape), raw, transform, columns)
+        let stage = self.complete(Arc::new(shape), raw, transform, columns)?;
+        Ok(
+            match stage.route.as_ref().is_some_and(|route| {
+                route.needs_old_values() && self.input.is_change_stream() && self.input.described().is_none()
+            }) {
+                true => stage.with_shape(Arc::new(Shape::new(&self.source_columns, Arc::clone(&stage.shape.rules)))),
+                false => stage,
+            },
+        )
     }
 
     /// The stage for `shape`, for the table as it is under `earlier`.

@@ -34,12 +34,17 @@ pub struct SourceTable {
     pub gone: Vec<String>,
     /// Columns that it has renamed to, where the table's earlier rows have NULL.
     pub unfilled: Vec<String>,
+    pub is_dropped: bool,
 }
 
 impl SourceTable {
     fn split(&self) -> SplitId {
         let names = serde_json::json!([self.catalog, self.carrier.to_string(), self.name.database, self.name.table]);
         format!("{SPLIT_PREFIX}table:{names}")
+    }
+
+    pub fn is_same_table(&self, other: &Self) -> bool {
+        (&self.catalog, &self.carrier, &self.name) == (&other.catalog, &other.carrier, &other.name)
     }
 
     fn is_typed(&self) -> bool {
@@ -50,7 +55,7 @@ impl SourceTable {
         if self.is_typed() {
             self.sequences.values().any(|columns| has_name(columns, name))
         } else {
-            !has_name(&self.gone, name)
+            !self.is_dropped && !has_name(&self.gone, name)
         }
     }
 
@@ -67,8 +72,11 @@ impl SourceTable {
             TableChange::AddColumn(column) => (None, Some(&column.name)),
             TableChange::DropColumn(name) => (Some(name), None),
             TableChange::RenameColumn { from, to } => (Some(from), Some(to)),
-            TableChange::DropTable => return self.sequences.values_mut().for_each(Vec::clear),
-            TableChange::Truncate | TableChange::Unreadable(_) => return,
+            TableChange::DropTable => {
+                self.is_dropped = true;
+                return self.sequences.values_mut().for_each(Vec::clear);
+            }
+            TableChange::Truncate | TableChange::RenameTable | TableChange::Unreadable(_) => return,
         };
         lost.into_iter().for_each(|name| self.lose(name));
         self.gone.retain(|name| gained.is_none_or(|gained| !same_name(gained, name)));
@@ -176,6 +184,7 @@ impl SourceTables {
             defaults: BTreeMap::new(),
             gone: Vec::new(),
             unfilled: Vec::new(),
+            is_dropped: false,
         };
         self.tables.get(&unknown.split()).map_or(unknown, |known| SourceTable::clone(known))
     }
@@ -195,12 +204,10 @@ impl SourceTables {
                 |key: &[String]| if key.is_empty() { "no key".into() } else { format!("the key ({})", key.join(", ")) };
             let (own, first) = (show(&heading.key), show(&recipe.keys.source));
             return Err(Error::new(format!("`{}` has {own}, and the table was created for a source with {first}", table.name))
-                .hint("tables with different keys cannot be merged: narrow the source, or create the table with a PRIMARY KEY that holds for all"));
+                .hint("all of a source must have one key: narrow it, or create the table with a PRIMARY KEY that holds throughout"));
         }
-        let implied = match heading.columns.as_ref().filter(|_| recipe.takes_source_columns()) {
-            Some(columns) => table.compare(heading, columns),
-            None => Vec::new(),
-        };
+        let implied = heading.columns.as_ref().map(|columns| table.compare(heading, columns)).unwrap_or_default();
+        table.is_dropped = false;
         table.sequences.entry(heading.sequence).or_default();
         Ok((table, implied))
     }

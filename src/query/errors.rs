@@ -26,7 +26,9 @@ fn translate(cause: &DataFusionError) -> (Error, Option<String>) {
         DataFusionError::External(inner) if let Some(error) = inner.downcast_ref::<Error>() => error.clone(),
         DataFusionError::SchemaError(problem, _) => match &**problem {
             SchemaError::FieldNotFound { field, valid_fields } => {
-                let names: Vec<_> = valid_fields.iter().map(|column| column.name.as_str()).collect();
+                let mut seen = std::collections::HashSet::new();
+                let names: Vec<_> =
+                    valid_fields.iter().map(|column| column.name.as_str()).filter(|name| seen.insert(*name)).collect();
                 let hint = match nearest(&field.name, names.iter().copied()) {
                     Some(name) => format!("the nearest is `{name}`; the columns are {}", some_of(&names)),
                     None => "a string goes in single quotes".into(),
@@ -70,6 +72,10 @@ fn translate(cause: &DataFusionError) -> (Error, Option<String>) {
             Error::new("the query needs more memory than it may have").hint("raise --memory-limit")
         }
         DataFusionError::NotImplemented(_) => Error::new(format!("not supported: {message}")),
+        _ if let Some((_, rest)) = message.split_once("Object at location ") => Error::missing_file(format!(
+            "cannot read a data file: `{}` is missing",
+            rest.split(" not found").next().unwrap_or(rest)
+        )),
         DataFusionError::ObjectStore(cause) => freshet_storage::store_error("read a data file", cause),
         _ => Error::new(message),
     };

@@ -7,7 +7,7 @@ use arrow::datatypes::{DataType, Field, FieldRef, Fields, SchemaRef};
 use async_trait::async_trait;
 use datafusion::{
     catalog::{Session, TableProvider},
-    common::{DFSchema, ScalarValue},
+    common::{DFSchema, ScalarValue, config::TableParquetOptions},
     datasource::{
         TableType,
         listing::PartitionedFile,
@@ -129,7 +129,15 @@ impl TableProvider for DeltaScan {
         }
         let wanted = projection.cloned().unwrap_or_else(|| (0..self.columns.len()).collect());
         let in_layout = wanted.into_iter().map(|index| self.layout.table_schema().index_of(self.columns[index].name()));
-        let config = FileScanConfigBuilder::new(url, Arc::new(ParquetSource::new(self.layout.clone())))
+        // Other writers' files have bounds for floats, which leave out NaN.
+        let is_float =
+            |name: &str| types::find(&self.columns, name).is_some_and(|(_, column)| column.data_type().is_floating());
+        let mut options = TableParquetOptions::default();
+        if filters.iter().flat_map(Expr::column_refs).any(|column| is_float(&column.name)) {
+            (options.global.pruning, options.global.enable_page_index) = (false, false);
+        }
+        let source = ParquetSource::new(self.layout.clone()).with_table_parquet_options(options);
+        let config = FileScanConfigBuilder::new(url, Arc::new(source))
             .with_file_group(FileGroup::new(files))
             .with_projection_indices(Some(in_layout.collect::<Result<_, _>>()?))?
             .with_limit(limit);

@@ -24,28 +24,21 @@ use crate::{
     catalog::{DEFAULT_DATABASE, TableRef, store::PipelineEntry, warehouse::Warehouse},
     pipeline::{
         collect::{Collected, Collector},
-        input::Input,
         memory::Memory,
-        recipe::{Keys, Recipe, Stage},
-        sample::{columns_for_query, source_key},
+        recipe::{Recipe, Stage},
         supervisor::{Goal, Pipeline, RUNNING, Run},
     },
     query::explain,
 };
 
-/// Rows are matched by `key`, or without one by the source's own.
+/// The rows that `recipe` would leave in a table with `columns`, or in a new one if there are none.
 pub async fn netted_table(
-    input: Arc<Input>,
-    key: &[String],
+    recipe: Recipe,
+    columns: &Fields,
     warehouse: &Arc<Warehouse>,
     (memory, pool): (Arc<Memory>, Arc<dyn MemoryPool>),
 ) -> Result<Arc<dyn TableProvider>> {
-    let source_columns = columns_for_query(&input, &Fields::empty()).await?;
-    let source = if key.is_empty() { source_key(&input).await?.unwrap_or_default() } else { key.to_vec() };
-    let is_declared = !key.is_empty() || !input.origin.key.is_empty();
-    let keys = Keys { table: input.with_origin_columns(&source), source, is_declared };
-    let recipe = Arc::new(Recipe { keys, source_columns, is_frozen: true, ..Recipe::new(input) });
-    let stage = recipe.first_stage(&Fields::empty()).await?;
+    let (stage, recipe) = (recipe.first_stage(columns).await?, Arc::new(recipe));
     let schema = types::schema(&types::relaxed(&stage.columns));
     let scan =
         NettedScan { recipe, stage, schema: Arc::clone(&schema), warehouse: Arc::clone(warehouse), memory, pool };
@@ -65,6 +58,7 @@ struct NettedScan {
 impl NettedScan {
     async fn rows(self) -> Result<Vec<RecordBatch>> {
         let name = self.recipe.input.origin.name.clone();
+        let source = name.clone();
         let reservation = MemoryConsumer::new(&name).register(&self.pool);
         let collected = Arc::new(Mutex::new(Collected::new(
             self.stage.columns.clone(),
@@ -91,7 +85,16 @@ impl NettedScan {
             warehouse: self.warehouse,
         };
         Run::aside(pipeline, &self.memory, CancellationToken::new()).await?;
-        collected.lock().take_rows()
+        let (rows, unmatched) = {
+            let mut collected = collected.lock();
+            (collected.take_rows()?, collected.unmatched)
+        };
+        if unmatched > 0 {
+            tracing::warn!(
+                "{source}: {unmatched} of the updates and deletes found no row equal to their old values; declare the source with a PRIMARY KEY"
+            );
+        }
+        Ok(rows)
     }
 }
 

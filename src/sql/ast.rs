@@ -245,8 +245,11 @@ impl fmt::Display for Column {
         write!(out, "{} ", types::quote_name(&self.name.text))?;
         match &self.kind {
             ColumnKind::Physical { data_type, not_null } => {
-                let digits = self.timestamp_digits.map(|digits| format!("({digits})")).unwrap_or_default();
-                write!(out, "{}{digits}{}", types::name(&data_type.0), if *not_null { " NOT NULL" } else { "" })?;
+                let mut name = types::name(&data_type.0);
+                self.timestamp_digits
+                    .iter()
+                    .for_each(|digits| name.insert_str(name.find('>').unwrap_or(name.len()), &format!("({digits})")));
+                write!(out, "{name}{}", if *not_null { " NOT NULL" } else { "" })?;
             }
             ColumnKind::Metadata { data_type, key } => {
                 write!(out, "{} METADATA FROM {}", types::name(&data_type.0), quote_string(key))?;

@@ -74,6 +74,7 @@ impl Cursor<'_> {
     pub(super) fn column(&mut self) -> Result<Column> {
         let name = self.ident()?;
         let mut ahead = self.clone();
+        while ahead.eat("ARRAY <") {}
         let has_digits = ahead.eat("TIMESTAMP (") || ahead.eat("TIMESTAMP_LTZ (");
         let timestamp_digits = has_digits.then(|| ahead.number().ok()).flatten();
         let kind = if self.eat("AS") {

@@ -102,7 +102,7 @@ fn each_logical_type_has_its_column_type_and_value() {
         let value = &values[0][number];
         // JSON would lose the trailing zeros of a decimal.
         let is_right = value == text
-            || value.to_string() == *text
+            || serde_json::to_string(value).unwrap() == *text
             || (value.is_number() && printed.contains(&format!(",{text},")));
         assert!(is_right, "{schema}: {value}");
     }
@@ -132,6 +132,7 @@ fn without_a_schema_the_declared_type_gives_the_unit_and_the_scale() {
     let unclear = [
         json!({"id": 3, "micro": micros / 1000}),
         json!({"id": 4, "price": "1234"}),
+        json!({"id": 6, "price": "1e10"}),
         json!({"id": 5, "exact": {"scale": 5, "value": "AQ=="}}),
     ];
     project.append(EVENTS, unclear.map(|row| change(Value::Null, row)).concat());

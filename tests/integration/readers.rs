@@ -95,6 +95,10 @@ fn parquet_files_and_delta_tables_of_other_writers_are_read() {
         project.rows("INSERT INTO foreign VALUES (3, 'c d'); SELECT * FROM foreign ORDER BY id"),
         json!([[2, "a/b %"], [3, "c d"]])
     );
+    // Its file has a name that writers escape differently, and bounds that leave out a NaN.
+    assert_eq!(project.column("SELECT id FROM converted WHERE f > 2"), json!([3]));
+    project.run("DELETE FROM converted WHERE id = 1");
+    assert_eq!(project.column("SELECT id FROM converted ORDER BY id"), json!([2, 3]));
 }
 
 #[test]
@@ -117,7 +121,7 @@ fn replaced_rows_and_columns_read_back() {
 #[ignore = "needs Python readers; run scripts/test"]
 fn deletion_vectors_read_back_through_checkpoints_and_upkeep() {
     let (project, script) = (Project::new(), mirror(&format!("{KEY} PARTITIONED BY (p)"), "history.grace = 0s"));
-    let row = |id: u64, v: u64| json!({"id": id, "v": v, "p": if (id + v) % 3 == 0 { "a b" } else { "50%" }});
+    let row = |id: u64, v: u64| json!({"id": id, "v": v, "p": if (id + v).is_multiple_of(3) { "a b" } else { "50%" }});
     let mut values = vec![0; 300];
     project.append(EVENTS, (0..300).map(|id| change(Value::Null, row(id, 0))).collect::<String>());
     let live = project.start(
@@ -132,14 +136,15 @@ fn deletion_vectors_read_back_through_checkpoints_and_upkeep() {
         std::thread::sleep(std::time::Duration::from_millis(10));
     }
     live.stop();
-    project.append(EVENTS, change(row(299, 0), Value::Null));
     project.run(&script);
-    let expected: Value = (0..299).map(|id| row(id, values[id as usize])).collect();
-    assert!(!project.table_files("", ".bin").is_empty());
-    assert_read_as(&project, &expected);
+    let first = |count: u64| (0..count).map(|id| row(id, values[id as usize])).collect::<Value>();
+    assert_read_as(&project, &first(300));
     project.run("OPTIMIZE t; VACUUM t");
     assert_eq!(project.table_files("", ".bin"), [""; 0]);
-    assert_read_as(&project, &expected);
+    project.append(EVENTS, change(row(299, 0), Value::Null));
+    project.run(&format!("{script} DELETE FROM t WHERE id > 289"));
+    assert!(!project.table_files("", ".bin").is_empty());
+    assert_read_as(&project, &first(290));
 }
 
 #[test]

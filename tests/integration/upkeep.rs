@@ -175,3 +175,38 @@ fn a_filter_leaves_files_unread_that_cannot_match() {
     assert_eq!(project.column("SELECT id FROM t WHERE name IS NULL"), json!([9]));
     assert_mentions(&project.fails("SELECT id FROM t WHERE p IS NULL"), &["is missing"]);
 }
+
+#[test]
+fn a_follower_that_a_rival_has_overtaken_goes_on_past_a_vacuum() {
+    let (project, follow) =
+        (Project::new(), "CREATE TABLE IF NOT EXISTS copy WITH (checkpoint.interval = 50ms) AS TABLE t;");
+    project.run("CREATE TABLE t (id INT); INSERT INTO t VALUES (1)");
+    let sleeper = project.start(follow);
+    eventually(|| project.count("copy") == 1);
+    sleeper.signal("STOP");
+    project.run(&format!("INSERT INTO t VALUES (2); OPTIMIZE t; {follow} VACUUM t; INSERT INTO t VALUES (3)"));
+    sleeper.signal("CONT");
+    eventually(|| project.count("copy") == 3);
+    sleeper.stop();
+}
+
+#[test]
+fn unchanged_values_are_kept_beside_a_busy_writer_of_other_keys() {
+    let project = Project::new();
+    let rows = |text: &str| {
+        (0..5000).map(|id| change(Value::Null, json!({"id": id, "v": 0, "text": text}))).collect::<String>()
+    };
+    project.append(EVENTS, rows("long"));
+    project.run(&mirror(KEY, ""));
+    project.append(EVENTS, rows("__debezium_unavailable_value"));
+    project.append("src/app/other/a.json", set(5000, 0));
+    let _other = project.start(&eager("pipeline.name = other").replace("app.events", "app.other"));
+    std::thread::scope(|scope| {
+        let running = scope.spawn(|| project.run(&mirror(KEY, "")));
+        eventually(|| {
+            project.append("src/app/other/a.json", set(5000, 1));
+            running.is_finished()
+        });
+    });
+    assert_eq!(project.column("SELECT count(*) FROM t WHERE text = 'long'"), json!([5000]));
+}

@@ -31,3 +31,8 @@ pq.write_table(pa.table(second), files / "b.parquet", use_deprecated_int96_times
 
 deltalake.write_deltalake(table, pa.table({"id": [1, 2], "p": ["x", "a/b %"]}), partition_by=["p"])
 deltalake.DeltaTable(table).delete("id = 1")
+
+converted = table.with_name("converted")
+converted.mkdir()
+pq.write_table(pa.table({"id": [1, 2, 3], "f": [1.0, 1.0, float("nan")]}), converted / "a (1)+b.parquet")
+deltalake.convert_to_deltalake(converted)

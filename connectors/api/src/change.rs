@@ -38,7 +38,8 @@ pub struct Changes {
     /// For each row, an index into `headings`.
     pub heading_of: Vec<u32>,
     pub headings: Vec<Arc<Heading>>,
-    /// The cells that are NULL only because they keep their stored value: a row and a column, with rows rising.
+    /// The cells that are NULL only because the record leaves them out, which in new values means that they keep the
+    /// stored ones: a row and a column, with rows rising.
     pub unchanged: Vec<(u32, String)>,
     pub notices: Vec<Notice>,
 }
@@ -116,8 +117,27 @@ pub enum TableChange {
     },
     Truncate,
     DropTable,
+    /// The table has been given another name, or another table its name.
+    RenameTable,
     /// A statement that alters the table in a way that could not be made out.
     Unreadable(String),
+}
+
+impl TableChange {
+    /// Orders changes that all speak of the table as it was, so that they can be made in turn. `None` if columns
+    /// trade names.
+    pub fn one_by_one(mut changes: Vec<Self>) -> Option<Vec<Self>> {
+        let mut ordered: Vec<_> = changes.extract_if(.., |change| matches!(change, Self::DropColumn(_))).collect();
+        let mut renames: Vec<_> =
+            changes.extract_if(.., |change| matches!(change, Self::RenameColumn { .. })).collect();
+        while !renames.is_empty() {
+            let waits_for = |a: &Self, b: &Self| matches!((a, b), (Self::RenameColumn { to, .. }, Self::RenameColumn { from, .. }) if types::same_name(to, from));
+            let free = renames.iter().position(|rename| !renames.iter().any(|other| waits_for(rename, other)))?;
+            ordered.push(renames.remove(free));
+        }
+        ordered.extend(changes);
+        Some(ordered)
+    }
 }
 
 /// How a change finds the stored rows that it is about.

@@ -104,6 +104,8 @@ pub struct Backfill {
 
 #[derive(Clone, Debug)]
 pub enum Filling {
+    /// In place of whatever the rows have.
+    Null,
     /// An array of one.
     Constant(ArrayRef),
     /// A column that the table had before.

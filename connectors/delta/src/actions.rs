@@ -13,6 +13,10 @@ use serde_json::{Value, json};
 
 use crate::{protocol::Protocol, vectors::Vector};
 
+const MOVES: &str = "freshetColumnMoves";
+
+pub type Moves = Vec<(String, Option<String>)>;
+
 pub fn now_millis() -> i64 {
     chrono::Utc::now().timestamp_millis()
 }
@@ -30,6 +34,11 @@ pub struct Line {
 }
 
 impl Line {
+    /// As [`commit_info`] records them.
+    pub fn column_moves(&self) -> Option<Moves> {
+        serde_json::from_str(self.commit_info.as_ref()?["operationParameters"][MOVES].as_str()?).ok()
+    }
+
     pub fn changes_rows(&self) -> bool {
         self.add.as_ref().is_some_and(|file| file.data_change)
             || self.remove.as_ref().is_some_and(|file| file.data_change)
@@ -85,8 +94,11 @@ pub struct Txn {
 #[derive(Clone, Debug, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct DataFile {
-    #[serde(deserialize_with = "url_decoded")]
+    #[serde(skip)]
     pub path: String,
+    /// As the log has it. Readers match a remove with its add by this text, which writers escape in different ways.
+    #[serde(rename = "path")]
+    pub(crate) url: String,
     pub size: u64,
     pub modification_time: i64,
     pub partition_values: BTreeMap<String, Option<String>>,
@@ -116,6 +128,7 @@ impl From<&StagedFile> for DataFile {
     fn from(file: &StagedFile) -> Self {
         Self {
             path: file.path.clone(),
+            url: url_encoded(&file.path),
             size: file.size,
             modification_time: now_millis(),
             partition_values: file.partition.clone(),
@@ -138,7 +151,11 @@ pub struct Removal {
 }
 
 fn url_decoded<'de, D: serde::Deserializer<'de>>(input: D) -> Result<String, D::Error> {
-    Ok(percent_encoding::percent_decode_str(&String::deserialize(input)?).decode_utf8_lossy().into_owned())
+    String::deserialize(input).map(|url| path_of(&url))
+}
+
+pub fn path_of(url: &str) -> String {
+    percent_encoding::percent_decode_str(url).decode_utf8_lossy().into_owned()
 }
 
 fn url_encoded(path: &str) -> String {
@@ -154,7 +171,7 @@ fn url_encoded(path: &str) -> String {
 
 fn file_action(kind: &str, file: &DataFile, data_change: bool, own_fields: [(&str, Value); 2]) -> Value {
     let mut action = json!({
-        "path": url_encoded(&file.path),
+        "path": file.url,
         "partitionValues": file.partition_values,
         "size": file.size,
         "dataChange": data_change,
@@ -187,11 +204,13 @@ pub fn txn(app_id: &str, version: i64) -> Value {
     json!({"txn": {"appId": app_id, "version": version}})
 }
 
-pub fn commit_info(operation: &str, only_appends: bool) -> Value {
+/// `moves` marks a commit that changes columns and no row, and says which ones take their values from another.
+pub fn commit_info(operation: &str, only_appends: bool, moves: Option<&Moves>) -> Value {
+    let parameters = moves.map_or_else(|| json!({}), |moves| json!({MOVES: json!(moves).to_string()}));
     json!({"commitInfo": {
         "timestamp": now_millis(),
         "operation": operation,
-        "operationParameters": {},
+        "operationParameters": parameters,
         "isBlindAppend": only_appends,
         "engineInfo": concat!("Freshet/", env!("CARGO_PKG_VERSION")),
         "txnId": uuid::Uuid::new_v4().to_string(),
@@ -200,6 +219,8 @@ pub fn commit_info(operation: &str, only_appends: bool) -> Value {
 
 /// The lines of a log entry.
 pub fn parse(version: u64, text: &[u8]) -> Result<Vec<Line>> {
-    let lines: Result<_, _> = serde_json::Deserializer::from_slice(text).into_iter().collect();
-    lines.map_err(|cause| Error::new(format!("its log entry {version} is damaged: {cause}")))
+    let lines: Result<Vec<Line>, _> = serde_json::Deserializer::from_slice(text).into_iter().collect();
+    let mut lines = lines.map_err(|cause| Error::new(format!("its log entry {version} is damaged: {cause}")))?;
+    lines.iter_mut().flat_map(|line| &mut line.add).for_each(|file| file.path = path_of(&file.url));
+    Ok(lines)
 }

@@ -20,7 +20,6 @@ use crate::{
     protocol::DELETION_VECTORS,
     rewrite::Rewriter,
     table::{Table, log_store},
-    vacuum::may_be_vacuumed,
 };
 
 const COMMITS_PER_CHECKPOINT: u64 = 100;
@@ -67,6 +66,12 @@ impl<'a> Transaction<'a> {
 
     fn rewrites_all(&self) -> bool {
         !self.edits.is_empty() || !only_adds(self.based_on, self.columns)
+    }
+
+    fn column_moves(&self) -> Option<&actions::Moves> {
+        let keeps_types = widen::changes(self.based_on, self.columns).iter().all(|change| change.from.is_none());
+        let keeps_rows = self.files.is_empty() && self.removes.is_empty() && self.edits.backfills.is_empty();
+        (self.rewrites_all() && keeps_types && keeps_rows).then_some(&self.edits.moves)
     }
 
     fn only_appends(&self) -> bool {
@@ -125,7 +130,7 @@ impl Table {
                 false => Some(self.catch_up_leased().await?),
             };
             let Some(edit) = self.prepare(change, rewriter).await? else { break };
-            let mut entry = vec![actions::commit_info(change.operation, change.only_appends())];
+            let mut entry = vec![actions::commit_info(change.operation, change.only_appends(), change.column_moves())];
             entry.extend(change.fence.map(|fence| actions::txn(fence.app_id, fence.to)));
             entry.extend(self.definition_actions(change, edit.vector_file.is_some())?);
             entry.extend(edit.actions(change.changes_rows));
@@ -144,7 +149,15 @@ impl Table {
         {
             return Ok(None);
         }
-        if self.columns() != change.based_on || change.files.iter().any(may_be_vacuumed) {
+        let partition_by = &self.metadata.partition_columns;
+        let fits = |file: &StagedFile| {
+            file.partition.len() == partition_by.len()
+                && partition_by.iter().all(|name| file.partition.contains_key(name))
+        };
+        if self.columns() != change.based_on
+            || !change.files.iter().all(fits)
+            || self.has_lost_any(change.files).await?
+        {
             return Ok(None);
         }
         let (mut doomed, rewrites_all) = (Doomed::default(), change.rewrites_all());

@@ -3,10 +3,17 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use arrow::datatypes::Fields;
-use freshet_api::{Error, Result};
+use freshet_api::{
+    Error, Result,
+    change::{SourceColumn, TableChange},
+    types,
+};
 use freshet_storage::read::Pick;
 
-use crate::{DataFile, Table};
+use crate::{
+    DataFile, Table,
+    actions::{Line, Metadata, Moves},
+};
 
 /// Some rows of one file.
 #[derive(Clone, Debug)]
@@ -21,6 +28,27 @@ pub struct Step {
     pub old_columns: Fields,
     pub removed: Vec<Slice>,
     pub added: Vec<Slice>,
+    /// If it changed only columns. Its files then count as rearranged.
+    pub statements: Vec<TableChange>,
+}
+
+/// `None` where the changes cannot be made one by one.
+fn statements(old: &Fields, new: &Fields, moves: &Moves) -> Option<Vec<TableChange>> {
+    let origin = |name: &String| match moves.iter().find(|(to, _)| types::same_name(to, name)) {
+        Some((_, from)) => from.clone(),
+        None => types::find(old, name).map(|(_, column)| column.name().clone()),
+    };
+    let kept: Vec<_> = new.iter().filter_map(|column| origin(column.name())).collect();
+    let dropped = old.iter().filter(|column| !types::has_name(&kept, column.name()));
+    let mut changes: Vec<_> = dropped.map(|column| TableChange::DropColumn(column.name().clone())).collect();
+    for column in &types::relaxed(new) {
+        changes.extend(match origin(column.name()) {
+            None => Some(TableChange::AddColumn(SourceColumn::optional(column.name(), column.data_type().clone()))),
+            Some(from) if types::same_name(&from, column.name()) => None,
+            Some(from) => Some(TableChange::RenameColumn { from, to: column.name().clone() }),
+        });
+    }
+    TableChange::one_by_one(changes)
 }
 
 impl Table {
@@ -39,9 +67,16 @@ impl Table {
     /// between the two, in their order.
     pub async fn step(&mut self) -> Result<Option<Step>> {
         let Some((lines, entry)) = self.next_entry().await? else { return Ok(None) };
+        let old_columns = self.columns().clone();
+        let moves = lines
+            .iter()
+            .find_map(Line::column_moves)
+            .or_else(|| (!lines.iter().any(Line::changes_rows)).then(Moves::new));
+        let new_columns = lines.iter().find_map(|line| line.meta_data.as_ref()).map(Metadata::columns).transpose()?;
+        let statements = new_columns.zip(moves).and_then(|(new, moves)| statements(&old_columns, &new, &moves));
         let mut changed = BTreeMap::<String, (Option<DataFile>, Option<DataFile>)>::new();
         let files = self.files_by_path().await?;
-        for line in &lines {
+        for line in lines.iter().filter(|_| statements.is_none()) {
             // An add can also stand in for an earlier one of the same file.
             let removed = line.remove.iter().filter(|file| file.data_change).map(|file| (&file.path, None));
             let added = line.add.iter().filter(|file| file.data_change).map(|file| (&file.path, Some(file)));
@@ -50,7 +85,8 @@ impl Table {
                 *after = added.cloned().or(after.take());
             }
         }
-        let mut step = Step { old_columns: self.columns().clone(), removed: Vec::new(), added: Vec::new() };
+        let mut step =
+            Step { old_columns, removed: Vec::new(), added: Vec::new(), statements: statements.unwrap_or_default() };
         for change in changed.into_values() {
             match change {
                 (Some(before), Some(after)) => {

@@ -2,7 +2,7 @@
 //! new files, and the key index tells which stored rows those replace.
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::{BTreeMap, BTreeSet, HashMap},
     io,
     sync::Arc,
 };
@@ -33,6 +33,9 @@ const INDEX_FOLDER: &str = "_index";
 /// Fewer rows are not worth a file of their own.
 const ROWS_PER_WRITER: usize = 100_000;
 
+/// About what it takes to remember where an unchanged value came from.
+const DONOR_SIZE: usize = 200;
+
 pub struct Merger {
     pub how: Merging,
     /// As [`Finder::is_frequent`].
@@ -55,8 +58,10 @@ struct Pending {
     removals: Vec<Removal>,
     /// The commit removes all that the table holds.
     starts_empty: bool,
-    /// The version from which unchanged values were first taken.
+    /// The version from which unchanged values were first taken, the keys that were asked for, and their rows.
     read_at: Option<u64>,
+    donor_keys: BTreeSet<Digest>,
+    donors: BTreeSet<(String, u32)>,
     /// Someone has changed the columns under it.
     is_spoiled: bool,
     unmatched: u64,
@@ -67,6 +72,12 @@ struct Found {
     files: Vec<DataFile>,
     /// The index of a digest, that of a file, and a row.
     rows: Vec<(u32, u32, u32)>,
+}
+
+impl Found {
+    fn places(&self) -> impl Iterator<Item = (String, u32)> {
+        self.rows.iter().map(|(_, file, row)| (self.files[*file as usize].path.clone(), *row))
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -111,7 +122,8 @@ impl Merger {
         if self.pending.buffer.size() > self.how.memory / 2 {
             self.flush(table, columns).await?;
         }
-        Ok(self.pending.is_spoiled || self.pending.removals.len() * size_of::<Removal>() > self.how.memory / 8)
+        let held = self.pending.removals.len() * size_of::<Removal>() + self.pending.donors.len() * DONOR_SIZE;
+        Ok(self.pending.is_spoiled || held > self.how.memory / 8)
     }
 
     /// Writes what waits, and returns all the files for the commit.
@@ -186,6 +198,10 @@ impl Merger {
         let superseded = self.pending.superseded.clone();
         for among in [Among::Stored, Among::Staged].into_iter().filter(|_| !keys.is_empty()) {
             let found = self.look_up(table, keys.len(), &|index| keys[index], among, &superseded).await?;
+            if among == Among::Stored {
+                self.pending.donor_keys.extend(keys);
+                self.pending.donors.extend(found.places());
+            }
             let mut by_file = BTreeMap::<u32, BTreeMap<u32, Digest>>::new();
             for (key, file, row) in found.rows {
                 by_file.entry(file).or_default().insert(row, keys[key as usize]);
@@ -356,8 +372,15 @@ fn add_up(all: &mut Vec<Removal>, more: Vec<Removal>) {
 #[async_trait]
 impl Finder for Merger {
     async fn find(&mut self, table: &mut Table, doomed: &mut Doomed) -> Result<bool> {
-        if self.pending.is_spoiled || self.pending.read_at.is_some_and(|version| table.last_change > version) {
+        if self.pending.is_spoiled {
             return Ok(false);
+        }
+        if self.pending.read_at.is_some_and(|version| table.last_change > version) {
+            let keys: Vec<_> = self.pending.donor_keys.iter().copied().collect();
+            let now = self.look_up(table, keys.len(), &|index| keys[index], Among::Stored, &Doomed::default()).await?;
+            if now.places().collect::<BTreeSet<_>>() != self.pending.donors {
+                return Ok(false);
+            }
         }
         self.pending.superseded.0.iter().for_each(|(path, doom)| doomed.add(path, doom.clone()));
         let mut owed = self.pending.removals.clone();

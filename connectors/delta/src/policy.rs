@@ -32,8 +32,9 @@ const FORMAT_PROPERTY: &str = "freshet.formatVersion";
 const FORMAT: u32 = 1;
 const KEY_PROPERTY: &str = "freshet.primaryKey";
 const OPTION_PREFIX: &str = "freshet.option.";
-/// How long checkpoints go on listing removed files.
+/// How long checkpoints go on listing removed files, and the age from which other engines vacuum unlisted ones.
 const TOMBSTONE_PROPERTY: &str = "delta.deletedFileRetentionDuration";
+pub const SHORTEST_TOMBSTONE_MINUTES: u64 = 60;
 pub const VECTORS_PROPERTY: &str = "delta.enableDeletionVectors";
 
 #[derive(Clone, Copy, Debug)]
@@ -96,7 +97,7 @@ impl Metadata {
         self.configuration.retain(|key, _| !key.starts_with(OPTION_PREFIX));
         self.configuration.extend(options.iter().map(|(key, value)| (format!("{OPTION_PREFIX}{key}"), value.clone())));
         if self.is_cleaned_by_us() {
-            let minutes = self.policy()?.grace.as_secs().div_ceil(60).max(1);
+            let minutes = self.policy()?.grace.as_secs().div_ceil(60).max(SHORTEST_TOMBSTONE_MINUTES);
             self.configuration.insert(TOMBSTONE_PROPERTY.into(), format!("interval {minutes} minutes"));
         }
         Ok(())

@@ -5,7 +5,7 @@ use std::{collections::HashMap, sync::Arc};
 
 use arrow::{
     array::{RecordBatch, Scalar, new_null_array},
-    compute::{and, is_null, kernels::zip::zip},
+    compute::{and, is_null, kernels::zip::zip, nullif},
     datatypes::{FieldRef, Fields},
 };
 use freshet_api::{
@@ -89,6 +89,7 @@ impl<'a> Rewriter<'a> {
             let Some((index, column)) = types::find(self.columns, &backfill.column) else { continue };
             let is_due = is_null(&arrays[index]).and_then(|is_null| and(&backfill.rows.test(&rows), &is_null));
             let filled = match &backfill.value {
+                Filling::Null => nullif(&arrays[index], &backfill.rows.test(&rows)),
                 Filling::Constant(value) => is_due.and_then(|is_due| zip(&is_due, &Scalar::new(value), &arrays[index])),
                 Filling::Column(name) => {
                     let Some((from, _)) = types::find(old.schema_ref().fields(), name) else { continue };

@@ -9,11 +9,11 @@ use arrow::{
 use async_trait::async_trait;
 use freshet_api::{
     Error, Result,
-    change::{Absence, ChangeKind, Changes, Heading, SourceColumn},
+    change::{Absence, ChangeKind, Changes, Heading, Notice, SourceColumn, TableChange},
     progress::{Advance, Position, SplitId},
     shape::Shape,
     source::{Chunk, Decoded, Event, Lag, Outlet, ReadRequest, Source, Start, TableName},
-    types::{self, render},
+    types::{self, render, widen},
 };
 use futures::TryStreamExt;
 use serde::{Deserialize, Serialize};
@@ -71,6 +71,13 @@ impl Place {
 
 fn split(name: &TableName) -> SplitId {
     format!("delta:{}/{}", name.database, name.table).to_lowercase()
+}
+
+fn is_widening(old: &Fields, new: &Fields) -> bool {
+    let widens = |change: &widen::Change| {
+        change.from.as_ref().is_none_or(|from| widen::scalars(from, &change.to, false).as_ref() == Some(&change.to))
+    };
+    old.iter().all(|column| types::find(new, column.name()).is_some()) && widen::changes(old, new).iter().all(widens)
 }
 
 pub struct TableSource {
@@ -141,7 +148,12 @@ impl TableSource {
             while let Some(rows) = batches.try_next().await?.filter(|_| !outlet.is_closed()) {
                 let start = place.clone();
                 place = place.plus(rows.num_rows() as u64);
-                let chunk = TableRows { name: self.name.clone(), rows, kind, heading: Arc::clone(&heading), start };
+                let chunk = TableRows {
+                    name: self.name.clone(),
+                    rows,
+                    meaning: Meaning::Rows(kind, Arc::clone(&heading)),
+                    start,
+                };
                 outlet.send(Event::Records(Arc::new(chunk))).await;
             }
             if outlet.is_closed() {
@@ -183,10 +195,19 @@ impl TableSource {
                 tokio::time::sleep(POLL_INTERVAL).await;
                 continue;
             };
-            let removed = step.removed.into_iter().map(|slice| (slice, step.old_columns.clone(), ChangeKind::Delete));
+            // A follower commits before its columns widen, which must not fall between removing and adding.
+            let old_columns =
+                if is_widening(&step.old_columns, table.columns()) { table.columns() } else { &step.old_columns };
+            let removed = step.removed.into_iter().map(|slice| (slice, old_columns.clone(), ChangeKind::Delete));
             let added = step.added.into_iter().map(|slice| (slice, table.columns().clone(), ChangeKind::Insert));
             let start =
                 Place { version: table.version(), part: Part::Changes(std::mem::take(&mut done)), ..place.clone() };
+            if !step.statements.is_empty() && start.part == Part::Changes(0) {
+                let (name, rows) = (self.name.clone(), types::batch(&Fields::empty(), Vec::new(), 1)?);
+                let chunk =
+                    TableRows { name, rows, meaning: Meaning::Statements(step.statements), start: start.clone() };
+                outlet.send(Event::Records(Arc::new(chunk))).await;
+            }
             self.send(table, removed.chain(added).collect(), start, outlet).await?;
         }
         Ok(())
@@ -230,9 +251,14 @@ impl Source for TableSource {
 struct TableRows {
     name: TableName,
     rows: RecordBatch,
-    kind: ChangeKind,
-    heading: Arc<Heading>,
+    meaning: Meaning,
     start: Place,
+}
+
+enum Meaning {
+    Rows(ChangeKind, Arc<Heading>),
+    /// Of the one record, which gives no row.
+    Statements(Vec<TableChange>),
 }
 
 impl Chunk for TableRows {
@@ -249,9 +275,21 @@ impl Chunk for TableRows {
     }
 
     fn decode(&self, shape: &Arc<Shape>, records: &[u32]) -> Result<Decoded> {
-        let decoded = shape.admit_some(&self.rows, records)?;
-        let (kinds, heading_of) = (vec![self.kind; decoded.records.len()], vec![0; decoded.records.len()]);
-        let changes = Changes { kinds, heading_of, headings: vec![Arc::clone(&self.heading)], ..Changes::default() };
+        let (decoded, changes) = match &self.meaning {
+            Meaning::Rows(kind, heading) => {
+                let decoded = shape.admit_some(&self.rows, records)?;
+                let (kinds, heading_of) = (vec![*kind; decoded.records.len()], vec![0; decoded.records.len()]);
+                (decoded, Changes { kinds, heading_of, headings: vec![Arc::clone(heading)], ..Changes::default() })
+            }
+            Meaning::Statements(changes) => {
+                let notices =
+                    records.iter().map(|record| Notice { record: *record, table: None, changes: changes.clone() });
+                (
+                    shape.admit(&self.rows.slice(0, 0), &[])?,
+                    Changes { notices: notices.collect(), ..Changes::default() },
+                )
+            }
+        };
         Ok(Decoded { changes: Some(changes), ..decoded })
     }
 

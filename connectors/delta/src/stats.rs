@@ -6,6 +6,7 @@ use arrow::{
     datatypes::{DataType, SchemaRef, TimestampMicrosecondType},
 };
 use freshet_api::types::render::Renderer;
+use freshet_storage::has_statistics;
 use parquet::{arrow::arrow_reader::statistics::StatisticsConverter, file::metadata::ParquetMetaData};
 use serde_json::{Map, Value, json};
 
@@ -15,7 +16,7 @@ const INDEXED_COLUMNS: usize = 32;
 pub fn of_file(file: &ParquetMetaData, schema: &SchemaRef) -> Option<String> {
     let (mut least, mut greatest, mut nulls) = (Map::new(), Map::new(), Map::new());
     let groups = file.row_groups();
-    for field in schema.fields().iter().take(INDEXED_COLUMNS).filter(|field| !field.data_type().is_nested()) {
+    for field in schema.fields().iter().take(INDEXED_COLUMNS).filter(|field| has_statistics(field.data_type())) {
         let column = StatisticsConverter::try_new(field.name(), schema, file.file_metadata().schema_descr()).ok()?;
         let null_counts = column.row_group_null_counts(groups).ok()?;
         nulls.insert(field.name().clone(), null_counts.values().iter().sum::<u64>().into());
@@ -29,7 +30,7 @@ pub fn of_file(file: &ParquetMetaData, schema: &SchemaRef) -> Option<String> {
     Some(json!({"numRecords": rows, "minValues": least, "maxValues": greatest, "nullCount": nulls}).to_string())
 }
 
-/// Floats get no bounds, because Parquet's leave out NaN. Nor do decimals, which some readers parse as floats.
+/// Decimals get no bounds, because some readers parse them as floats.
 fn bound(per_group: &ArrayRef, upper: bool) -> Option<Value> {
     let extreme = sort_limit(per_group, Some(SortOptions { descending: upper, nulls_first: false }), Some(1)).ok()?;
     let text = Renderer::new(&extreme).ok()?.text(0).ok()??;

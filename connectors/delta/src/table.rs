@@ -6,7 +6,10 @@ use std::{
     sync::Arc,
 };
 
-use arrow::datatypes::Fields;
+use arrow::{
+    array::AsArray,
+    datatypes::{DataType, Fields},
+};
 use deltalake_core::{
     DeltaTableError,
     kernel::{EagerSnapshot, Snapshot},
@@ -130,8 +133,11 @@ impl Table {
         metadata.set_columns(&definition.columns)?;
         metadata.set_options(&definition.options)?;
         let protocol = Protocol::default().allowing(&definition.columns);
-        let entry =
-            [actions::commit_info("CREATE TABLE", true), json!({"protocol": protocol}), json!({"metaData": metadata})];
+        let entry = [
+            actions::commit_info("CREATE TABLE", true, None),
+            json!({"protocol": protocol}),
+            json!({"metaData": metadata}),
+        ];
         let mut table = Self::at(location, 0, metadata, protocol)?;
         table.files = Some(BTreeMap::new());
         if table.put_entry(0, &entry).await?.is_none() {
@@ -253,6 +259,7 @@ impl Table {
         let files = snapshot.file_views(&log, None).map_ok(|view| {
             let file = DataFile {
                 path: view.path().into_owned(),
+                url: view.path().into_owned(),
                 size: view.size() as u64,
                 modification_time: view.modification_time(),
                 partition_values: view.partition_values_map().into_iter().collect(),
@@ -262,7 +269,16 @@ impl Table {
             };
             (file.path.clone(), file)
         });
-        files.try_collect().await
+        let mut files: BTreeMap<_, _> = files.try_collect().await?;
+        // The views give each path only decoded. These batches have it as it was written.
+        let mut batches = snapshot.files(&log, None);
+        while let Some(batch) = batches.try_next().await? {
+            let urls = arrow::compute::cast(batch.column(batch.schema().index_of("path")?), &DataType::Utf8)?;
+            for url in urls.as_string::<i32>().iter().flatten() {
+                files.get_mut(&actions::path_of(url)).into_iter().for_each(|file: &mut DataFile| file.url = url.into());
+            }
+        }
+        Ok(files)
     }
 
     /// Takes in the commits that others have made.

@@ -15,17 +15,12 @@ use crate::{
     Table,
     actions::Line,
     manifest,
+    policy::SHORTEST_TOMBSTONE_MINUTES,
     vectors::{Vector, is_vector_file},
 };
 
 /// A file that no commit names may be on its way into one, until it is this old.
 const ORPHAN_AGE: Duration = Duration::from_secs(7 * 86_400);
-
-/// Whether a staged file is so old that it must not be committed.
-pub fn may_be_vacuumed(file: &StagedFile) -> bool {
-    let age = begun_at(&file.path).and_then(|at| at.elapsed().ok());
-    age.is_some_and(|age| age > ORPHAN_AGE - Duration::from_secs(86_400))
-}
 
 #[derive(Clone, Copy, Default)]
 pub struct Vacuum {
@@ -49,6 +44,21 @@ fn removed_paths(lines: &[Line]) -> impl Iterator<Item = String> {
 }
 
 impl Table {
+    /// Whether a vacuum has taken one of these files while it waited for its commit.
+    pub(crate) async fn has_lost_any(&self, staged: &[StagedFile]) -> Result<bool> {
+        let is_old = |age: Duration| age.as_secs() > SHORTEST_TOMBSTONE_MINUTES * 30;
+        for file in
+            staged.iter().filter(|file| begun_at(&file.path).and_then(|at| at.elapsed().ok()).is_some_and(is_old))
+        {
+            match self.store().head(&exact_path(&file.path)?).await {
+                Ok(_) => {}
+                Err(object_store::Error::NotFound { .. }) => return Ok(true),
+                Err(cause) => return Err(store_error("look for a data file", &cause)),
+            }
+        }
+        Ok(false)
+    }
+
     async fn list(&self, folder: Option<&str>) -> Result<Vec<ObjectMeta>> {
         let listed = self.store().list(folder.map(Path::from).as_ref()).try_collect().await;
         listed.map_err(|cause| store_error(format_args!("list the files of `{}`", self.name()), &cause))

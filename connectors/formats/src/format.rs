@@ -117,7 +117,9 @@ impl Format {
 
     /// Whether `options` ask for records that cannot be decoded to be passed over.
     pub fn ignores_errors(options: &Options) -> bool {
-        let mut entries = options.iter().filter(|entry| entry.key.ends_with(options::IGNORE_ERRORS));
+        let mut entries = options
+            .iter()
+            .filter(|entry| entry.key.ends_with(options::IGNORE_ERRORS) && !entry.key.starts_with("key."));
         entries.any(|entry| entry.resolved().is_ok_and(|text| units::flag(&text) == Ok(true)))
     }
 }

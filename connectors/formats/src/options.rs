@@ -24,6 +24,7 @@ pub const TIMESTAMPS: &str = "timestamp-format.standard";
 pub const DATABASES: &str = "database.include";
 pub const TABLES: &str = "table.include";
 pub const URL: &str = "url";
+pub const OLD_URL: &str = "schema-registry.url";
 pub const BASIC_SOURCE: &str = "basic-auth.credentials-source";
 pub const USER_INFO: &str = "basic-auth.user-info";
 pub const BEARER_SOURCE: &str = "bearer-auth.credentials-source";
@@ -44,6 +45,8 @@ macro_rules! options {
             )*
             $(
                 &OptionSpec::new(concat!($avro, ".url"), "The schema registry, or several separated by commas."),
+                &OptionSpec::new(concat!($avro, ".schema-registry.url"), "An older name for the same."),
+                &OptionSpec::new(concat!($avro, ".subject"), "Has no effect, since each message names its schema."),
                 &OptionSpec::new(concat!($avro, ".basic-auth.credentials-source"), "Only `USER_INFO`."),
                 &OptionSpec::new(concat!($avro, ".basic-auth.user-info"), "`user:password`."),
                 &OptionSpec::new(concat!($avro, ".bearer-auth.credentials-source"), "Only `STATIC_TOKEN`."),

@@ -17,7 +17,7 @@ const VALUE_FIELDS: OptionSpec = OptionSpec::with_default(
 );
 const KEY_FORMAT: OptionSpec = OptionSpec::new(
     "key.format",
-    "`json`, `avro-confluent`, or `raw` for one column as text. By default that of the values.",
+    "For `upsert-kafka`: `json`, `avro-confluent`, or `raw` for one column. By default that of the values.",
 );
 const KEY_PREFIX: OptionSpec =
     OptionSpec::new("key.fields-prefix", "What the names of the key's columns have in front of its fields.");
@@ -26,8 +26,7 @@ const KEY: OptionSpec = OptionSpec::new(
     "The options of the key's format, as in `key.avro-confluent.url`. By default those of the values.",
 );
 
-pub const OPTIONS: &[&OptionSpec] = &[&VALUE_FIELDS, &VALUE];
-pub const KEY_OPTIONS: &[&OptionSpec] = &[&KEY_FORMAT, &KEY_PREFIX, &KEY];
+pub const OPTIONS: &[&OptionSpec] = &[&VALUE_FIELDS, &VALUE, &KEY_FORMAT, &KEY_PREFIX, &KEY];
 
 pub struct Formats {
     /// A catalog may leave it to each statement's hint, so it is asked for only on reading.
@@ -55,6 +54,12 @@ impl Formats {
             let kind = FormatKind::from_options(&for_keys)?.or(value_kind);
             let format = kind.map(|kind| Format::new(kind, &for_values.overridden_by(&for_keys))).transpose()?;
             formats.key = Some((format, options.text(&KEY_PREFIX)?.unwrap_or_default()));
+        } else if let Some(entry) = options.iter().find(|entry| KEY.covers(&entry.key)) {
+            return Err(Error::new(format!("option '{}' is for the connector 'upsert-kafka'", entry.key))
+                .hint(
+                    "leave it out: an envelope format reads the key by itself, and METADATA FROM 'key' gives its bytes",
+                )
+                .at(entry.span));
         }
         if formats.value.is_some() {
             formats.decoder_for(&[], &[]).map_err(|error| error.at(for_values.span_of(&FORMAT)))?;

@@ -46,13 +46,7 @@ impl Connector for Kafka {
     }
 
     fn catalog_options(&self) -> Vec<&'static OptionSpec> {
-        [
-            settings::OPTIONS,
-            if self.is_upsert { formats::KEY_OPTIONS } else { &[] },
-            formats::OPTIONS,
-            freshet_formats::OPTIONS,
-        ]
-        .concat()
+        [settings::OPTIONS, formats::OPTIONS, freshet_formats::OPTIONS].concat()
     }
 
     fn table_options(&self) -> Vec<&'static OptionSpec> {

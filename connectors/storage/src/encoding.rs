@@ -32,6 +32,12 @@ pub fn compression(options: &Options) -> Result<Compression> {
     options.required(&COMPRESSION, |text| units::choice(text, &codecs))
 }
 
+/// Bounds cost two comparisons for each value, and readers seldom skip by those of nested fields. Those of floats
+/// leave out NaN, so readers that skip by them miss rows.
+pub fn has_statistics(column: &DataType) -> bool {
+    !column.is_nested() && !column.is_floating()
+}
+
 /// Options for a file that starts with `rows`.
 pub fn writer_options(rows: &RecordBatch, compression: Compression) -> parquet::errors::Result<ArrowWriterOptions> {
     let mut properties = WriterProperties::builder()
@@ -44,8 +50,7 @@ pub fn writer_options(rows: &RecordBatch, compression: Compression) -> parquet::
     rows.columns().iter().for_each(|column| collect_leaves(column, &mut leaves));
     let schema = ArrowSchemaConverter::new().convert(rows.schema_ref())?;
     for (column, values) in schema.columns().iter().zip(leaves) {
-        // Bounds cost two comparisons for each value, and readers seldom skip by those of nested fields.
-        if column.path().parts().len() > 1 {
+        if column.path().parts().len() > 1 || !has_statistics(values.data_type()) {
             properties = properties.set_column_statistics_enabled(column.path().clone(), EnabledStatistics::None);
         }
         if rarely_repeats(values) {

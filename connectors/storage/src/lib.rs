@@ -12,7 +12,7 @@ pub mod write;
 
 use std::sync::Arc;
 
-pub use encoding::{COMPRESSION, compression};
+pub use encoding::{COMPRESSION, compression, has_statistics};
 use freshet_api::Error;
 use object_store::{ObjectStore, path::Path};
 pub use parquet::basic::Compression;

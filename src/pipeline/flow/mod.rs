@@ -180,7 +180,13 @@ impl Flow<'_> {
                 }
             }
             Ready::SourceFailed(error) if self.pending.is_snapshot => return Err(error.into()),
-            Ready::SourceFailed(error) => return Ok(Next::Fail(error)),
+            Ready::SourceFailed(error) => {
+                // What the source lacks may be what a rival has read already, which trying to commit shows.
+                if !error.is_transient() && !self.known_splits.is_empty() {
+                    self.touch();
+                }
+                return Ok(Next::Fail(error));
+            }
         }
         Ok(Next::GoOn)
     }

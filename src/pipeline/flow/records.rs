@@ -2,8 +2,10 @@
 
 use std::sync::{Arc, atomic::Ordering};
 
+use arrow::datatypes::Fields;
 use freshet_api::{
     Error, Result,
+    shape::Shape,
     source::{Chunk, Fault},
 };
 
@@ -80,6 +82,7 @@ impl Flow<'_> {
                     }
                 },
             };
+            let halt = self.deeper_cause(carrier, chunk, record).map_or(halt, Halt::Refused);
             match self.stop_at(records, record, halt).await? {
                 Next::GoOn => start = record + 1,
                 next => return Ok(next),
@@ -98,6 +101,14 @@ impl Flow<'_> {
             }
         }
         Ok(tables)
+    }
+
+    /// A record often fails because it is of another table, with other columns and another key.
+    fn deeper_cause(&self, carrier: Carrier, chunk: &dyn Chunk, record: u32) -> Option<Error> {
+        let recipe = &self.run.pipeline.recipe;
+        let open = Arc::new(Shape::new(&Fields::empty(), Arc::new(recipe.input.open_rules())));
+        let changes = chunk.decode(&open, &[record]).ok()?.changes?;
+        self.tables.meet(recipe, carrier, &changes.headings[*changes.heading_of.first()? as usize]).err()
     }
 
     /// Takes what became of the records before `end`.
@@ -175,16 +186,26 @@ impl Flow<'_> {
         }
         // The source has reported how far its reader is, which is past this point.
         self.lags.fill(None);
+        let kept = if self.pending.is_snapshot {
+            "the table keeps its rows until the RESNAPSHOT is through"
+        } else {
+            "all before it is committed"
+        };
+        if self.pending.is_snapshot {
+            self.give_up_snapshot().await?;
+        }
         if self.note.halt_at(&position) {
             self.touch();
         }
         let name = freshet_api::types::quote_name(&self.run.pipeline.entry.name);
         let error = match halt {
             Halt::Refused(error) => error,
-            Halt::BadRecord(_) if self.outbox.is_none() => Error::new(format!("bad record: {reason}"))
-                .hint(format!("mend the record, or pass over it with /*+ OPTIONS('{}' = 'reject') */", ERRORS_MODE.key)),
+            Halt::BadRecord(_) if self.outbox.is_none() => Error::new(format!("bad record: {reason}")).hint(format!(
+                "mend the record, or pass over it with /*+ OPTIONS('{}' = 'reject') */",
+                ERRORS_MODE.key
+            )),
             Halt::BadRecord(_) => Error::new(format!("bad record: {reason}")).hint(format!(
-                "all before it is committed; mend the cause, or set the record aside with ALTER PIPELINE {name} SKIP {}, \
+                "{kept}; mend the cause, or set the record aside with ALTER PIPELINE {name} SKIP {}, \
                  or all such records with '{}' = 'reject'",
                 quote_string(&position),
                 ERRORS_MODE.key

@@ -80,7 +80,7 @@ pub async fn run(run: &mut Run) -> Result<(), Break> {
     if rereads && has_ended {
         flow.note.resnapshot = None;
         flow.touch();
-    } else if flow.pending.is_snapshot {
+    } else if flow.pending.is_snapshot || (flow.is_inside_transaction && goal != Goal::Skip) {
         return Ok(());
     }
     flow.checkpoint().await?;
@@ -88,6 +88,17 @@ pub async fn run(run: &mut Run) -> Result<(), Break> {
 }
 
 impl Flow<'_> {
+    /// Drops all that a resnapshot has taken, and leaves the request standing.
+    pub(super) async fn give_up_snapshot(&mut self) -> Result<()> {
+        let pipeline = &mut self.run.pipeline;
+        let restored = pipeline.sink.restore().await?;
+        let outbox = self.outbox.insert(Outbox::new(&pipeline.warehouse, &pipeline.entry, &restored.table_id)?);
+        self.writers = Writers::new(&*pipeline.sink, &self.run.memory);
+        (self.note, self.pending) = (Note::read(restored.note)?.unwrap_or_default(), Pending::default());
+        self.stage = Arc::new(self.stage.with_columns(restored.columns));
+        outbox.deliver(&self.note.outbox).await
+    }
+
     /// Forgets what a resnapshot reads again, and has the next commit remove its rows.
     async fn reread(&mut self, progress: &mut Progress) -> Result<()> {
         let pipeline = &mut self.run.pipeline;

@@ -15,7 +15,7 @@ use reqwest::{Certificate, Client, StatusCode, Url};
 use serde::Deserialize;
 
 use super::{Schema, transcode};
-use crate::options::{BASIC_SOURCE, BEARER_SOURCE, TOKEN, TRUSTSTORE, URL, USER_INFO, of_format, value};
+use crate::options::{BASIC_SOURCE, BEARER_SOURCE, OLD_URL, TOKEN, TRUSTSTORE, URL, USER_INFO, of_format, value};
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 const MOST_REFERENCES: usize = 256;
@@ -66,7 +66,8 @@ impl Registry {
             url.filter(|url| url.username().is_empty() && url.password().is_none())
                 .ok_or_else(|| format!("an http or https URL, and any user and password in '{format}.{USER_INFO}'"))
         };
-        let spec = of_format(format, URL).ok_or_else(|| Error::internal("no registry option"))?;
+        let old_spec = of_format(format, OLD_URL).filter(|spec| options.entry(spec.key).is_some());
+        let spec = old_spec.or(of_format(format, URL)).ok_or_else(|| Error::internal("no registry option"))?;
         let urls =
             options.optional(spec, |text| text.split(',').map(url).collect())?.ok_or_else(|| options::missing(spec))?;
         value(options, (format, BASIC_SOURCE), |text| units::choice(text, &[("USER_INFO", ())]))?;

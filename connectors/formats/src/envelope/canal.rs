@@ -7,7 +7,7 @@ use freshet_api::change::{Absence, ChangeKind, Heading, SourceColumn, TableChang
 use super::opened::{Label, Message, Opened, table_name, unknown_operation};
 use crate::{
     json::outline::{self, NULL},
-    typing::{Typing, mysql},
+    typing::{Typing, ddl, mysql},
 };
 
 fn typing(types: &str) -> Result<Arc<Typing>, String> {
@@ -34,10 +34,10 @@ pub fn open<'a>(message: &Message<'a>, opened: &mut Opened<'a>) -> Result<(), St
         "DELETE" => ChangeKind::Delete,
         "TRUNCATE" => return notify(vec![TableChange::Truncate]),
         "ERASE" => return notify(vec![TableChange::DropTable]),
-        // The text of a statement whose rows follow.
-        "QUERY" => return Ok(()),
+        // The text of a statement whose rows follow, and TiCDC's heartbeat.
+        "QUERY" | "TIDB_WATERMARK" => return Ok(()),
         other if is_ddl == "true" || other == "ALTER" => {
-            return notify(mysql::changes(&outline::string(sql).unwrap_or_default(), true));
+            return notify(ddl::changes(&outline::string(sql).unwrap_or_default(), true));
         }
         "CREATE" | "RENAME" | "CINDEX" | "DINDEX" => return Ok(()),
         _ => return Err(unknown_operation("type", operation, "Canal")),

@@ -7,10 +7,13 @@ use freshet_api::{
     source::TableName,
 };
 
-use super::opened::{Label, Message, Opened, table_name, unknown_operation};
+use super::{
+    opened::{Image, Label, Message, Opened, table_name, unknown_operation},
+    toast,
+};
 use crate::{
     json::outline::{self, NULL},
-    typing::{connect, mysql},
+    typing::{connect, ddl},
 };
 
 /// Tables in other schemas get the schema's name in front of their own, since two may be named alike.
@@ -31,7 +34,7 @@ pub fn open<'a>(message: &Message<'a>, opened: &mut Opened<'a>) -> Result<(), St
     if payload != NULL {
         members = outline::pick(payload, MEMBERS)?;
     }
-    let [before, after, source, operation, ddl, ..] = members;
+    let [before, after, source, operation, statement, ..] = members;
     let [database, namespace, name, connector] =
         if source == NULL { [NULL; 4] } else { outline::pick(source, ["db", "schema", "table", "connector"])? };
     let names = [database, namespace, name];
@@ -45,9 +48,9 @@ pub fn open<'a>(message: &Message<'a>, opened: &mut Opened<'a>) -> Result<(), St
         }
         // A message that an application wrote into Postgres's log.
         r#""m""# => return Ok(()),
-        NULL if let Some(sql) = outline::string(ddl) => {
+        NULL if let Some(sql) = outline::string(statement) => {
             if let Some(table) = table(names) {
-                opened.notify(message, Some(table), mysql::changes(&sql, schema != NULL || message.schema.is_some()));
+                opened.notify(message, Some(table), ddl::changes(&sql, schema != NULL || message.schema.is_some()));
             }
             return Ok(());
         }
@@ -72,6 +75,9 @@ pub fn open<'a>(message: &Message<'a>, opened: &mut Opened<'a>) -> Result<(), St
         Ok((heading, typing))
     };
     let Some(heading) = opened.heading(label, make)? else { return Ok(()) };
+    let last_source = std::mem::replace(&mut opened.last_source, source);
+    let is_own_delete = |last: &Image| last.kind == ChangeKind::Delete && last.heading == heading;
+    let follows_delete = opened.images.last().is_some_and(is_own_delete) && last_source == source;
     match kind {
         ChangeKind::UpdateAfter => opened.push_update(message, heading, before, after),
         ChangeKind::Delete if before == NULL && !opened.headings[heading as usize].key.is_empty() => {
@@ -80,6 +86,10 @@ pub fn open<'a>(message: &Message<'a>, opened: &mut Opened<'a>) -> Result<(), St
             opened.push(message, heading, kind, outline::object(columns))
         }
         ChangeKind::Delete => opened.push(message, heading, kind, before),
+        // A changed key comes as a delete and a create from one place in the log, and only the former has large values.
+        _ if follows_delete && toast::has_marker(after) => {
+            opened.push(message, heading, ChangeKind::UpdateAfter, after)
+        }
         _ => opened.push(message, heading, kind, after),
     }
 }

@@ -39,8 +39,11 @@ impl Texts for Images<'_> {
 }
 
 pub fn decode(format: &Format, shape: &Arc<Shape>, mut opened: Opened, buffer: &[u8]) -> Result<Decoded> {
-    let declared =
-        if format.kind == FormatKind::Debezium { Spelling::declared(shape, format.decimals) } else { Spelling::Plain };
+    let declared = match format.kind {
+        FormatKind::Debezium => Spelling::declared(shape, format.decimals),
+        FormatKind::Maxwell | FormatKind::Canal => Spelling::with_zero_dates(&shape.columns),
+        _ => Spelling::Plain,
+    };
     let mut rejected = BTreeMap::<u32, Fault>::new();
     for image in &mut opened.images {
         let spelling = opened.typings[image.heading as usize].as_ref().map_or(&declared, |typing| &typing.spelling);
@@ -81,12 +84,10 @@ pub fn decode(format: &Format, shape: &Arc<Shape>, mut opened: Opened, buffer: &
     Ok(Decoded { records, rejected: rejected.into_iter().collect(), changes: Some(changes), ..decoded })
 }
 
-/// The columns that updates do not mention.
+/// The columns that updates and deletes do not mention.
 fn left_out<'a>(images: impl Iterator<Item = &'a Image<'a>>, columns: &Fields) -> Vec<(u32, String)> {
     let mut cells = Vec::new();
-    for (row, image) in
-        (0..).zip(images).filter(|(_, image)| matches!(image.kind, ChangeKind::UpdateAfter | ChangeKind::Upsert))
-    {
+    for (row, image) in (0..).zip(images).filter(|(_, image)| image.kind != ChangeKind::Insert) {
         let members = outline::members(&image.text).unwrap_or_default();
         let is_absent = |(index, column): &(usize, &FieldRef)| {
             !members.get(*index).into_iter().chain(&members).any(|(name, _)| types::same_name(name, column.name()))
@@ -149,23 +150,23 @@ fn typed(typing: &Typing, shape: &Arc<Shape>, texts: &Images, images: &[u32]) ->
         _ => rules.evolves.then(|| Arc::clone(field)),
     };
     let mut columns: Vec<_> = typing.fields.iter().filter_map(target).collect();
-    if !rules.evolves {
-        // Such as the fields of an upsert's key.
-        columns.extend(
-            shape.columns.iter().filter(|column| types::find(&typing.fields, column.name()).is_none()).cloned(),
-        );
-    }
-    let own_rules =
-        Arc::new(Rules { declared: columns.iter().map(|column| column.name()).collect(), ..Rules::clone(rules) });
+    let is_typed = |column: &&FieldRef| types::find(&typing.fields, column.name()).is_some();
+    let typed_count = columns.len();
+    // A record can have fields that its schema lacks.
+    columns.extend(shape.columns.iter().filter(|column| !is_typed(column)).cloned());
+    let declared = columns.iter().filter(|column| is_typed(column) || rules.is_fixed(column.name()));
+    let own_rules = Arc::new(Rules { declared: declared.map(|column| column.name()).collect(), ..Rules::clone(rules) });
     let decode = |columns: &[FieldRef], rules: &Arc<Rules>, images: &[u32]| {
-        driver::decode(&Json, &Arc::new(Shape::new(&columns.into(), Arc::clone(rules))), texts, images)
+        let own =
+            Shape { columns: columns.into(), wide_integers: shape.wide_integers.clone(), rules: Arc::clone(rules) };
+        driver::decode(&Json, &Arc::new(own), texts, images)
     };
     let mut decoded = decode(&columns, &own_rules, images)?;
     if !decoded.rejected.is_empty() && rules.evolves {
         // A value that no column of its own type can hold, such as an infinite timestamp, is kept as text.
         let bad: Vec<_> = decoded.rejected.iter().map(|(image, _)| *image).collect();
         let closed = Arc::new(Rules { evolves: false, ..Rules::clone(rules) });
-        for column in columns.iter_mut().filter(|column| !rules.is_fixed(column.name())) {
+        for column in columns[..typed_count].iter_mut().filter(|column| !rules.is_fixed(column.name())) {
             if shape.meet(&[column.name().clone()], column.data_type(), &DataType::Utf8) == Ok(DataType::Utf8)
                 && !decode(std::slice::from_ref(column), &closed, &bad)?.rejected.is_empty()
             {

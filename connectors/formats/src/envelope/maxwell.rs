@@ -5,7 +5,7 @@ use freshet_api::change::{ChangeKind, Heading, TableChange};
 use super::opened::{Label, Message, Opened, table_name, unknown_operation};
 use crate::{
     json::outline::{self, NULL},
-    typing::mysql,
+    typing::ddl,
 };
 
 pub fn open<'a>(message: &Message<'a>, opened: &mut Opened<'a>) -> Result<(), String> {
@@ -20,7 +20,7 @@ pub fn open<'a>(message: &Message<'a>, opened: &mut Opened<'a>) -> Result<(), St
         "insert" | "bootstrap-insert" => ChangeKind::Insert,
         "update" => ChangeKind::UpdateAfter,
         "delete" => ChangeKind::Delete,
-        "table-alter" => return notify(mysql::changes(&outline::string(sql).unwrap_or_default(), false)),
+        "table-alter" => return notify(ddl::changes(&outline::string(sql).unwrap_or_default(), false)),
         "table-drop" => return notify(vec![TableChange::DropTable]),
         "bootstrap-start" | "bootstrap-complete" | "heartbeat" | "table-create" | "database-create"
         | "database-alter" => return Ok(()),

@@ -40,8 +40,10 @@ pub struct Include {
 
 impl Include {
     fn has(&self, name: &TableName) -> bool {
-        let passes = |filter: &Option<Regex>, name| filter.as_ref().is_none_or(|filter| filter.is_match(name));
-        passes(&self.databases, &name.database) && passes(&self.tables, &name.table)
+        let passes = |filter: &Option<Regex>, name: &str| filter.as_ref().is_none_or(|filter| filter.is_match(name));
+        let without_schema = name.table.split_once('.').map_or(&*name.table, |(_, table)| table);
+        passes(&self.databases, &name.database)
+            && (passes(&self.tables, &name.table) || passes(&self.tables, without_schema))
     }
 }
 
@@ -77,6 +79,9 @@ impl Envelopes {
     fn text<'a>(&self, all: &Records, checked: &Checked<'a>, record: u32) -> Text<'a> {
         match self.format.registry.as_ref().filter(|_| !all.label(record).is_tombstone) {
             Some(registry) => registry.decode(all.bytes(record)?).map(|(text, schema)| (text.into(), Some(schema))),
+            None if all.bytes(record)?.first() == Some(&0) => {
+                Err("it starts with a zero byte, as Confluent's Avro does; check 'format'".into())
+            }
             None => Ok((checked.text(record)?.0.into(), None)),
         }
     }
@@ -106,7 +111,10 @@ impl Envelopes {
             let (label, before) = (all.label(*record), opened.images.len());
             let outcome = text.as_ref().map_err(String::clone).and_then(|(text, schema)| {
                 let (key, key_registry, schema) = (all.key(*record), self.key_registry(), schema.as_deref());
-                self.open(&Message { record: *record, text, schema, key, key_registry, label }, &mut opened)
+                self.open(
+                    &Message { record: *record, text, schema, key, key_registry, label, columns: &shape.columns },
+                    &mut opened,
+                )
             });
             if let Err(reason) = outcome {
                 opened.images.truncate(before);

@@ -9,8 +9,11 @@ use super::opened::{Label, Message, Opened, unknown_operation};
 use crate::json::outline::{self, NULL};
 
 pub fn open<'a>(message: &Message<'a>, opened: &mut Opened<'a>) -> Result<(), String> {
-    let [before, after, operation, table, key] =
-        outline::pick(message.text, ["before", "after", "op_type", "table", "primary_keys"])?;
+    const MEMBERS: [&str; 6] = ["before", "after", "op_type", "table", "primary_keys", "payload"];
+    let [before, after, operation, table, key, _] = match outline::pick(message.text, MEMBERS)? {
+        members @ [.., NULL] => members,
+        [.., payload] => outline::pick(payload, MEMBERS)?,
+    };
     let name = || {
         let name = outline::string(table)?;
         let (database, table) = name.rsplit_once('.').unwrap_or(("", &name));

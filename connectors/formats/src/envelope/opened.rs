@@ -2,6 +2,7 @@
 
 use std::{borrow::Cow, collections::HashMap, sync::Arc};
 
+use arrow::datatypes::Fields;
 use freshet_api::{
     change::{ChangeKind, Heading, Notice, TableChange},
     error::excerpt,
@@ -25,6 +26,8 @@ pub struct Message<'a> {
     /// If the key is Avro.
     pub key_registry: Option<&'a Registry>,
     pub label: records::Label,
+    /// The columns that it is decoded into.
+    pub columns: &'a Fields,
 }
 
 impl<'a> Message<'a> {
@@ -71,6 +74,8 @@ pub struct Label<'a> {
     pub key: &'a str,
     pub connector: &'a str,
     schema: Option<u32>,
+    /// The start of an Avro key, which names its schema.
+    key_schema: Option<[u8; 5]>,
     has_key: bool,
     partition: i32,
 }
@@ -78,7 +83,8 @@ pub struct Label<'a> {
 impl Label<'_> {
     pub fn of(message: &Message) -> Self {
         let (schema, has_key) = (message.schema.map(|schema| schema.id), message.key.is_some());
-        Self { schema, has_key, partition: message.label.partition, ..Self::default() }
+        let key_schema = message.key_registry.and(message.key).and_then(|key| key.first_chunk().copied());
+        Self { schema, key_schema, has_key, partition: message.label.partition, ..Self::default() }
     }
 }
 
@@ -98,6 +104,8 @@ pub struct Opened<'a> {
     pub notices: Vec<Notice>,
     /// An image, and a column that it has no value for.
     pub unchanged: Vec<(u32, String)>,
+    /// The `source` of the last Debezium change.
+    pub last_source: &'a str,
     include: Include,
     known: HashMap<Label<'a>, Option<u32>>,
     last: Option<(Label<'a>, Option<u32>)>,
@@ -126,6 +134,7 @@ impl<'a> Opened<'a> {
             typings: Vec::new(),
             notices: Vec::new(),
             unchanged: Vec::new(),
+            last_source: "",
             include,
             known: HashMap::new(),
             last: None,
@@ -146,7 +155,8 @@ impl<'a> Opened<'a> {
                 let (heading, typing) = make()?;
                 let is_read = heading.table.as_ref().is_none_or(|table| self.include.has(table));
                 let number = is_read.then_some(self.headings.len() as u32);
-                let columns = typing.as_ref().map(|typing| Arc::clone(&typing.columns));
+                let columns =
+                    typing.as_ref().filter(|typing| typing.is_whole).map(|typing| Arc::clone(&typing.columns));
                 self.headings.push(Arc::new(Heading { sequence: label.partition, columns, ..heading }));
                 self.typings.push(typing);
                 self.known.insert(label, number);

@@ -13,6 +13,8 @@ const AS_UUID: &str = "b68a35a7-17ad-35b3-af2a-ae46edb4545a";
 /// How it starts in an array of numbers.
 const AS_NUMBERS: &str = "95,95,100,101,98";
 
+const FORMS: [&str; 5] = [MARKER, AS_BASE64, AS_HEX, AS_UUID, AS_NUMBERS];
+
 fn is_marker(value: &str) -> bool {
     let is_text = |value: &str| {
         outline::string(value).is_some_and(|text| [MARKER, AS_BASE64, AS_HEX].contains(&&*text) || is_marked_map(&text))
@@ -24,6 +26,11 @@ fn is_marker(value: &str) -> bool {
     }
 }
 
+pub fn has_marker(image: &str) -> bool {
+    let is_candidate = image.len() > MARKER.len() && FORMS.iter().any(|form| image.contains(form));
+    is_candidate && outline::members(image).is_ok_and(|members| members.iter().any(|(_, value)| is_marker(value)))
+}
+
 /// An `hstore`.
 fn is_marked_map(object: &str) -> bool {
     object.starts_with('{') && matches!(outline::members(object).as_deref(), Ok([(name, _)]) if name == MARKER)
@@ -33,8 +40,8 @@ fn is_marked_map(object: &str) -> bool {
 /// `buffer` holds all the images, if they have one.
 pub fn take_out(opened: &mut Opened, buffer: Option<&[u8]>) {
     let is_postgres = opened.headings.iter().any(|heading| heading.has_sparse_images);
-    let forms = [MARKER, AS_BASE64, AS_HEX, AS_UUID, AS_NUMBERS];
-    let mut finders: Vec<_> = forms[..if is_postgres { forms.len() } else { 2 }].iter().map(Finder::new).collect();
+
+    let mut finders: Vec<_> = FORMS[..if is_postgres { FORMS.len() } else { 2 }].iter().map(Finder::new).collect();
     finders.retain(|finder| buffer.is_none_or(|buffer| finder.find(buffer).is_some()));
     for index in (0..opened.images.len()).take_while(|_| !finders.is_empty()) {
         let image = &opened.images[index];
@@ -46,7 +53,7 @@ pub fn take_out(opened: &mut Opened, buffer: Option<&[u8]>) {
             let old = before.and_then(|before| outline::pick(before, [&**name]).ok()).map_or(NULL, |[old]| old);
             // An image of just the key has empty values for the columns that are NOT NULL.
             *value = if is_sparse && matches!(old, "\"\"" | "[]" | "{}" | "\"{}\"") { NULL } else { old };
-            if *value == NULL && !image.kind.removes() {
+            if *value == NULL {
                 opened.unchanged.push((index as u32, name.to_string()));
             }
         }

@@ -1,6 +1,7 @@
 //! The types that a record's writer gave its columns.
 
 pub mod connect;
+pub mod ddl;
 pub mod mysql;
 mod spelling;
 
@@ -12,11 +13,14 @@ use freshet_api::{change::SourceColumn, types};
 pub use self::spelling::{DecimalEncoding, Spelling};
 use crate::json::outline;
 
+#[derive(Clone)]
 pub struct Typing {
     pub fields: Fields,
     /// Of a whole row.
     pub spelling: Spelling,
     pub columns: Arc<[SourceColumn]>,
+    /// Whether it speaks of all the columns of a row.
+    pub is_whole: bool,
 }
 
 impl Typing {
@@ -32,7 +36,7 @@ impl Typing {
         };
         let columns: Arc<[_]> = columns.into_iter().filter_map(storable).collect();
         let fields = columns.iter().map(|column| types::nullable(&column.name, column.data_type.clone())).collect();
-        Ok(Arc::new(Self { fields, spelling, columns }))
+        Ok(Arc::new(Self { fields, spelling, columns, is_whole: true }))
     }
 }
 

@@ -3,7 +3,7 @@
 
 use std::fmt::Write;
 
-use arrow::datatypes::DataType;
+use arrow::datatypes::{DataType, Fields};
 use base64::{Engine, prelude::BASE64_STANDARD};
 use chrono::{DateTime, NaiveDate};
 use freshet_api::{
@@ -103,6 +103,12 @@ impl Spelling {
             let digits = shape.rules.timestamp_digits.get(&column.name().to_lowercase()).copied();
             (column.name().clone(), of(column.data_type(), digits, shape.rules.is_fixed(column.name()), encoding))
         }))
+    }
+
+    /// How MySQL's own text is read into `columns`.
+    pub fn with_zero_dates(columns: &Fields) -> Self {
+        let dates = columns.iter().filter(|column| column.data_type().is_temporal());
+        Self::of_fields(dates.map(|column| (column.name().clone(), Self::MaybeZeroDate)))
     }
 
     pub fn respelled(&self, value: &str) -> Result<String, String> {
@@ -229,13 +235,14 @@ fn declared_decimal(
     encoding: Option<DecimalEncoding>,
 ) -> Result<Option<String>, String> {
     let fits = |digits: &str| parse::decimal(digits, precision, scale).is_some();
+    let is_number = text.parse::<f64>().is_ok() || text.eq_ignore_ascii_case("null");
     match (from_base64(text, scale.into()), encoding) {
         (_, Some(DecimalEncoding::Text)) => Ok(None),
-        (Some(digits), None) if fits(text) && fits(&digits) => Err(format!(
-            "`{text}` is a number as it stands, and {digits} as Base64; set '{}' to 'text' or 'base64'",
+        (Some(digits), None) if is_number && fits(&digits) => Err(format!(
+            "`{text}` could be text, or {digits} as Base64; set '{}' to 'text' or 'base64'",
             DECIMAL_ENCODING.key
         )),
-        (Some(_), None) if fits(text) => Ok(None),
+        (Some(_), None) if is_number => Ok(None),
         (digits, _) => Ok(digits),
     }
 }
