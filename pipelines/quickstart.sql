@@ -1,10 +1,11 @@
--- Two shards of an orders table become one lake table.
+-- The change logs of two shards of an orders table become one lake table.
 -- Add a line to a file under data/ and run this again: only that line is read.
 
-CREATE CATALOG IF NOT EXISTS shops WITH ('type' = 'filesystem', 'path' = 'data', 'format' = 'json');
+CREATE CATALOG IF NOT EXISTS shards WITH ('type' = 'filesystem', 'path' = 'data', 'format' = 'debezium-json');
 
--- The second shard has gained a column, `coupon`, and its totals have cents. The table follows.
-CREATE TABLE IF NOT EXISTS orders AS TABLE shops.`shop_\d+`.`orders_\d+`;
+-- In the first shard, order 1 is updated to `paid` and order 2 is deleted.
+-- The second has gained a column, `coupon`, and its totals have cents. The table follows.
+CREATE TABLE IF NOT EXISTS orders (PRIMARY KEY (id) NOT ENFORCED) AS TABLE shards.`shop_\d+`.`orders_\d+`;
 
 SELECT * FROM orders ORDER BY _db_name, id;
 

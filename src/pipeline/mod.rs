@@ -20,6 +20,7 @@ mod process;
 pub mod recipe;
 mod rejected;
 pub mod resnapshot;
+mod route;
 pub mod sample;
 pub mod source_tables;
 pub mod supervisor;

@@ -12,11 +12,12 @@ use freshet_api::{
 };
 
 use super::{
-    changes::{self, Meaning, Route},
+    changes::{self, Meaning},
     input::Input,
     lineage::{Lineage, Trace},
     options::{Behavior, ErrorMode},
     process::Output,
+    route::Route,
     source_tables::SourceTables,
     transform::Transform,
 };
@@ -274,7 +275,7 @@ impl Recipe {
     ) -> Result<Output, String> {
         let mut raw = self.input.assemble(source, decoded, rows.clone(), &stage.raw, &stage.lore)?;
         if let Some(route) = &stage.route {
-            let meaning = Meaning { changes: decoded.changes.as_ref(), rows };
+            let meaning = Meaning { changes: decoded.changes.as_ref(), rows, is_upsert: self.has_only_upserts() };
             return changes::route(self, stage, route, &raw, meaning).await.map(Output::Changes);
         }
         if let Some(transform) = &stage.transform {

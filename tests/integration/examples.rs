@@ -14,7 +14,11 @@ fn the_quickstart_prints_what_the_readme_shows_each_time() {
     for _ in 0..2 {
         let outcome = project.call(&["run", "--once", &example("quickstart.sql")]);
         assert!(outcome.code == Some(0) && !outcome.err.contains("warning"), "{}", outcome.err);
-        assert!(outcome.out.contains("coupon") && readme.contains(&outcome.out), "{}", outcome.out);
+        assert!(
+            outcome.out.contains("paid") && !outcome.out.contains("BR") && readme.contains(&outcome.out),
+            "{}",
+            outcome.out
+        );
     }
 }
 

@@ -3,13 +3,11 @@
 use std::collections::{BTreeMap, HashSet};
 
 use arrow::datatypes::{FieldRef, Fields};
-use deltalake_core::{DeltaTable, checkpoints};
 use freshet_api::{
     Result,
     sink::{ColumnEdits, Outcome, StagedFile},
     types::widen,
 };
-use freshet_storage::Store;
 use parquet::basic::Compression;
 use serde_json::{Value, json};
 
@@ -19,10 +17,9 @@ use crate::{
     policy::VECTORS_PROPERTY,
     protocol::DELETION_VECTORS,
     rewrite::Rewriter,
-    table::{Table, log_store},
+    table::Table,
 };
 
-const COMMITS_PER_CHECKPOINT: u64 = 100;
 /// A commit that has been overtaken this often has the others wait.
 const TRIES_BEFORE_A_TURN: usize = 2;
 
@@ -108,9 +105,7 @@ impl Table {
         let added: HashSet<_> = edit.added.iter().map(|file| &file.path).collect();
         let written = rewriter.written.iter().chain(change.files.iter().map(|file| &file.path));
         self.discard_paths(&written.filter(|path| !added.contains(path)).cloned().collect::<Vec<_>>()).await;
-        if self.version.is_multiple_of(COMMITS_PER_CHECKPOINT) {
-            write_checkpoint(self.store(), self.name()).await;
-        }
+        self.checkpoint_if_due().await;
         Ok(Outcome::Committed)
     }
 
@@ -203,18 +198,5 @@ impl Table {
                 let _ = object_store::ObjectStoreExt::delete(self.store(), &path).await;
             }
         }
-    }
-}
-
-/// A checkpoint only speeds up readers, so its failure is not the commit's.
-async fn write_checkpoint(store: &Store, name: &str) {
-    let Ok(log) = log_store(store) else { return };
-    let mut table = DeltaTable::new(log);
-    let written = async {
-        table.load().await?;
-        checkpoints::create_checkpoint(&table, None).await
-    };
-    if let Err(cause) = written.await {
-        tracing::warn!("cannot write a checkpoint of the log of `{name}`: {cause}");
     }
 }

@@ -1,9 +1,10 @@
 //! Delta tables. Internal: nothing here is a stable API.
 //!
-//! delta-rs replays the log and writes its checkpoints. Commits are our own: a [`Table`] follows the log's tail and
+//! delta-rs and its kernel replay the log. Commits are our own: a [`Table`] follows the log's tail and
 //! creates the next entry, so a commit costs the same however long the table's history is.
 
 mod actions;
+mod checkpoint;
 mod commit;
 mod compact;
 mod edit;

@@ -8,7 +8,7 @@ use freshet_api::{
     sink::{Checkpoint, Merging, Outcome, Restored, RowFilter, Sink, Writer},
     types::ColumnPath,
 };
-use freshet_storage::write::FileWriter;
+use freshet_storage::{partition, write::FileWriter};
 use parquet::basic::Compression;
 
 use crate::{
@@ -101,6 +101,7 @@ impl Sink for DeltaSink {
             files.extend(merger.flush(&mut self.table, &columns).await?);
             removes.extend(merger.reads_table().then_some(merger as &mut dyn Finder));
         }
+        partition::warn_about(self.table.name(), &files);
         let manifest = self.layers.write(self.table.store(), &self.pipeline, advance, &note).await?;
         let app_id = manifest::app_id(&self.pipeline);
         let transaction = Transaction {

@@ -80,8 +80,10 @@ pub(crate) fn entry_path(version: u64) -> Path {
 }
 
 /// delta-rs sees each table at the root of its own store, so that no name has to survive a URL.
+pub(crate) const ROOT: &str = "file:///";
+
 pub(crate) fn log_store(store: &Store) -> Result<LogStoreRef> {
-    let root = url::Url::parse("file:///").map_err(Error::internal)?;
+    let root = url::Url::parse(ROOT).map_err(Error::internal)?;
     Ok(default_logstore(Arc::clone(store), Arc::clone(store), &root, &StorageConfig::default()))
 }
 

@@ -1,7 +1,7 @@
 //! Rows by partition, and partition values as the text that logs and folder names hold.
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::{BTreeMap, HashMap, HashSet},
     sync::Arc,
 };
 
@@ -14,6 +14,7 @@ use arrow::{
 };
 use freshet_api::{
     Error, Result,
+    sink::StagedFile,
     types::{self, Zone, convert, render::Renderer},
 };
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
@@ -25,6 +26,7 @@ const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'
 
 /// Well below the 255 bytes that file systems allow. The log holds the whole value.
 const LONGEST_NAME_PART: usize = 100;
+const MANY_PARTITIONS: usize = 100;
 
 pub fn can_partition_by(data_type: &DataType) -> bool {
     !data_type.is_nested() && *data_type != DataType::Binary
@@ -102,4 +104,21 @@ pub fn folder(columns: &[String], values: &Values) -> String {
         format!("{}={}/", escape(column), value.as_deref().map_or("__HIVE_DEFAULT_PARTITION__".into(), escape))
     };
     columns.iter().zip(values).map(step).collect()
+}
+
+/// Says what is unwise about the files of one commit to the table `name`.
+pub fn warn_about(name: &str, files: &[StagedFile]) {
+    if files.iter().map(|file| &file.partition).collect::<HashSet<_>>().len() > MANY_PARTITIONS {
+        tracing::warn!(
+            "{name}: one commit writes to more than {MANY_PARTITIONS} partitions, which makes many small files; \
+                 partition by something coarser, such as a day"
+        );
+    }
+    if let Some((column, _)) =
+        files.iter().flat_map(|file| &file.partition).find(|(_, value)| value.as_deref() == Some(""))
+    {
+        tracing::warn!(
+            "{name}: the partition column `{column}` has an empty string, which Spark and some other readers take for NULL"
+        );
+    }
 }

@@ -1,13 +1,11 @@
 //! Commits what a flow has taken.
 
-use std::{collections::HashSet, sync::Arc};
+use std::sync::Arc;
 
-use freshet_api::sink::{Checkpoint, ColumnEdits, Outcome, StagedFile};
+use freshet_api::sink::{Checkpoint, ColumnEdits, Outcome};
 
 use super::{Break, Flow, Pending};
 use crate::pipeline::writers::Writers;
-
-const MANY_PARTITIONS: usize = 100;
 
 impl Flow<'_> {
     pub(super) async fn checkpoint(&mut self) -> Result<(), Break> {
@@ -26,7 +24,6 @@ impl Flow<'_> {
         }
         let writers = std::mem::replace(&mut self.writers, Writers::new(&*self.run.pipeline.sink, &self.run.memory));
         let files = writers.finish().await?;
-        self.warn_about_partitions(&files);
         if let Some(outbox) = &mut self.outbox {
             self.note.outbox = outbox.seal(&self.note.outbox).await?;
         }
@@ -43,22 +40,5 @@ impl Flow<'_> {
             outbox.deliver(&self.note.outbox).await?;
         }
         Ok(())
-    }
-
-    fn warn_about_partitions(&self, files: &[StagedFile]) {
-        let name = &self.run.pipeline.entry.name;
-        if files.iter().map(|file| &file.partition).collect::<HashSet<_>>().len() > MANY_PARTITIONS {
-            tracing::warn!(
-                "{name}: one commit writes to more than {MANY_PARTITIONS} partitions, which makes many small files; \
-                 partition by something coarser, such as a day"
-            );
-        }
-        if let Some((column, _)) =
-            files.iter().flat_map(|file| &file.partition).find(|(_, value)| value.as_deref() == Some(""))
-        {
-            tracing::warn!(
-                "{name}: the partition column `{column}` has an empty string, which Spark and some other readers take for NULL"
-            );
-        }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use freshet_api::{Error, Result, progress::Advance, shape::Shape, types::widen};
+use freshet_api::{Error, Result, error::some_of, progress::Advance, shape::Shape, types::widen};
 
 use super::{Break, Flow};
 use crate::{
@@ -52,11 +52,22 @@ impl Flow<'_> {
         recipe.merges() && recipe.keys.table.is_empty() && self.pending.rows_in > 0
     }
 
+    /// The tables that follow this one, for a warning.
+    fn followers(&self) -> String {
+        let (pipelines, sink) = (
+            self.run.pipeline.warehouse.store.pipelines().unwrap_or_default(),
+            self.run.pipeline.entry.sink.to_string(),
+        );
+        let followers: Vec<_> =
+            pipelines.into_iter().filter(|other| other.source == sink).map(|other| other.sink).collect();
+        if followers.is_empty() { String::new() } else { format!("; the table is read by {}", some_of(followers)) }
+    }
+
     fn record(&mut self, change: SchemaChange) {
         let name = &self.run.pipeline.entry.name;
         match (change.old_type.as_deref(), change.new_type.as_deref()) {
             (Some(old), Some("STRING")) if old != "STRING" => {
-                tracing::warn!("{name}: {change}, since no other type holds all its values")
+                tracing::warn!("{name}: {change}, since no other type holds all its values{}", self.followers())
             }
             _ => tracing::info!("{name}: {change}"),
         }

@@ -67,7 +67,7 @@ impl<'a> Message<'a> {
 }
 
 /// The pieces of a record that its heading is made of. Comparing them spares making it again.
-#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Label<'a> {
     pub table: [&'a str; 3],
     pub types: &'a str,
@@ -84,7 +84,9 @@ impl Label<'_> {
     pub fn of(message: &Message) -> Self {
         let (schema, has_key) = (message.schema.map(|schema| schema.id), message.key.is_some());
         let key_schema = message.key_registry.and(message.key).and_then(|key| key.first_chunk().copied());
-        Self { schema, key_schema, has_key, partition: message.label.partition, ..Self::default() }
+        // Not empty strings, whose dangling pointers make `memcmp` take a slow path of the processor.
+        let (table, [types, key, connector]) = ([NULL; 3], [NULL; 3]);
+        Self { table, types, key, connector, schema, key_schema, has_key, partition: message.label.partition }
     }
 }
 
@@ -134,7 +136,7 @@ impl<'a> Opened<'a> {
             typings: Vec::new(),
             notices: Vec::new(),
             unchanged: Vec::new(),
-            last_source: "",
+            last_source: NULL,
             include,
             known: HashMap::new(),
             last: None,

@@ -112,3 +112,39 @@ pub fn overlay(base: &str, top: &str) -> Result<String, String> {
     }
     Ok(object(all))
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::{
+        prelude::*,
+        test_runner::{Config, RngSeed},
+    };
+    use serde_json::Value;
+
+    use super::*;
+
+    fn values() -> impl Strategy<Value = Value> {
+        let text = || r#"[a{}\[\]"\\é\n]{0,20}"#;
+        prop_oneof![Just(Value::Null), any::<i64>().prop_map(Value::from), text().prop_map(Value::from)].prop_recursive(
+            4,
+            40,
+            5,
+            move |inner| {
+                let object = prop::collection::vec((text(), inner.clone()), 0..5).prop_map(Value::from_iter);
+                prop_oneof![object, prop::collection::vec(inner, 0..5).prop_map(Value::from)]
+            },
+        )
+    }
+
+    proptest! {
+        #![proptest_config(Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() })]
+
+        #[test]
+        fn members_end_where_a_full_parser_says(first in values(), second in values(), cut in any::<prop::sample::Index>()) {
+            let text = format!("{{\"a\":{first}, \"b\" : {second:#}}}");
+            let found = pick(&text, ["a", "b", "c"]).unwrap().map(|value| serde_json::from_str::<Value>(value).unwrap());
+            prop_assert_eq!(found, [first, second, Value::Null]);
+            prop_assert!(members(&text[..text.floor_char_boundary(cut.index(text.len()))]).is_err());
+        }
+    }
+}

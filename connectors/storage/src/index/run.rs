@@ -180,9 +180,13 @@ impl Run {
         found: &mut impl FnMut(usize, Entry),
     ) -> io::Result<()> {
         // The entries of one digest can reach over several blocks.
-        let blocks_of = |index: usize| {
+        let mut first = 0;
+        let mut blocks_of = |index: usize| {
             let fence = wanted(index)[0];
-            let first = self.fences.partition_point(|other| *other < fence);
+            let rest = &self.fences[first..];
+            let reach = std::iter::successors(Some(1), |reach| Some(reach * 2))
+                .find(|reach| rest.get(*reach).is_none_or(|other| *other >= fence));
+            first += rest[..reach.unwrap_or(usize::MAX).min(rest.len())].partition_point(|other| *other < fence);
             first.saturating_sub(1)..first + self.fences[first..].iter().take_while(|other| **other == fence).count()
         };
         let mut visits = (0..count).flat_map(|index| blocks_of(index).map(move |block| (block, index))).peekable();
