@@ -22,7 +22,9 @@
 mod catalog;
 #[doc(hidden)]
 pub mod cli;
+mod dynamic;
 mod engine;
+mod incremental;
 mod pipeline;
 mod query;
 mod scan;

@@ -2,6 +2,7 @@
 
 pub mod connectors;
 pub mod history;
+pub mod refreshes;
 pub mod store;
 pub mod warehouse;
 
@@ -15,7 +16,7 @@ pub const SYSTEM_DATABASE: &str = "system";
 const REJECTED: &str = "__rejected";
 
 /// A table of the built-in catalog.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct TableRef {
     pub database: String,
     pub table: String,

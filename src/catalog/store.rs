@@ -15,7 +15,7 @@ use super::{TableRef, history::SchemaChange};
 use crate::sql::ast::TableSpec;
 
 /// Each entry takes the format from one version to the next. Released entries never change.
-const MIGRATIONS: [&str; 2] = [
+const MIGRATIONS: [&str; 3] = [
     "
     CREATE TABLE catalogs (key TEXT PRIMARY KEY, name TEXT NOT NULL, options TEXT NOT NULL);
     CREATE TABLE declared_tables (key TEXT PRIMARY KEY, database TEXT NOT NULL, name TEXT NOT NULL, spec TEXT NOT NULL);
@@ -31,6 +31,16 @@ const MIGRATIONS: [&str; 2] = [
     "
     CREATE TABLE views (key TEXT PRIMARY KEY, database TEXT NOT NULL, name TEXT NOT NULL, statement TEXT NOT NULL);
     ALTER TABLE pipelines ADD COLUMN statement TEXT NOT NULL DEFAULT 'null';
+",
+    "
+    CREATE TABLE dynamic_tables (key TEXT PRIMARY KEY, database TEXT NOT NULL, name TEXT NOT NULL, definition TEXT NOT NULL);
+    CREATE TABLE resources (key TEXT PRIMARY KEY, name TEXT NOT NULL, options TEXT NOT NULL);
+    CREATE TABLE refresh_history (
+        id INTEGER PRIMARY KEY AUTOINCREMENT, table_id TEXT NOT NULL, partition_name TEXT, started_at INTEGER NOT NULL,
+        run TEXT NOT NULL
+    );
+    CREATE INDEX refreshes_by_table ON refresh_history (table_id, partition_name);
+    CREATE INDEX refreshes_by_age ON refresh_history (started_at);
 ",
 ];
 
@@ -69,12 +79,12 @@ pub struct Store {
     scratch: Option<Mutex<Connection>>,
 }
 
-fn json<T: DeserializeOwned>(row: &Row, index: usize) -> rusqlite::Result<T> {
+pub(super) fn json<T: DeserializeOwned>(row: &Row, index: usize) -> rusqlite::Result<T> {
     serde_json::from_str(&row.get::<_, String>(index)?)
         .map_err(|cause| rusqlite::Error::FromSqlConversionFailure(index, rusqlite::types::Type::Text, cause.into()))
 }
 
-fn to_json(value: &impl Serialize) -> Result<String> {
+pub(super) fn to_json(value: &impl Serialize) -> Result<String> {
     serde_json::to_string(value).map_err(Error::internal)
 }
 
@@ -94,6 +104,8 @@ impl Store {
         self.declared_tables()?.iter().try_for_each(|(name, spec)| copy.put_declared_table(name, spec))?;
         self.views()?.iter().try_for_each(|(name, statement)| copy.put_view(name, statement))?;
         self.pipelines()?.iter().try_for_each(|pipeline| copy.put_pipeline(pipeline))?;
+        self.dynamic_tables()?.iter().try_for_each(|table| copy.put_dynamic_table(table))?;
+        self.resources()?.iter().try_for_each(|(name, options)| copy.put_resource(name, options))?;
         Ok(copy)
     }
 
@@ -130,7 +142,7 @@ impl Store {
     }
 
     /// A connection lasts one operation, so that other processes are never kept out for long.
-    fn with<T>(&self, work: impl FnOnce(&mut Connection) -> rusqlite::Result<T>) -> Result<T> {
+    pub(super) fn with<T>(&self, work: impl FnOnce(&mut Connection) -> rusqlite::Result<T>) -> Result<T> {
         let failed = |cause| self.error(cause);
         if let Some(scratch) = &self.scratch {
             return work(&mut scratch.lock()).map_err(failed);
@@ -155,14 +167,14 @@ impl Store {
         options.write(true).create(true).truncate(false).open(&self.path).map(drop)
     }
 
-    fn select<T>(&self, sql: &str, read: impl Fn(&Row) -> rusqlite::Result<T>) -> Result<Vec<T>> {
+    pub(super) fn select<T>(&self, sql: &str, read: impl Fn(&Row) -> rusqlite::Result<T>) -> Result<Vec<T>> {
         if self.scratch.is_none() && !self.path.exists() {
             return Ok(Vec::new());
         }
         self.with(|connection| connection.prepare(sql)?.query_map([], read)?.collect())
     }
 
-    fn change(&self, sql: &str, values: impl Params) -> Result<()> {
+    pub(super) fn change(&self, sql: &str, values: impl Params) -> Result<()> {
         self.with(|connection| connection.execute(sql, values).map(drop))
     }
 

@@ -18,10 +18,7 @@ use self::{
     arguments::{Arguments, Command},
     output::Format,
 };
-use crate::{Config, Engine, Script, Session};
-
-/// Planning recurses through an expression, which may be as long as a statement.
-const STACK_SIZE: usize = 256 << 20;
+use crate::{Config, Engine, Script, Session, query::STACK_SIZE};
 
 pub fn main() -> ExitCode {
     let arguments = Arguments::parse();

@@ -59,7 +59,10 @@ pub async fn print(mut rows: Rows, format: Format) -> Result<()> {
         }
         Format::Table => {
             let (mut gathered, mut is_first) = (Vec::new(), true);
-            while let Some(cells) = rows.next().await? {
+            while let Some(cells) = rows.next().await.or_else(|error| match gathered.is_empty() {
+                true => Err(error),
+                false => emit(&table(rows.columns(), &gathered)?).and(Err(error)),
+            })? {
                 gathered.extend(cells);
                 if gathered.len() >= ROWS_PER_TABLE {
                     is_first = false;

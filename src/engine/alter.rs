@@ -29,7 +29,15 @@ struct Alteration {
 }
 
 impl Session {
+    async fn check_columns_are_own(&self, name: &Name) -> Result<()> {
+        let (table, cure) = (self.table_ref(name)?, "ALTER DYNAMIC TABLE .. AS changes its query");
+        self.refuse_if_dynamic(&table, "its columns are those of its query", cure)
+            .await
+            .map_err(|error| error.at(name.span()))
+    }
+
     pub(super) async fn add_columns(&self, name: &Name, columns: &[Column], if_exists: IfExists) -> Result<()> {
+        self.check_columns_are_own(name).await?;
         let table = self.table_ref(name)?;
         loop {
             let existing = self.required(&table).await.map_err(|error| error.at(name.span()))?;
@@ -92,6 +100,7 @@ impl Session {
     }
 
     pub(super) async fn drop_column(&self, table: &Name, column: &Ident, may_be_absent: bool) -> Result<()> {
+        self.check_columns_are_own(table).await?;
         loop {
             let (name, stored) = self.stored(table).await?;
             if may_be_absent && types::find(&stored.definition.columns, &column.text).is_none() {
@@ -117,6 +126,7 @@ impl Session {
     }
 
     pub(super) async fn rename_column(&self, table: &Name, column: &Ident, to: &Ident) -> Result<()> {
+        self.check_columns_are_own(table).await?;
         loop {
             let (name, stored) = self.stored(table).await?;
             let (index, mut columns) = (plain_column(&stored, column)?, stored.definition.columns.to_vec());

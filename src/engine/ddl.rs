@@ -191,6 +191,7 @@ impl Session {
         }
         self.warn_of_readers(&table.to_string(), |source| types::same_name(source, &table.to_string()))?;
         self.warn_of_views_over(table)?;
+        self.forget_dynamic(table).await?;
         match self.warehouse.store.declared_table(table)? {
             Some(_) => self.warehouse.store.remove_declared_table(table),
             None if self.warehouse.store.view(table)?.is_some() => self.warehouse.store.remove_view(table),

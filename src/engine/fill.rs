@@ -129,7 +129,10 @@ impl Session {
     pub(super) async fn insert(&self, statement: Insert, place: &Place) -> Result<Option<Rows>> {
         let fill = self.fill_of_insert(statement, place)?;
         self.required(&fill.sink).await.map_err(|error| error.at(fill.name.span()))?;
-        self.fill(fill, place).await
+        let name = fill.name.clone();
+        let report = self.fill(fill, place).await?;
+        self.note_backfill(&name).await;
+        Ok(report)
     }
 
     pub(super) fn fill_of_insert(&self, statement: Insert, place: &Place) -> Result<Fill> {
@@ -204,6 +207,9 @@ impl Session {
             let attempt = if self.settings.is_batch()? || target.overwrite.is_some() || !is_pipeline {
                 self.copy(fill, target, relations).await?
             } else {
+                let cure = "to insert once, first SET 'execution.runtime-mode' = 'batch'";
+                let refusal = self.refuse_if_dynamic(&fill.sink, "a pipeline cannot write to it", cure).await;
+                refusal.map_err(|error| error.at(fill.name.span()))?;
                 let leaves = fill.query().map(Query::leaves).unwrap_or_default();
                 let names: Vec<_> = relations.iter().map(Relation::source_name).collect();
                 let is_one = names.windows(2).all(|pair| pair[0] == pair[1])

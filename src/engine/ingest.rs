@@ -64,6 +64,7 @@ impl Session {
             self.warehouse.store.put_pipeline(&entry)?;
             return Ok(Attempt::Done(Some(report(&entry, &target, &recipe, &stage).into_rows())));
         }
+        let goal = fill.goal.unwrap_or(if self.shared.live { Goal::Follow } else { Goal::CatchUp });
         let pipeline = Pipeline {
             entry,
             recipe: Arc::new(recipe),
@@ -74,7 +75,8 @@ impl Session {
             },
             definition: stored_definition,
             checkpoint_interval: target.write.checkpoint_interval,
-            goal: fill.goal.unwrap_or(if self.shared.live { Goal::Follow } else { Goal::CatchUp }),
+            goal,
+            after_checkpoint: (goal == Goal::Follow).then(|| self.checkpoint_listener(&fill.sink)),
             warehouse: Arc::clone(&self.warehouse),
         };
         let run = if pipeline.goal == Goal::Replay {
@@ -82,7 +84,11 @@ impl Session {
         } else {
             self.shared.supervisor.start(pipeline).await
         };
-        run.map(|()| Attempt::Done(None)).map_err(Error::permanent)
+        run.map_err(Error::permanent)?;
+        if goal != Goal::Follow {
+            Box::pin(self.pipeline_ended(&fill.sink)).await.map_err(Error::permanent)?;
+        }
+        Ok(Attempt::Done(None))
     }
 
     fn pipeline_entry(&self, fill: &Fill, target: &Target, origin: &Origin) -> Result<PipelineEntry> {

@@ -5,6 +5,7 @@ mod alter_pipeline;
 mod copy;
 mod create_table;
 mod ddl;
+mod dynamic;
 mod fill;
 mod follow;
 mod ingest;
@@ -38,6 +39,7 @@ pub use self::{
 };
 use crate::{
     catalog::warehouse::{StorageLayer, Warehouse},
+    dynamic::resource::Resources,
     pipeline::supervisor::{Activity, Supervisor},
 };
 
@@ -61,7 +63,7 @@ impl Config {
         Self { memory_limit, ..self }
     }
 
-    /// Leaves pipelines running, until [`Engine::stop`].
+    /// Leaves pipelines and the schedules of dynamic tables running, until [`Engine::stop`].
     pub fn live(self, live: bool) -> Self {
         Self { live, ..self }
     }
@@ -89,6 +91,8 @@ struct Shared {
     live: bool,
     supervisor: Supervisor,
     query_memory: Arc<dyn MemoryPool>,
+    resources: Resources,
+    triggers: dynamic::Triggers,
     /// Tables whose statement waits for its source, each with a token that is cancelled once it has ended.
     awaited_tables: Mutex<HashMap<String, CancellationToken>>,
 }
@@ -99,8 +103,10 @@ impl Engine {
         let warehouse = Warehouse::open(&config.warehouse, config.storage_layer)?;
         let warehouse = Arc::new(if config.rehearse { warehouse.rehearsal()? } else { warehouse });
         let supervisor = Supervisor::new(config.memory_limit);
-        let query_memory = Arc::new(FairSpillPool::new(supervisor.memory.for_queries()));
-        let shared = Shared { live: config.live, supervisor, query_memory, awaited_tables: Mutex::default() };
+        let query_memory: Arc<dyn MemoryPool> = Arc::new(FairSpillPool::new(supervisor.memory.for_queries()));
+        let resources = Resources::new(&query_memory, supervisor.memory.for_queries());
+        let (triggers, awaited_tables) = Default::default();
+        let shared = Shared { live: config.live, supervisor, query_memory, resources, triggers, awaited_tables };
         Ok(Self { shared: Arc::new(shared), warehouse })
     }
 

@@ -71,14 +71,15 @@ impl Session {
         self.staging(name, table, options.compression)
     }
 
-    pub(super) async fn truncate(&self, name: &Name) -> Result<()> {
+    pub(super) async fn truncate(&self, written: &Name) -> Result<()> {
         loop {
-            let (name, stored) = self.stored(name).await?;
+            let (name, stored) = self.stored(written).await?;
             let Some(mut table) = stored.table.filter(|_| !self.warehouse.is_rehearsal()) else { return Ok(()) };
             table.give_turn(table.take_turn().await);
             table.catch_up().await?;
             let files = whole_files(&table.files().await?);
             if self.replacing(&name, table)?.commit("TRUNCATE", Some(files)).await? == Outcome::Committed {
+                self.note_backfill(written).await;
                 return Ok(());
             }
         }
@@ -90,6 +91,7 @@ impl Session {
         while let Some(overtaken) = self.try_modify(&statement, turn.take()).await? {
             turn = overtaken.take_turn().await;
         }
+        self.note_backfill(&statement.table).await;
         Ok(())
     }
 

@@ -5,6 +5,10 @@ use freshet_api::OptionSpec;
 use super::settings::SETTINGS;
 use crate::{
     catalog::connectors::SOURCES,
+    dynamic::{
+        definition::{REFRESH_OPTIONS, TABLE_OPTIONS},
+        resource,
+    },
     pipeline::options::{READING, WRITING},
 };
 
@@ -49,5 +53,12 @@ pub fn option_reference() -> String {
         }
     }
     text += &section("Formats", "On any source.", freshet_formats::OPTIONS);
+    text += &section(
+        "Dynamic tables",
+        "In `CREATE DYNAMIC TABLE` and `ALTER DYNAMIC TABLE .. SET`, beside those of upkeep and `parquet.compression`.",
+        TABLE_OPTIONS,
+    );
+    text += &section("Refreshes", "In the `WITH` clause of `REFRESH`.", REFRESH_OPTIONS);
+    text += &section("Warehouses", "In `CREATE WAREHOUSE`.", resource::OPTIONS);
     text + &section("Settings", "For `SET` and `--set`.", SETTINGS)
 }

@@ -142,6 +142,12 @@ impl Session {
         self.warehouse.table_ref(found, &table.text)
     }
 
+    /// Likewise for a table in a query, which within a view is named from that view's database.
+    pub(super) fn table_ref_of_use(&self, table: &TableUse) -> Result<TableRef> {
+        let scoped = table.scope.clone().map(|(catalog, database)| Self { catalog, database, ..self.clone() });
+        scoped.as_ref().unwrap_or(self).table_ref(&table.name)
+    }
+
     pub(super) async fn existing(&self, name: &TableRef) -> Result<Option<Existing>> {
         Ok(match self.warehouse.open_table(name).await? {
             Some(stored) => Some(Existing::Stored(Box::new(stored))),

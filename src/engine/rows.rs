@@ -20,6 +20,17 @@ impl Rows {
         Self { columns, batches }
     }
 
+    pub(crate) fn of_batch(rows: RecordBatch) -> Self {
+        let columns = rows.schema_ref().fields().iter().map(|field| field.name().clone()).collect();
+        Self::new(columns, futures::stream::iter([Ok(rows)]).boxed())
+    }
+
+    /// Fails after its last row, if `outcome` is a failure.
+    pub(crate) fn followed_by(self, outcome: Result<()>) -> Self {
+        let failure = futures::stream::iter(outcome.err().map(Err));
+        Self { columns: self.columns, batches: self.batches.chain(failure).boxed() }
+    }
+
     /// Rows whose cells are all text.
     pub(crate) fn of_text<const N: usize>(
         columns: [&str; N],

@@ -45,7 +45,8 @@ impl<'a> Reading<'a> {
 
 impl Session {
     pub(super) fn planner(&self) -> Result<Planner> {
-        Planner::new(&self.settings.zone()?, Purpose::Once(Arc::clone(&self.shared.query_memory)))
+        let planner = Planner::new(&self.settings.zone()?, Purpose::Once(Arc::clone(&self.shared.query_memory)))?;
+        Ok(planner.with_arguments(self.settings.arguments()))
     }
 
     pub(super) fn input(&self, origin: Origin, options: &Options, added: &[Column], zone: &Zone) -> Result<Input> {

@@ -9,7 +9,7 @@ use crate::{
     catalog::{DEFAULT_DATABASE, WAREHOUSE, store::StoredStatement, warehouse::Warehouse},
     sql::{
         Parser, Script,
-        ast::{Ident, Statement},
+        ast::{DynamicStatement, Ident, Statement},
     },
 };
 
@@ -21,6 +21,8 @@ pub struct Session {
     pub(super) settings: Settings,
     pub(super) catalog: String,
     pub(super) database: String,
+    /// That of `USE WAREHOUSE`.
+    pub(super) resource: Option<String>,
 }
 
 /// A script being executed.
@@ -72,6 +74,7 @@ impl Session {
             settings: Settings::default(),
             catalog: WAREHOUSE.into(),
             database: DEFAULT_DATABASE.into(),
+            resource: None,
         }
     }
 
@@ -118,6 +121,7 @@ impl Session {
             Statement::ShowCreateTable(name) => return self.show_create_table(&name).await.map(Some),
             Statement::Show(what) => return self.show(what).await.map(Some),
             Statement::CreateTable(statement) => return self.create_table(*statement, place).await,
+            Statement::Dynamic(statement) => return Box::pin(self.dynamic(*statement, place)).await,
             Statement::Insert(statement) => return self.insert(*statement, place).await,
             Statement::Modify(statement) => self.modify(*statement).await?,
             Statement::CreateView(statement) => self.create_view(*statement, place).await?,
@@ -149,8 +153,12 @@ impl Session {
     }
 
     async fn explain(&self, statement: Statement, place: &Place) -> Result<Option<Rows>> {
-        if !matches!(statement, Statement::Query(_) | Statement::CreateTable(_) | Statement::Insert(_)) {
-            return Err(Error::new("EXPLAIN takes a query, CREATE TABLE or INSERT"));
+        let creates_dynamic =
+            matches!(&statement, Statement::Dynamic(own) if matches!(**own, DynamicStatement::Create(_)));
+        if !creates_dynamic
+            && !matches!(statement, Statement::Query(_) | Statement::CreateTable(_) | Statement::Insert(_))
+        {
+            return Err(Error::new("EXPLAIN takes a query, CREATE TABLE, CREATE DYNAMIC TABLE, INSERT or REFRESH"));
         }
         let mut rehearsal = Self { warehouse: Arc::new(self.warehouse.rehearsal()?), ..self.clone() };
         Box::pin(rehearsal.dispatch(statement, place)).await

@@ -11,6 +11,7 @@ use freshet_api::{
 
 use crate::{
     pipeline::options::{CHECKPOINT_INTERVAL, NAME},
+    query::parameters::Arguments,
     sql::ast::Ident,
 };
 
@@ -29,7 +30,8 @@ const RUNTIME_MODE: OptionSpec = OptionSpec::with_default(
 const PIPELINE_NAME: OptionSpec = OptionSpec::new("pipeline.name", "The name of the pipelines that follow.");
 const STATEMENT_SIZE: OptionSpec =
     OptionSpec::with_default("limits.statement-size", "1 MiB", "A longer statement is refused.");
-const ARGUMENTS: OptionSpec = OptionSpec::new("dt.args.*", "Any text of your own.");
+const ARGUMENTS: OptionSpec =
+    OptionSpec::new("dt.args.*", "A parameter, which queries read as `SESSION_CONFIGS()['dt.args.name']`.");
 
 pub const SETTINGS: &[&OptionSpec] =
     &[&TIME_ZONE, &CHECKPOINTING, &RUNTIME_MODE, &PIPELINE_NAME, &STATEMENT_SIZE, &ARGUMENTS];
@@ -91,6 +93,14 @@ impl Settings {
 
     pub fn zone(&self) -> Result<Zone> {
         self.0.required(&TIME_ZONE, Zone::parse)
+    }
+
+    pub fn arguments(&self) -> Arguments {
+        self.0
+            .iter()
+            .filter(|entry| ARGUMENTS.covers(&entry.key))
+            .map(|entry| (entry.key.clone(), entry.value.clone()))
+            .collect()
     }
 
     pub fn is_batch(&self) -> Result<bool> {

@@ -9,7 +9,6 @@ use freshet_api::{
     types::{self, quote_name},
 };
 use freshet_delta::Definition;
-use futures::StreamExt;
 
 use super::{Rows, Session, resolve::is_source, select::Reading, system::SystemTable};
 use crate::{
@@ -69,11 +68,7 @@ impl Session {
                 let views = self.warehouse.store.views()?.into_iter().map(|(name, _)| name);
                 names(views.filter(|name| catalog == WAREHOUSE && name.database == database).map(|name| name.table))
             }
-            Show::Pipelines => {
-                let rows = self.system_rows(SystemTable::Pipelines).await?;
-                let columns = rows.schema_ref().fields().iter().map(|field| field.name().clone()).collect();
-                Rows::new(columns, futures::stream::iter([Ok(rows)]).boxed())
-            }
+            Show::Pipelines => Rows::of_batch(self.system_rows(SystemTable::Pipelines).await?),
         })
     }
 
@@ -144,6 +139,11 @@ impl Session {
             .chain([table.as_ref().map_or(&name.last.text, |table| &table.table)])
             .map(|part| quote_name(part))
             .collect();
-        Ok(Rows::of_text(["statement"], [[Some(format!("CREATE TABLE {} {}", parts.join("."), spec.to_sql()))]]))
+        let quoted = parts.join(".");
+        let dynamic = self.dynamic_statement(name, &quoted).await?;
+        Ok(Rows::of_text(
+            ["statement"],
+            [[dynamic.or_else(|| Some(format!("CREATE TABLE {quoted} {}", spec.to_sql())))]],
+        ))
     }
 }

@@ -19,16 +19,29 @@ pub(super) enum SystemTable {
     Pipelines,
     PipelineSources,
     SchemaHistory,
+    DynamicTables,
+    DynamicPartitions,
+    RefreshHistory,
 }
 
 impl SystemTable {
-    pub const ALL: [Self; 3] = [Self::PipelineSources, Self::Pipelines, Self::SchemaHistory];
+    pub const ALL: [Self; 6] = [
+        Self::DynamicPartitions,
+        Self::DynamicTables,
+        Self::PipelineSources,
+        Self::Pipelines,
+        Self::RefreshHistory,
+        Self::SchemaHistory,
+    ];
 
     pub fn name(self) -> &'static str {
         match self {
             Self::Pipelines => "pipelines",
             Self::PipelineSources => "pipeline_sources",
             Self::SchemaHistory => "schema_history",
+            Self::DynamicTables => "dynamic_tables",
+            Self::DynamicPartitions => "dynamic_partitions",
+            Self::RefreshHistory => "refresh_history",
         }
     }
 
@@ -48,24 +61,24 @@ struct Status {
     note: Option<Note>,
 }
 
-fn texts<T, S: AsRef<str>>(rows: &[T], cell: impl Fn(&T) -> Option<S>) -> ArrayRef {
+pub(super) fn texts<T, S: AsRef<str>>(rows: &[T], cell: impl Fn(&T) -> Option<S>) -> ArrayRef {
     Arc::new(rows.iter().map(cell).collect::<StringArray>())
 }
 
-fn numbers<T>(rows: &[T], cell: impl Fn(&T) -> Option<u64>) -> ArrayRef {
+pub(super) fn numbers<T>(rows: &[T], cell: impl Fn(&T) -> Option<u64>) -> ArrayRef {
     Arc::new(rows.iter().map(|row| cell(row).map(|number| number as i64)).collect::<Int64Array>())
 }
 
-fn instants<T>(rows: &[T], micros: impl Fn(&T) -> Option<i64>) -> ArrayRef {
+pub(super) fn instants<T>(rows: &[T], micros: impl Fn(&T) -> Option<i64>) -> ArrayRef {
     Arc::new(rows.iter().map(micros).collect::<TimestampMicrosecondArray>().with_data_type(types::timestamp_ltz()))
 }
 
-fn table<const N: usize>(columns: [(&str, ArrayRef); N]) -> Result<RecordBatch> {
+pub(super) fn table<const N: usize>(columns: [(&str, ArrayRef); N]) -> Result<RecordBatch> {
     Ok(RecordBatch::try_from_iter_with_nullable(columns.map(|(name, values)| (name, values, true)))?)
 }
 
 impl Session {
-    pub(super) async fn system_rows(&self, which: SystemTable) -> Result<RecordBatch> {
+    async fn pipeline_statuses(&self) -> Result<Vec<Status>> {
         let mut pipelines = Vec::new();
         for entry in self.warehouse.store.pipelines()? {
             let (state, error) = supervisor::state(&self.warehouse, &entry);
@@ -77,9 +90,17 @@ impl Session {
             }
             pipelines.push(status);
         }
+        Ok(pipelines)
+    }
+
+    pub(super) async fn system_rows(&self, which: SystemTable) -> Result<RecordBatch> {
         match which {
-            SystemTable::Pipelines => pipelines_table(&pipelines),
+            SystemTable::DynamicTables => self.dynamic_tables_rows().await,
+            SystemTable::DynamicPartitions => self.dynamic_partitions_rows().await,
+            SystemTable::RefreshHistory => super::dynamic::runs_table(&self.warehouse.store.refreshes()?),
+            SystemTable::Pipelines => pipelines_table(&self.pipeline_statuses().await?),
             SystemTable::PipelineSources => {
+                let pipelines = self.pipeline_statuses().await?;
                 let rows: Vec<_> = pipelines
                     .iter()
                     .flat_map(|status| status.progress.iter().map(|split| (&status.entry.name, split)))
@@ -93,6 +114,8 @@ impl Session {
                 ])
             }
             SystemTable::SchemaHistory => {
+                // Reading the pipelines hands over the history that they still hold.
+                self.pipeline_statuses().await?;
                 let rows = self.warehouse.store.history()?;
                 table([
                     ("id", numbers(&rows, |row| Some(row.id as u64))),

@@ -64,8 +64,7 @@ impl Session {
     /// Whether a bound query reads a table or view of the warehouse, through any views.
     fn uses(&self, query: &Query, wanted: &TableRef) -> bool {
         query.tables.iter().any(|table| {
-            let scoped = table.scope.clone().map(|(catalog, database)| Self { catalog, database, ..self.clone() });
-            scoped.as_ref().unwrap_or(self).table_ref(&table.name).is_ok_and(|name| name.key() == wanted.key())
+            self.table_ref_of_use(table).is_ok_and(|name| name.key() == wanted.key())
                 || table.view.as_ref().is_some_and(|view| self.uses(&view.query, wanted))
         })
     }

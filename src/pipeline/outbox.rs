@@ -55,6 +55,7 @@ impl Outbox {
     pub fn new(warehouse: &Arc<Warehouse>, pipeline: &PipelineEntry, table_id: &str) -> Result<Self> {
         let store = warehouse.files(&pipeline.sink.rejected())?;
         let layout = Layout {
+            page_rows: freshet_storage::write::PAGE_ROWS,
             store,
             partition_by: Vec::new(),
             compression: Compression::SNAPPY,

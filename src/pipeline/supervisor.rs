@@ -43,6 +43,7 @@ pub struct Pipeline {
     pub checkpoint_interval: Duration,
     pub goal: Goal,
     pub warehouse: Arc<Warehouse>,
+    pub after_checkpoint: Option<Box<dyn Fn() + Send + Sync>>,
 }
 
 /// What a pipeline is run for.
@@ -122,6 +123,7 @@ impl Run {
             );
         }
         self.outage = None;
+        self.pipeline.after_checkpoint.iter().for_each(|listener| listener());
         // A query that reads once has no name to report under.
         self.unacknowledged.extend(advance.into_iter().filter(|_| !self.pipeline.entry.progress_key.is_empty()));
         if self.acknowledging.as_ref().is_none_or(JoinHandle::is_finished) {

@@ -49,6 +49,10 @@ fn translate(cause: &DataFusionError) -> (Error, Option<String>) {
         DataFusionError::Plan(_) if let Some(rest) = message.strip_prefix("Invalid function '") => {
             let mut quoted = rest.split('\'').step_by(2);
             let name = quoted.next().unwrap_or_default().to_owned();
+            if name == super::parameters::FUNCTION {
+                let error = Error::new("a pipeline or a computed column cannot read parameters");
+                return (error.hint("write the value itself, or use a dynamic table"), Some(name));
+            }
             let hint = quoted
                 .next()
                 .map_or("docs/sql.md lists the functions".into(), |near| format!("the nearest is `{near}`"));
@@ -68,9 +72,8 @@ fn translate(cause: &DataFusionError) -> (Error, Option<String>) {
             let hint = takes.map_or("CAST its arguments".into(), |forms| format!("it takes {forms}"));
             return (Error::new(format!("the function `{name}` cannot take ({given}")).hint(hint), Some(name.into()));
         }
-        DataFusionError::ResourcesExhausted(_) => {
-            Error::new("the query needs more memory than it may have").hint("raise --memory-limit")
-        }
+        DataFusionError::ResourcesExhausted(_) => Error::new("the query needs more memory than it may have")
+            .hint("raise --memory-limit, or the `memory` of the computing resource"),
         DataFusionError::NotImplemented(_) => Error::new(format!("not supported: {message}")),
         _ if let Some((_, rest)) = message.split_once("Object at location ") => Error::missing_file(format!(
             "cannot read a data file: `{}` is missing",

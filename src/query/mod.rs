@@ -2,6 +2,8 @@
 
 mod errors;
 mod functions;
+mod multisets;
+pub mod parameters;
 mod planners;
 mod rewrite;
 mod spelling;
@@ -18,7 +20,10 @@ use arrow::{
 };
 use datafusion::{
     catalog::TableProvider,
-    common::{Column, TableReference, plan_err, tree_node::TreeNode},
+    common::{
+        Column, TableReference, plan_err,
+        tree_node::{TreeNode, TreeNodeRecursion},
+    },
     datasource::{ViewTable, provider_as_source},
     execution::{
         FunctionRegistry, SessionStateBuilder, SessionStateDefaults, memory_pool::MemoryPool,
@@ -39,6 +44,9 @@ use parking_lot::Mutex;
 pub use self::errors::explain;
 use self::errors::explain_in;
 use crate::sql::{Expression, Query, Spellings, View};
+
+/// For each thread. Planning recurses through an expression, which may be as long as a statement.
+pub const STACK_SIZE: usize = 256 << 20;
 
 pub enum Purpose {
     /// A query that runs once, within this memory.
@@ -123,6 +131,17 @@ impl Planner {
         })
     }
 
+    /// Lets queries read parameters.
+    pub fn with_arguments(self, arguments: parameters::Arguments) -> Self {
+        self.context.register_udf(parameters::function(arguments));
+        self
+    }
+
+    pub fn with_parallelism(self, cores: usize) -> Self {
+        self.context.state_ref().write().config_mut().options_mut().execution.target_partitions = cores;
+        self
+    }
+
     /// A table as queries see it: each name in the query's one spelling, and instants in the session's zone.
     pub fn scan(&mut self, name: &str, table: Arc<dyn TableProvider>) -> Result<LogicalPlan> {
         let present = |field: &Arc<Field>| {
@@ -198,7 +217,8 @@ impl Planner {
         rewrite::query(&mut parsed, &registered, for_insert).map_err(|error| error.at(query.span()))?;
         let statement = Statement::Statement(Box::new(ast::Statement::Query(parsed)));
         let plan = self.context.state().statement_to_plan(statement).await.map_err(|cause| explain_in(query, cause))?;
-        Ok(Planned::new(plan, &query.aliases()))
+        parameters::read_by(&plan).map_err(|error| error.at(query.find(parameters::FUNCTION)))?;
+        Ok(Planned::new(multisets::count_copies(plan).map_err(explain)?, &query.aliases()))
     }
 
     /// A view's result as a table, given a plan for each of its query's leaves.
@@ -224,6 +244,10 @@ impl Planner {
         LogicalPlanBuilder::from(plan).project(columns).and_then(LogicalPlanBuilder::build).map_err(explain)
     }
 
+    pub fn optimize(&self, plan: &LogicalPlan, query: &Query) -> Result<LogicalPlan> {
+        self.context.state_ref().read().optimize(plan).map_err(|cause| explain_in(query, cause))
+    }
+
     /// Optimizes `plan`, and returns that with its executable form. Errors point into `query` if there is one.
     pub async fn compile(
         &self,
@@ -242,6 +266,17 @@ impl Planner {
 }
 
 /// A column by its exact name, which may hold dots.
-fn column(name: &str) -> Expr {
+pub fn column(name: &str) -> Expr {
     Expr::Column(Column::new_unqualified(name))
+}
+
+/// Visits each part of each expression, in subqueries too.
+pub fn each_expression(plan: &LogicalPlan, mut visit: impl FnMut(&Expr)) -> Result<()> {
+    let mut visit = |part: &Expr| {
+        visit(part);
+        Ok(TreeNodeRecursion::Continue)
+    };
+    plan.apply_with_subqueries(|node| node.apply_expressions(|value| value.apply(&mut visit)))
+        .map(drop)
+        .map_err(explain)
 }

@@ -8,6 +8,8 @@ use datafusion::sql::sqlparser::{
     parser::Parser,
 };
 
+use super::parameters::FUNCTION as PARAMETERS;
+
 /// A function, its number of arguments, and what it stands for.
 const SHORTHANDS: [(&str, usize, &str); 9] = [
     // A CASE evaluates only the branch that it takes.
@@ -42,6 +44,13 @@ pub fn respell(expr: &mut Expr) {
         Expr::RLike { negated, expr, pattern, .. } => {
             let template = if *negated { "NOT regexp_like($1, $2)" } else { "regexp_like($1, $2)" };
             fill(template, &[Expr::clone(expr), Expr::clone(pattern)])
+        }
+        Expr::CompoundFieldAccess { root, access_chain }
+            if let [AccessExpr::Subscript(Subscript::Index { index })] = &access_chain[..]
+                && matches!(**root, Expr::Function(_))
+                && root.to_string().eq_ignore_ascii_case(&format!("{PARAMETERS}()")) =>
+        {
+            fill(&format!("{PARAMETERS}($1)"), std::slice::from_ref(index))
         }
         Expr::CompoundFieldAccess { access_chain, .. } => return dots_after_index(access_chain),
         Expr::Value(literal) if let Value::Number(digits, _) = &literal.value => exact_literal(digits),

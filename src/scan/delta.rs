@@ -7,7 +7,7 @@ use arrow::datatypes::{DataType, Field, FieldRef, Fields, SchemaRef};
 use async_trait::async_trait;
 use datafusion::{
     catalog::{Session, TableProvider},
-    common::{DFSchema, ScalarValue, config::TableParquetOptions},
+    common::{ScalarValue, Statistics, config::TableParquetOptions, stats::Precision},
     datasource::{
         TableType,
         listing::PartitionedFile,
@@ -17,9 +17,8 @@ use datafusion::{
     },
     error::DataFusionError,
     execution::object_store::ObjectStoreUrl,
-    logical_expr::{Expr, TableProviderFilterPushDown, utils::conjunction},
+    logical_expr::{Expr, TableProviderFilterPushDown},
     parquet::arrow::RowNumber,
-    physical_optimizer::pruning::PruningPredicateBuilder,
     physical_plan::ExecutionPlan,
 };
 use freshet_api::{Error, Result, types};
@@ -27,7 +26,7 @@ use freshet_delta::{DataFile, Table};
 use freshet_storage::{exact_path, partition, read::damaged};
 use object_store::ObjectMeta;
 
-use super::pruning::FileBounds;
+use super::pruning::candidates;
 use crate::sql::ast::Modify;
 
 pub struct DeltaScan {
@@ -56,14 +55,6 @@ impl DeltaScan {
         }
         let layout = layout.with_table_partition_cols(partition_columns).build();
         Ok(Self { files: table.files().await?, table, row_ids, columns, partition_by, layout })
-    }
-
-    /// For each file, whether it may hold a row that passes `filters`.
-    fn candidates(&self, session: &dyn Session, filters: &[Expr]) -> Option<Vec<bool>> {
-        let filter = conjunction(filters.iter().filter(|filter| !filter.is_volatile()).cloned())?;
-        let filter = session.create_physical_expr(filter, &DFSchema::try_from(self.schema()).ok()?).ok()?;
-        let predicate = PruningPredicateBuilder::new().with_file_schema(self.schema()).try_build(filter).ok()?;
-        predicate.prune(&FileBounds::new(&self.columns, &self.partition_by, &self.files)).ok()
     }
 
     async fn to_scan(&self, number: usize, file: &DataFile) -> Result<PartitionedFile> {
@@ -121,9 +112,12 @@ impl TableProvider for DeltaScan {
         let id: String = self.table.name().bytes().map(|byte| format!("{byte:02x}")).collect();
         let url = ObjectStoreUrl::parse(format!("table://{id}"))?;
         session.runtime_env().register_object_store(url.as_ref(), Arc::clone(self.table.store()));
-        let (candidates, mut files) = (self.candidates(session, filters), Vec::new());
+        let (candidates, mut files) = (candidates(session, &self.table, &self.files, filters), Vec::new());
+        let (mut rows, mut bytes) = (Some(0), 0);
         for (number, file) in self.files.iter().enumerate() {
-            if candidates.as_ref().is_none_or(|candidates| candidates[number]) {
+            if candidates[number] {
+                rows = rows.zip(file.row_count()).map(|(sum, own)| sum + own.saturating_sub(file.deleted_count()));
+                bytes += file.size;
                 files.push(self.to_scan(number, file).await.map_err(|error| DataFusionError::External(error.into()))?);
             }
         }
@@ -137,7 +131,12 @@ impl TableProvider for DeltaScan {
             (options.global.pruning, options.global.enable_page_index) = (false, false);
         }
         let source = ParquetSource::new(self.layout.clone()).with_table_parquet_options(options);
+        // By these, a join picks the side that it holds in memory.
+        let mut statistics = Statistics::new_unknown(self.layout.table_schema());
+        statistics.num_rows = rows.map_or(Precision::Absent, |rows| Precision::Inexact(rows as usize));
+        statistics.total_byte_size = Precision::Inexact(bytes as usize);
         let config = FileScanConfigBuilder::new(url, Arc::new(source))
+            .with_statistics(statistics)
             .with_file_group(FileGroup::new(files))
             .with_projection_indices(Some(in_layout.collect::<Result<_, _>>()?))?
             .with_limit(limit);

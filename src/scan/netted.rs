@@ -83,6 +83,7 @@ impl NettedScan {
             checkpoint_interval: Duration::from_secs(3600),
             goal: Goal::CatchUp,
             warehouse: self.warehouse,
+            after_checkpoint: None,
         };
         Run::aside(pipeline, &self.memory, CancellationToken::new()).await?;
         let (rows, unmatched) = {

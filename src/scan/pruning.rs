@@ -9,11 +9,28 @@ use arrow::{
     compute::{cast, concat},
     datatypes::{DataType, Field, Fields},
 };
-use datafusion::common::{Column, ScalarValue, pruning::PruningStatistics};
+use datafusion::{
+    catalog::Session,
+    common::{Column, DFSchema, ScalarValue, pruning::PruningStatistics},
+    logical_expr::{Expr, utils::conjunction},
+    physical_optimizer::pruning::PruningPredicateBuilder,
+};
 use freshet_api::types::{self, Zone, parse};
-use freshet_delta::DataFile;
-use freshet_storage::partition;
+use freshet_delta::{DataFile, Table};
+use freshet_storage::{partition, read::Bounds};
 use serde_json::Value;
+
+/// For each of some files of a table, whether it may hold a row that passes `filters`.
+pub fn candidates(session: &dyn Session, table: &Table, files: &[DataFile], filters: &[Expr]) -> Vec<bool> {
+    let pruned = || {
+        let filter = conjunction(filters.iter().filter(|filter| !filter.is_volatile()).cloned())?;
+        let (columns, partition_by) = (types::relaxed(table.columns()), table.definition().partition_by);
+        let filter = session.create_physical_expr(filter, &DFSchema::try_from(types::schema(&columns)).ok()?).ok()?;
+        let predicate = PruningPredicateBuilder::new().with_file_schema(types::schema(&columns)).try_build(filter);
+        predicate.ok()?.prune(&FileBounds::new(&columns, &partition_by, files)).ok()
+    };
+    pruned().unwrap_or_else(|| vec![true; files.len()])
+}
 
 pub struct FileBounds<'a> {
     columns: &'a Fields,
@@ -28,6 +45,12 @@ impl<'a> FileBounds<'a> {
             file.stats.as_ref().and_then(|stats| serde_json::from_str(stats).ok()).unwrap_or_default()
         };
         Self { columns, partition_by, files, stats: files.iter().map(parsed).collect() }
+    }
+
+    pub fn of(&self, name: &str) -> Option<Bounds> {
+        let column = Column::new_unqualified(name);
+        let nulls = self.null_counts(&column)?.as_any().downcast_ref::<UInt64Array>()?.clone();
+        Some(Bounds { least: self.min_values(&column)?, greatest: self.max_values(&column)?, nulls })
     }
 
     fn field(&self, column: &Column) -> Option<&Field> {

@@ -69,6 +69,7 @@ pub enum Statement {
     CreateDatabase { name: Name, if_exists: IfExists },
     CreateTable(Box<CreateTable>),
     CreateView(Box<CreateView>),
+    Dynamic(Box<DynamicStatement>),
     AlterPipeline { name: Name, action: PipelineAction },
     Optimize(Name),
     Vacuum(Name),
@@ -114,6 +115,48 @@ pub struct CreateView {
     /// Other names for the query's columns.
     pub columns: Vec<Ident>,
     pub query: Query,
+}
+
+#[derive(Debug)]
+pub enum DynamicStatement {
+    Create(CreateDynamic),
+    Alter(Name, DynamicAction),
+    Drop { name: Name, may_be_absent: bool },
+    Refresh(Refresh),
+    Explain(Refresh),
+    Verify(Name),
+    Describe(Name),
+    List,
+    CreateResource { name: Ident, if_exists: IfExists, options: Options },
+    DropResource { name: Ident, may_be_absent: bool },
+    UseResource(Ident),
+    ListResources,
+}
+
+#[derive(Debug)]
+pub struct CreateDynamic {
+    pub name: Name,
+    pub if_exists: IfExists,
+    /// Other names for the query's columns.
+    pub columns: Vec<Ident>,
+    pub table: TableSpec,
+    pub query: Box<Query>,
+}
+
+#[derive(Debug)]
+pub enum DynamicAction {
+    Set(Options),
+    /// With `false`, it resumes.
+    Suspend(bool),
+    Redefine(Box<Query>),
+}
+
+#[derive(Debug)]
+pub struct Refresh {
+    pub name: Name,
+    pub overwrite: bool,
+    pub partition: Option<Vec<PartitionColumn>>,
+    pub options: Options,
 }
 
 #[derive(Debug)]

@@ -36,7 +36,7 @@ impl Cursor<'_> {
         Ok(CreateTable { name, if_exists, table, body })
     }
 
-    fn partition_column(&mut self) -> Result<Ident> {
+    pub(super) fn partition_column(&mut self) -> Result<Ident> {
         let column = self.ident()?;
         if self.sees("(") {
             return Err(Error::new("PARTITIONED BY takes column names, not expressions")
@@ -158,7 +158,7 @@ impl Cursor<'_> {
     }
 }
 
-fn check_distinct<'a>(names: impl IntoIterator<Item = &'a Ident>) -> Result<()> {
+pub(super) fn check_distinct<'a>(names: impl IntoIterator<Item = &'a Ident>) -> Result<()> {
     let mut seen = std::collections::HashSet::new();
     match names.into_iter().find(|name| !seen.insert(name.text.to_lowercase())) {
         Some(name) => {

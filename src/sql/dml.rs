@@ -15,7 +15,9 @@ impl Cursor<'_> {
     pub(super) fn insert(&mut self, with: Option<Fragment>) -> Result<Statement> {
         let overwrites =
             self.pick(&[("INTO", false), ("OVERWRITE", true)]).ok_or_else(|| self.expected("INTO or OVERWRITE"))?;
-        self.eat_before_name("TABLE");
+        if !self.eat("DYNAMIC TABLE") {
+            self.eat_before_name("TABLE");
+        }
         let (table, hint, clause) = (self.name()?, self.hint()?, self.peek().span);
         let overwrite = match (overwrites, self.eat("PARTITION")) {
             (true, true) => Some(self.list(Self::partition_value)?),
@@ -27,12 +29,16 @@ impl Cursor<'_> {
                     .at(clause));
             }
         };
-        let starts_query = ["( SELECT", "( WITH", "( VALUES", "( ("].iter().any(|words| self.sees(words));
-        let columns = if self.sees("(") && !starts_query { self.list(Self::ident)? } else { Vec::new() };
+        let columns =
+            if self.sees("(") && !self.sees_query_in_brackets() { self.list(Self::ident)? } else { Vec::new() };
         Ok(Statement::Insert(Box::new(Insert { table, hint, columns, overwrite, query: self.query(with)? })))
     }
 
-    fn partition_value(&mut self) -> Result<PartitionColumn> {
+    pub(super) fn sees_query_in_brackets(&self) -> bool {
+        ["( SELECT", "( WITH", "( VALUES", "( ("].iter().any(|words| self.sees(words))
+    }
+
+    pub(super) fn partition_value(&mut self) -> Result<PartitionColumn> {
         let name = self.ident()?;
         if !self.eat("=") {
             return Ok(PartitionColumn { name, value: None });
@@ -84,7 +90,7 @@ impl Cursor<'_> {
     }
 
     /// One whole expression, so that no text can reach out of the brackets that it is put in.
-    fn operand(&mut self, ends: impl Fn(&Cursor) -> bool) -> Result<Part> {
+    pub(super) fn operand(&mut self, ends: impl Fn(&Cursor) -> bool) -> Result<Part> {
         let fragment = self.fragment(ends)?;
         super::Expression::new(fragment.clone()).map(|_| Part::Written(fragment))
     }

@@ -8,6 +8,7 @@ mod column_names;
 mod create_table;
 mod cursor;
 mod dml;
+mod dynamic;
 mod expression;
 mod fragment;
 mod parser;

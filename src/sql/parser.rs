@@ -8,24 +8,19 @@ use super::{
     cursor::{Cursor, Kind},
 };
 
-const FIRST_WORDS: [&str; 18] = [
-    "ALTER", "CREATE", "DELETE", "DESCRIBE", "DROP", "EXPLAIN", "INSERT", "OPTIMIZE", "RESET", "SELECT", "SET", "SHOW",
-    "TRUNCATE", "UPDATE", "USE", "VACUUM", "VALUES", "WITH",
+const FIRST_WORDS: [&str; 20] = [
+    "ALTER", "CREATE", "DELETE", "DESCRIBE", "DROP", "EXPLAIN", "INSERT", "OPTIMIZE", "REFRESH", "RESET", "SELECT",
+    "SET", "SHOW", "TRUNCATE", "UPDATE", "USE", "VACUUM", "VALUES", "VERIFY", "WITH",
 ];
 
 /// Statements of the language's wider family, which are refused by name.
-const UNSUPPORTED: [&str; 12] = [
-    "ALTER DYNAMIC TABLE",
+const UNSUPPORTED: [&str; 7] = [
     "ALTER VIEW",
     "BEGIN STATEMENT SET",
-    "CREATE DYNAMIC TABLE",
     "CREATE FUNCTION",
-    "CREATE OR REPLACE DYNAMIC TABLE",
     "CREATE TEMPORARY",
     "EXECUTE STATEMENT SET",
     "MERGE",
-    "REFRESH",
-    "VERIFY TABLE",
     "WAIT FOR PIPELINE",
 ];
 
@@ -76,6 +71,9 @@ impl Cursor<'_> {
         if let Some(words) = UNSUPPORTED.iter().find(|words| self.eat(words)) {
             return Err(unsupported(words, Span { start: first.span.start, end: self.at }));
         }
+        if let Some(statement) = self.dynamic_statement()? {
+            return Ok(statement);
+        }
         if self.sees("WITH") {
             return self.after_with();
         }
@@ -100,6 +98,7 @@ impl Cursor<'_> {
                 self.eat("PLAN FOR");
                 Ok(Statement::Explain(Box::new(self.statement()?)))
             }
+            "VERIFY" => Err(self.expected("TABLE")),
             "USE" if self.eat_before_name("CATALOG") => Ok(Statement::UseCatalog(self.ident()?)),
             "USE" => Ok(Statement::UseDatabase(self.name()?)),
             "SET" if self.at_statement_end() => Ok(Statement::Show(Show::Settings)),
@@ -184,7 +183,7 @@ impl Cursor<'_> {
             }
             return Ok(Statement::CreateDatabase { name, if_exists });
         }
-        Err(self.expected("TABLE, VIEW, CATALOG or DATABASE"))
+        Err(self.expected("TABLE, DYNAMIC TABLE, VIEW, CATALOG, DATABASE or WAREHOUSE"))
     }
 
     fn drop(&mut self) -> Result<Statement> {
@@ -197,7 +196,9 @@ impl Cursor<'_> {
             ("SCHEMA", Database),
             ("PIPELINE", Pipeline),
         ];
-        let kind = self.pick(&kinds).ok_or_else(|| self.expected("TABLE, VIEW, CATALOG, DATABASE or PIPELINE"))?;
+        let kind = self
+            .pick(&kinds)
+            .ok_or_else(|| self.expected("TABLE, DYNAMIC TABLE, VIEW, CATALOG, DATABASE, PIPELINE or WAREHOUSE"))?;
         let (may_be_absent, name) = (self.eat("IF EXISTS"), self.name()?);
         let cascade = kind == Database && self.pick(&[("CASCADE", true), ("RESTRICT", false)]) == Some(true);
         Ok(Statement::Drop { kind, name, may_be_absent, cascade })
@@ -222,7 +223,7 @@ impl Cursor<'_> {
             return Ok(Statement::AlterPipeline { name: self.name()?, action: self.pipeline_action()? });
         }
         if !self.eat("TABLE") {
-            return Err(self.expected("TABLE or PIPELINE"));
+            return Err(self.expected("TABLE, DYNAMIC TABLE or PIPELINE"));
         }
         let table = self.name()?;
         if self.eat("DROP") {
@@ -259,7 +260,9 @@ impl Cursor<'_> {
         } else if self.eat("TABLES") {
             Show::Tables(within(self).then(|| self.name()).transpose()?)
         } else {
-            return Err(self.expected("CATALOGS, DATABASES, TABLES, VIEWS, PIPELINES or CREATE TABLE"));
+            return Err(self.expected(
+                "CATALOGS, DATABASES, TABLES, DYNAMIC TABLES, VIEWS, PIPELINES, WAREHOUSES or CREATE TABLE",
+            ));
         }))
     }
 }

@@ -118,6 +118,11 @@ impl Query {
         self.fragment.span()
     }
 
+    /// On one line, without comments and hints.
+    pub fn text(&self) -> String {
+        self.fragment.normalized()
+    }
+
     /// Where a name first stands.
     pub fn find(&self, name: &str) -> Option<Span> {
         find_word(&self.tokens, name)

@@ -3,6 +3,7 @@
 
 mod command_line;
 mod csv;
+mod dynamic;
 mod exactly_once;
 mod examples;
 mod faults;

@@ -15,7 +15,7 @@ pub fn python(script: &str, arguments: &[&std::path::Path]) -> String {
 
 /// Asserts that `deltalake`, Polars and Delta's Java kernel all find `expected`, which is in the order of `id`.
 #[track_caller]
-fn assert_read_as(project: &Project, expected: &Value) {
+pub fn assert_read_as(project: &Project, expected: &Value) {
     let found: Value = serde_json::from_str(&python("read_table.py", &[&project.path("warehouse/default/t")])).unwrap();
     assert_eq!(found, json!({"deltalake": expected, "polars": expected}));
     let kernel = std::env::var("FRESHET_TEST_KERNEL").expect("run this through scripts/test");

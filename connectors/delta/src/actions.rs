@@ -146,6 +146,7 @@ impl From<&StagedFile> for DataFile {
 pub struct Removal {
     #[serde(deserialize_with = "url_decoded")]
     pub path: String,
+    pub partition_values: Option<BTreeMap<String, Option<String>>>,
     pub deletion_vector: Option<Vector>,
     pub data_change: bool,
 }

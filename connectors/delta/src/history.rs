@@ -2,13 +2,14 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use arrow::datatypes::Fields;
+use arrow::datatypes::{FieldRef, Fields};
 use freshet_api::{
     Error, Result,
     change::{SourceColumn, TableChange},
     types,
 };
 use freshet_storage::read::Pick;
+use roaring::RoaringBitmap;
 
 use crate::{
     DataFile, Table,
@@ -30,6 +31,21 @@ pub struct Step {
     pub added: Vec<Slice>,
     /// If it changed only columns. Its files then count as rearranged.
     pub statements: Vec<TableChange>,
+}
+
+/// What several versions changed together. A row that came and went in the same file is left out.
+#[derive(Default)]
+pub struct Changes {
+    pub removed: Vec<Slice>,
+    pub added: Vec<Slice>,
+    /// The columns that were dropped, renamed or retyped on the way, whose values the slices do not account for.
+    pub altered: Vec<String>,
+}
+
+impl Changes {
+    pub fn row_count(&self) -> u64 {
+        self.removed.iter().chain(&self.added).map(|slice| slice.pick.count(0)).sum()
+    }
 }
 
 /// `None` where the changes cannot be made one by one.
@@ -108,5 +124,61 @@ impl Table {
         let files = self.files.as_ref().ok_or_else(|| Error::internal("no files"))?;
         self.vectors.retain(|path, _| files.contains_key(path));
         Ok(Some(step))
+    }
+
+    /// The changes from this version to a later one, or `None` if the log no longer has them.
+    pub async fn changes_until(mut self, version: u64) -> Result<Option<Changes>> {
+        let (mut changes, mut by_file) = (Changes::default(), BTreeMap::<_, (DataFile, [RoaringBitmap; 2])>::new());
+        while self.version < version {
+            let Some(step) = self.step().await? else { return Ok(None) };
+            for column in &step.old_columns {
+                let is_kept = |(_, now): (_, &FieldRef)| now.data_type() == column.data_type();
+                let is_moved = |statement: &TableChange| match statement {
+                    TableChange::DropColumn(name) | TableChange::RenameColumn { from: name, .. } => {
+                        types::same_name(name, column.name())
+                    }
+                    _ => false,
+                };
+                if !types::find(self.columns(), column.name()).is_some_and(is_kept)
+                    || step.statements.iter().any(is_moved)
+                {
+                    changes.altered.push(column.name().clone());
+                }
+            }
+            for (side, slices) in [step.removed, step.added].into_iter().enumerate() {
+                for Slice { file, pick } in slices {
+                    let rows = pick.rows(self.row_count(&file).await?);
+                    let (_, sides) = by_file.entry(file.path.clone()).or_insert_with(|| (file, Default::default()));
+                    sides[side] |= &rows - &sides[1 - side];
+                    sides[1 - side] -= rows;
+                }
+            }
+        }
+        for (file, [removed, added]) in by_file.into_values() {
+            for (slices, rows) in [(&mut changes.removed, removed), (&mut changes.added, added)] {
+                slices
+                    .extend((!rows.is_empty()).then(|| Slice { file: file.clone(), pick: Pick::Only(Arc::new(rows)) }));
+            }
+        }
+        Ok(Some(changes))
+    }
+
+    /// The partition values of each file whose rows changed after `version`, or `None` if the log does not tell.
+    pub async fn partitions_changed_after(
+        &self,
+        version: u64,
+    ) -> Result<Option<Vec<BTreeMap<String, Option<String>>>>> {
+        let mut partitions = Vec::new();
+        for version in version + 1..=self.version.min(self.last_change) {
+            let Some((lines, _)) = self.read_entry(version).await? else { return Ok(None) };
+            for line in lines.into_iter().filter(Line::changes_rows) {
+                match line.add.map(|file| file.partition_values).or(line.remove.and_then(|file| file.partition_values))
+                {
+                    Some(values) => partitions.push(values),
+                    None => return Ok(None),
+                }
+            }
+        }
+        Ok(Some(partitions))
     }
 }

@@ -77,7 +77,22 @@ pub struct Written {
 }
 
 impl Layers {
-    pub async fn load(store: &Store, id: i64) -> Result<(Self, Value)> {
+    /// Catches up with the table, and returns a pipeline's last commit with its note.
+    pub async fn latest(table: &mut Table, pipeline: &str) -> Result<(Self, Option<Value>)> {
+        let (app_id, mut failure) = (app_id(pipeline), None);
+        loop {
+            table.catch_up().await?;
+            let Some(id) = table.txn(&app_id).await? else { return Ok((Self::default(), None)) };
+            match (failure.take(), Self::load(table.store(), id).await) {
+                (_, Ok((layers, note))) => return Ok((layers, Some(note))),
+                (Some(failed), Err(error)) if failed == id => return Err(table.about(error)),
+                // A writer may have just replaced it.
+                (_, Err(_)) => failure = Some(id),
+            }
+        }
+    }
+
+    async fn load(store: &Store, id: i64) -> Result<(Self, Value)> {
         let (top, mut layers) = (read(store, id).await?, Vec::new());
         for id in top.layers {
             layers.push((id, read(store, id).await?.positions.into_owned()));

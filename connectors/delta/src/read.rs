@@ -40,12 +40,23 @@ impl Table {
     }
 
     /// A slice's rows after the first `skipped`, with exactly `columns`, all nullable.
-    pub async fn rows(&self, Slice { file, pick }: &Slice, columns: &Fields, skipped: u64) -> Result<Batches> {
+    pub async fn rows(&self, slice: &Slice, columns: &Fields, skipped: u64) -> Result<Batches> {
+        self.rows_in(Reader::open(self.store(), &slice.file.path, slice.file.size).await?, slice, columns, skipped)
+    }
+
+    /// As [`Table::rows`], for a slice that may be a small part of its file.
+    pub async fn few_rows(&self, slice: &Slice, columns: &Fields) -> Result<Batches> {
+        self.rows_in(Reader::open_indexed(self.store(), &slice.file.path, slice.file.size).await?, slice, columns, 0)
+    }
+
+    /// As [`Table::rows`], with the slice's file open.
+    pub fn rows_in(&self, reader: Reader, slice: &Slice, columns: &Fields, skipped: u64) -> Result<Batches> {
+        let Slice { file, pick } = slice;
         let (columns, utc, name) = (types::relaxed(columns), Zone::utc()?, self.name().to_owned());
         let partition: Vec<_> = (file.partition_values.iter())
             .filter_map(|(name, value)| Some((types::find(&columns, name)?.1.clone(), value.clone())))
             .collect();
-        let batches = Reader::open(self.store(), &file.path, file.size).await?.rows(&columns, pick, skipped)?;
+        let batches = reader.rows(&columns, pick, skipped)?;
         let complete = move |rows: RecordBatch| {
             let (mut fields, mut arrays) = (Vec::new(), Vec::new());
             for (field, value) in &partition {

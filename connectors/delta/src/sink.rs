@@ -40,27 +40,13 @@ impl DeltaSink {
     pub fn table(&mut self) -> &mut Table {
         &mut self.table
     }
-
-    async fn last_checkpoint(&mut self) -> Result<(Layers, Option<serde_json::Value>)> {
-        let (app_id, mut failure) = (manifest::app_id(&self.pipeline), None);
-        loop {
-            self.table.catch_up().await?;
-            let Some(id) = self.table.txn(&app_id).await? else { return Ok((Layers::default(), None)) };
-            match (failure.take(), Layers::load(self.table.store(), id).await) {
-                (_, Ok((layers, note))) => return Ok((layers, Some(note))),
-                (Some(failed), Err(error)) if failed == id => return Err(self.table.about(error)),
-                // A writer may have just replaced it.
-                (_, Err(_)) => failure = Some(id),
-            }
-        }
-    }
 }
 
 #[async_trait]
 impl Sink for DeltaSink {
     async fn restore(&mut self) -> Result<Restored> {
         self.merger.iter_mut().for_each(Merger::reset);
-        let (layers, note) = self.last_checkpoint().await?;
+        let (layers, note) = Layers::latest(&mut self.table, &self.pipeline).await?;
         (self.layers, self.columns, self.cleared) = (layers, self.table.columns().clone(), None);
         let (table_id, columns) = (self.table.id().into(), self.columns.clone());
         Ok(Restored { table_id, columns, progress: self.layers.progress(), note })

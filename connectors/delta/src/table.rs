@@ -16,7 +16,10 @@ use deltalake_core::{
     logstore::{LogStoreRef, StorageConfig, default_logstore},
 };
 use freshet_api::{Error, Result};
-use freshet_storage::{Store, store_error, write::Layout};
+use freshet_storage::{
+    Store, store_error,
+    write::{Layout, PAGE_ROWS},
+};
 use futures::TryStreamExt;
 use object_store::{ObjectMeta, ObjectStoreExt, PutMode, path::Path};
 use parquet::basic::Compression;
@@ -67,6 +70,7 @@ pub struct Table {
     columns: Fields,
     /// The latest `txn` of each application that has been asked about.
     txns: HashMap<String, Option<i64>>,
+    pub(crate) knows_all_txns: bool,
     /// Listed when they are first needed.
     pub(crate) files: Option<BTreeMap<String, DataFile>>,
     /// The deletion vectors that have been read, by the path of their data file.
@@ -109,6 +113,9 @@ impl Table {
     }
 
     pub(crate) async fn open_at(location: &Location, version: Option<u64>) -> Result<Option<Self>> {
+        if let Some(table) = Self::replay(location, version).await? {
+            return Ok(Some(table));
+        }
         let snapshot = match Snapshot::try_new(&log_store(&location.store)?, version).await {
             Ok(snapshot) => snapshot,
             Err(DeltaTableError::NotATable(_)) => return Ok(None),
@@ -141,7 +148,7 @@ impl Table {
             json!({"metaData": metadata}),
         ];
         let mut table = Self::at(location, 0, metadata, protocol)?;
-        table.files = Some(BTreeMap::new());
+        (table.files, table.knows_all_txns) = (Some(BTreeMap::new()), true);
         if table.put_entry(0, &entry).await?.is_none() {
             return Ok(None);
         }
@@ -149,7 +156,7 @@ impl Table {
         Ok(Some(table))
     }
 
-    fn at(location: &Location, version: u64, metadata: Metadata, protocol: Protocol) -> Result<Self> {
+    pub(crate) fn at(location: &Location, version: u64, metadata: Metadata, protocol: Protocol) -> Result<Self> {
         let columns = metadata.columns().map_err(|error| error.context(format_args!("table `{}`", location.name)))?;
         Ok(Self {
             location: location.clone(),
@@ -161,6 +168,7 @@ impl Table {
             protocol,
             columns,
             txns: HashMap::new(),
+            knows_all_txns: false,
             files: None,
             vectors: HashMap::new(),
             lease: None,
@@ -184,6 +192,10 @@ impl Table {
         &self.location.store
     }
 
+    pub fn folder(&self) -> &std::path::Path {
+        &self.location.folder
+    }
+
     pub fn columns(&self) -> &Fields {
         &self.columns
     }
@@ -200,7 +212,13 @@ impl Table {
 
     pub fn layout(&self, compression: Compression) -> Layout {
         let partition_by = self.metadata.partition_columns.clone();
-        Layout { store: Arc::clone(self.store()), partition_by, compression, stats: stats::of_file }
+        Layout {
+            store: Arc::clone(self.store()),
+            partition_by,
+            compression,
+            page_rows: PAGE_ROWS,
+            stats: stats::of_file,
+        }
     }
 
     pub(crate) fn about(&self, error: Error) -> Error {
@@ -225,8 +243,8 @@ impl Table {
 
     /// The version that an application last committed.
     pub async fn txn(&mut self, app_id: &str) -> Result<Option<i64>> {
-        if let Some(version) = self.txns.get(app_id) {
-            return Ok(*version);
+        if let Some(version) = self.txns.get(app_id).copied().or(self.knows_all_txns.then_some(None)) {
+            return Ok(version);
         }
         let log = log_store(self.store())?;
         let read =
@@ -339,7 +357,10 @@ impl Table {
     }
 
     pub(crate) fn apply(&mut self, lines: Vec<Line>, entry: Option<ObjectMeta>) -> Result<()> {
-        let version = self.version + 1;
+        self.apply_as(self.version + 1, lines, entry)
+    }
+
+    pub(crate) fn apply_as(&mut self, version: u64, lines: Vec<Line>, entry: Option<ObjectMeta>) -> Result<()> {
         if let Some(metadata) = lines.iter().find_map(|line| line.meta_data.clone()) {
             self.columns = metadata.columns().map_err(|error| self.about(error))?;
             self.metadata = metadata;

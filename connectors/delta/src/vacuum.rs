@@ -22,6 +22,9 @@ use crate::{
 /// A file that no commit names may be on its way into one, until it is this old.
 const ORPHAN_AGE: Duration = Duration::from_secs(7 * 86_400);
 
+/// Where a dynamic table keeps its definition and state, which its refreshes clean up themselves.
+pub const REFRESH_FOLDER: &str = "_dynamic";
+
 #[derive(Clone, Copy, Default)]
 pub struct Vacuum {
     /// Replaced data files go without their grace. Leases and pins still hold.
@@ -150,7 +153,8 @@ impl Table {
         for file in self.list(None).await?.iter().filter(|file| age(file) > ORPHAN_AGE) {
             let name = file.location.filename().unwrap_or_default();
             let is_draft = name.starts_with('.') && name.ends_with(".tmp");
-            let is_data = begun_at(name).is_some() || is_vector_file(name);
+            let is_state = file.location.prefix_matches(&REFRESH_FOLDER.into());
+            let is_data = !is_state && (begun_at(name).is_some() || is_vector_file(name));
             if is_draft || is_data || manifest::is_superseded(self, &file.location).await? {
                 paths.push(file.location.to_string());
             }

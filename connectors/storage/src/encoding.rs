@@ -14,6 +14,8 @@ use parquet::{
     file::properties::{EnabledStatistics, WriterProperties},
 };
 
+use crate::write::Layout;
+
 pub const COMPRESSION: OptionSpec = OptionSpec::with_default(
     "parquet.compression",
     "snappy",
@@ -39,13 +41,14 @@ pub fn has_statistics(column: &DataType) -> bool {
 }
 
 /// Options for a file that starts with `rows`.
-pub fn writer_options(rows: &RecordBatch, compression: Compression) -> parquet::errors::Result<ArrowWriterOptions> {
+pub fn writer_options(rows: &RecordBatch, layout: &Layout) -> parquet::errors::Result<ArrowWriterOptions> {
     let mut properties = WriterProperties::builder()
-        .set_compression(compression)
-        .set_statistics_enabled(EnabledStatistics::Chunk)
+        .set_compression(layout.compression)
+        .set_statistics_enabled(EnabledStatistics::Page)
+        .set_data_page_row_count_limit(layout.page_rows)
         .set_max_row_group_row_count(None)
         .set_data_page_size_limit(256 << 10)
-        .set_write_batch_size(CHUNK_RECORDS);
+        .set_write_batch_size(CHUNK_RECORDS.min(layout.page_rows));
     let mut leaves = Vec::new();
     rows.columns().iter().for_each(|column| collect_leaves(column, &mut leaves));
     let schema = ArrowSchemaConverter::new().convert(rows.schema_ref())?;

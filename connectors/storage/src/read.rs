@@ -2,25 +2,35 @@
 
 use std::{ops::Range, sync::Arc};
 
-use arrow::{array::RecordBatch, datatypes::Fields};
+use arrow::{
+    array::{ArrayRef, RecordBatch, UInt64Array},
+    datatypes::Fields,
+};
 use bytes::Bytes;
 use freshet_api::{Error, Result, source::CHUNK_RECORDS, types};
 use futures::{FutureExt, Stream, TryFutureExt, TryStreamExt, future::BoxFuture};
-use object_store::{ObjectStoreExt, path::Path};
+use object_store::path::Path;
 use parquet::{
     arrow::{
         ParquetRecordBatchStreamBuilder, ProjectionMask,
-        arrow_reader::{ArrowReaderOptions, RowSelection, RowSelector},
+        arrow_reader::{
+            ArrowReaderMetadata, ArrowReaderOptions, RowSelection, RowSelector, statistics::StatisticsConverter,
+        },
         async_reader::AsyncFileReader,
     },
     errors::{self, ParquetError},
-    file::metadata::{ParquetMetaData, ParquetMetaDataReader},
+    file::{
+        metadata::{PageIndexPolicy, ParquetMetaData, ParquetMetaDataReader},
+        page_index::column_index::ColumnIndexMetaData,
+    },
 };
 use roaring::RoaringBitmap;
 
-use crate::{Store, exact_path, store_error};
+use crate::{Store, exact_path, has_statistics, store_error};
 
 const BATCH_BYTES: usize = 1 << 20;
+/// A file this small is fetched in one piece when it is opened for lookups.
+const SMALL_FILE: u64 = 256 << 10;
 
 /// Some of a file's rows, by their numbers.
 #[derive(Clone, Debug)]
@@ -39,6 +49,18 @@ impl Pick {
         match self {
             Self::Only(rows) => rows.len(),
             Self::Except(rows) => total.saturating_sub(rows.len()),
+        }
+    }
+
+    /// The numbers of the rows that it takes of a file with `total` rows.
+    pub fn rows(&self, total: u64) -> RoaringBitmap {
+        match self {
+            Self::Only(rows) => RoaringBitmap::clone(rows),
+            Self::Except(rows) => {
+                let mut all = RoaringBitmap::new();
+                all.insert_range(0..total as u32);
+                all - &**rows
+            }
         }
     }
 
@@ -61,9 +83,18 @@ impl Pick {
 }
 
 /// A file whose footer has been read.
+#[derive(Clone)]
 pub struct Reader {
     path: String,
-    builder: ParquetRecordBatchStreamBuilder<StoredFile>,
+    file: StoredFile,
+    metadata: ArrowReaderMetadata,
+}
+
+/// What is known of a column's values in each of some runs of rows. An unknown bound or count is NULL.
+pub struct Bounds {
+    pub least: ArrayRef,
+    pub greatest: ArrayRef,
+    pub nulls: UInt64Array,
 }
 
 fn read_error(path: &str, cause: &ParquetError) -> Error {
@@ -81,13 +112,63 @@ pub fn damaged(path: &str, cause: impl std::fmt::Display) -> Error {
 
 impl Reader {
     pub async fn open(store: &Store, path: &str, size: u64) -> Result<Self> {
-        let file = StoredFile { store: Arc::clone(store), path: exact_path(path)?, size };
-        let builder = ParquetRecordBatchStreamBuilder::new(file).await.map_err(|cause| read_error(path, &cause))?;
-        Ok(Self { path: path.into(), builder })
+        Self::load(store, path, size, PageIndexPolicy::Skip).await
+    }
+
+    /// Also reads where the file's pages are and what they hold, so that a few rows cost only their pages.
+    pub async fn open_indexed(store: &Store, path: &str, size: u64) -> Result<Self> {
+        Self::load(store, path, size, PageIndexPolicy::Optional).await
+    }
+
+    async fn load(store: &Store, path: &str, size: u64, index: PageIndexPolicy) -> Result<Self> {
+        let mut file = StoredFile { store: Arc::clone(store), path: exact_path(path)?, size, whole: None };
+        let load = async {
+            if index != PageIndexPolicy::Skip && size <= SMALL_FILE {
+                file.whole = Some(file.get_bytes(0..size).await?);
+            }
+            let footer = ParquetMetaDataReader::new().with_page_index_policy(index).load_and_finish(&mut file, size);
+            ArrowReaderMetadata::try_new(Arc::new(footer.await?), ArrowReaderOptions::new())
+        };
+        let metadata = load.await.map_err(|cause| read_error(path, &cause))?;
+        Ok(Self { path: path.into(), file, metadata })
     }
 
     pub fn row_count(&self) -> u64 {
-        self.builder.metadata().file_metadata().num_rows() as u64
+        self.metadata.metadata().file_metadata().num_rows() as u64
+    }
+
+    /// A column's bounds for each page, or failing that for each row group, with the number of rows in each.
+    pub fn bounds(&self, column: &str) -> Option<(Bounds, Vec<u64>)> {
+        let (schema, footer) = (self.metadata.schema(), self.metadata.metadata());
+        let (_, field) = types::find(schema.fields(), column).filter(|(_, field)| has_statistics(field.data_type()))?;
+        let column = StatisticsConverter::try_new(field.name(), schema, self.metadata.parquet_schema()).ok()?;
+        let (column, groups) = (column.with_missing_null_counts_as_zero(false), footer.row_groups());
+        let of_pages = || {
+            let (values, places) = (footer.column_index()?, footer.offset_index()?);
+            let (leaf, all) = (column.parquet_column_index()?, (0..groups.len()).collect::<Vec<_>>());
+            let has_pages = |group: &usize| {
+                let pages = places.get(*group).and_then(|places| places.get(leaf)).map(|at| at.page_locations.len());
+                let index = values.get(*group).and_then(|values| values.get(leaf));
+                let described =
+                    index.filter(|index| **index != ColumnIndexMetaData::NONE).map(|index| index.num_pages());
+                pages.is_some_and(|pages| pages > 0 && described == Some(pages as u64))
+            };
+            all.iter().all(has_pages).then_some(())?;
+            let bounds = Bounds {
+                least: column.data_page_mins(values, places, &all).ok()?,
+                greatest: column.data_page_maxes(values, places, &all).ok()?,
+                nulls: column.data_page_null_counts(values, places, &all).ok()?,
+            };
+            Some((bounds, column.data_page_row_counts(places, groups, &all).ok()??.values().to_vec()))
+        };
+        of_pages().or_else(|| {
+            let bounds = Bounds {
+                least: column.row_group_mins(groups).ok()?,
+                greatest: column.row_group_maxes(groups).ok()?,
+                nulls: column.row_group_null_counts(groups).ok()?,
+            };
+            Some((bounds, groups.iter().map(|group| group.num_rows() as u64).collect()))
+        })
     }
 
     /// The picked rows after the first `skipped` of them, with those of `columns` that the file has.
@@ -98,7 +179,8 @@ impl Reader {
         skipped: u64,
     ) -> Result<impl Stream<Item = Result<RecordBatch>> + use<>> {
         let selection = pick.selection(self.row_count());
-        let Self { path, builder } = self;
+        let Self { path, file, metadata } = self;
+        let builder = ParquetRecordBatchStreamBuilder::new_with_metadata(file, metadata);
         let selection = selection.ok_or_else(|| damaged(&path, "it has fewer rows than its deletion vector"))?;
         let present =
             columns.iter().filter_map(|column| Some(types::find(builder.schema().fields(), column.name())?.0));
@@ -112,15 +194,29 @@ impl Reader {
     }
 }
 
+#[derive(Clone)]
 struct StoredFile {
     store: Store,
     path: Path,
     size: u64,
+    whole: Option<Bytes>,
 }
 
 impl AsyncFileReader for StoredFile {
     fn get_bytes(&mut self, range: Range<u64>) -> BoxFuture<'_, errors::Result<Bytes>> {
-        self.store.get_range(&self.path, range).map_err(|cause| ParquetError::External(cause.into())).boxed()
+        self.get_byte_ranges(vec![range]).map_ok(|mut parts| parts.pop().unwrap_or_default()).boxed()
+    }
+
+    fn get_byte_ranges(&mut self, ranges: Vec<Range<u64>>) -> BoxFuture<'_, errors::Result<Vec<Bytes>>> {
+        let fits =
+            |whole: &&Bytes| ranges.iter().all(|range| range.start <= range.end && range.end <= whole.len() as u64);
+        if let Some(whole) = self.whole.as_ref().filter(fits) {
+            let parts = ranges.iter().map(|range| whole.slice(range.start as usize..range.end as usize));
+            return futures::future::ok(parts.collect()).boxed();
+        }
+        async move { self.store.get_ranges(&self.path, &ranges).await }
+            .map_err(|cause| ParquetError::External(cause.into()))
+            .boxed()
     }
 
     fn get_metadata<'a>(

@@ -13,6 +13,8 @@ use parquet::{arrow::ArrowWriter, basic::Compression, file::metadata::ParquetMet
 
 use crate::{Store, encoding, exact_path, partition, store_error};
 
+/// For a table's files.
+pub const PAGE_ROWS: usize = 20_000;
 const TARGET_FILE_SIZE: usize = 256 << 20;
 /// What a row group may take in memory. A larger one is no faster to write or to read.
 const ROW_GROUP_MEMORY: usize = 16 << 20;
@@ -27,6 +29,8 @@ pub struct Layout {
     pub store: Store,
     pub partition_by: Vec<String>,
     pub compression: Compression,
+    /// A lookup reads whole pages, and a scan pays for each.
+    pub page_rows: usize,
     /// Gives [`StagedFile::stats`].
     pub stats: fn(&ParquetMetaData, &SchemaRef) -> Option<String>,
 }
@@ -229,7 +233,7 @@ impl OpenFile {
         let now = std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros();
         let path =
             format!("{}part-{now}-{}.parquet", partition::folder(&layout.partition_by, values), uuid::Uuid::new_v4());
-        let options = encoding::writer_options(first_rows, layout.compression).map_err(encoding_error)?;
+        let options = encoding::writer_options(first_rows, layout).map_err(encoding_error)?;
         let schema = first_rows.schema();
         let writer = ArrowWriter::try_new_with_options(Blocks::default(), Arc::clone(&schema), options);
         Ok(Self { path, schema, writer: writer.map_err(encoding_error)?, upload: None })
@@ -285,6 +289,7 @@ mod tests {
             store: Arc::clone(&store),
             partition_by: vec!["p".into()],
             compression: Compression::SNAPPY,
+            page_rows: PAGE_ROWS,
             stats,
         };
         let mut writer = FileWriter::new(layout, 4 << 20);

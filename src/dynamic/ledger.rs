@@ -1,0 +1,198 @@
+//! What the last refresh of each scope rested on. It is stored like a pipeline's progress, in the commit of the rows.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use freshet_api::{
+    Error, Result,
+    progress::{Advance, Position},
+    sink::Outcome,
+};
+use freshet_delta::{Fence, Layers, Table, Transaction, app_id};
+use serde::{Deserialize, Serialize};
+
+use super::{
+    definition::DynamicTable,
+    modes::Mode,
+    now_micros,
+    origins::{Origins, SourceVersion},
+    scope::{Partitioning, Scope},
+};
+use crate::{incremental::StateFiles, query::parameters::Arguments};
+
+const FORMAT: u32 = 1;
+const PROGRESS_KEY: &str = "(dynamic)";
+/// The key of the entry whose result is the list of partitions that the query has rows for.
+pub const PARTITION_LIST: &str = "partitions";
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Entry {
+    pub scope: Scope,
+    pub arguments: Arguments,
+    /// A digest of the query's text.
+    pub query: String,
+    /// A digest of the plan that the state is for. In full mode there is neither.
+    pub plan: Option<String>,
+    pub state: StateFiles,
+    pub sources: Vec<SourceVersion>,
+    pub origins: Origins,
+    /// The mode that a statement named, with the definition's epoch then.
+    pub fixed: Option<(Mode, u64)>,
+    /// Whether something other than a refresh has changed its rows.
+    pub is_held: bool,
+    /// Whether a part of it has been refreshed on its own.
+    pub is_overtaken: bool,
+    pub activated_at_micros: i64,
+    /// `None` if its rows were only ever inserted.
+    pub refreshed_at_micros: Option<i64>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Note {
+    /// The version that this ledger was committed as. Any later change of rows is not a refresh.
+    table_version: u64,
+}
+
+pub struct Ledger {
+    layers: Layers,
+    entries: BTreeMap<String, Entry>,
+    /// The keys of entries that differ from what is committed.
+    changed: Vec<String>,
+    /// The version of the table that it was read at.
+    version: u64,
+}
+
+impl Entry {
+    pub fn fixed_mode(&self, table: &DynamicTable) -> Option<Mode> {
+        self.fixed.filter(|(_, epoch)| *epoch == table.epoch).map(|(mode, _)| mode)
+    }
+}
+
+impl Ledger {
+    /// Catches up with the table.
+    pub async fn read(table: &mut Table) -> Result<Self> {
+        let (layers, note) = Layers::latest(table, PROGRESS_KEY).await?;
+        let entries = layers.progress().into_iter().map(|(key, stored)| Ok((key, stored.state(FORMAT)?)));
+        let entries = entries.collect::<Result<_>>()?;
+        let mut ledger = Self { entries, layers, changed: Vec::new(), version: table.version() };
+        let note = note.map(serde_json::from_value::<Note>).transpose().map_err(Error::internal)?;
+        let partitioning = Partitioning::of(&table.definition());
+        match table.partitions_changed_after(note.map_or(0, |note| note.table_version)).await? {
+            Some(files) => {
+                files.iter().try_for_each(|file| partitioning.scope_of_file(file).map(|own| ledger.hold(own)))?
+            }
+            None => ledger
+                .scopes()
+                .map(|entry| entry.scope.clone())
+                .collect::<Vec<_>>()
+                .into_iter()
+                .for_each(|scope| ledger.hold(scope)),
+        }
+        Ok(ledger)
+    }
+
+    fn hold(&mut self, touched: Scope) {
+        let mut covering: Vec<_> = self.scopes().filter(|entry| entry.scope.contains(&touched)).cloned().collect();
+        if covering.is_empty() {
+            covering.push(Entry { scope: touched, activated_at_micros: now_micros(), ..Entry::default() });
+        }
+        for entry in covering.into_iter().filter(|entry| !entry.is_held) {
+            self.set(entry.scope.key(), Some(Entry { is_held: true, ..entry }));
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.layers.id().is_none()
+    }
+
+    pub fn has_changes(&self) -> bool {
+        !self.changed.is_empty()
+    }
+
+    pub fn entry(&self, key: &str) -> Option<&Entry> {
+        self.entries.get(key)
+    }
+
+    pub fn scopes(&self) -> impl Iterator<Item = &Entry> {
+        self.entries.iter().filter(|(key, _)| *key != PARTITION_LIST).map(|(_, entry)| entry)
+    }
+
+    pub fn overlapping<'a>(&'a self, scope: &'a Scope) -> impl Iterator<Item = &'a Entry> {
+        self.scopes().filter(|entry| entry.scope.overlaps(scope))
+    }
+
+    /// The oldest version of each source, by its id, that some entry goes on from.
+    pub fn oldest_versions(&self) -> BTreeMap<&str, u64> {
+        let mut oldest = BTreeMap::new();
+        for source in self.entries.values().flat_map(|entry| &entry.sources) {
+            oldest
+                .entry(&*source.id)
+                .and_modify(|version| *version = source.version.min(*version))
+                .or_insert(source.version);
+        }
+        oldest
+    }
+
+    /// Why schedules and cascades leave a scope alone.
+    pub fn why_unscheduled(
+        &self,
+        scope: &Scope,
+        table: &DynamicTable,
+        active_time: Option<Duration>,
+    ) -> Option<&'static str> {
+        let is_active = |entry: &Entry| {
+            let age = Duration::from_micros((now_micros() - entry.activated_at_micros).max(0) as u64);
+            entry.scope.0.is_empty() || active_time.is_none_or(|limit| age < limit)
+        };
+        let is_fixed = |entry: &Entry| !entry.scope.0.is_empty() && entry.fixed_mode(table).is_some();
+        // A scope that overlaps just one that is off the schedule would overwrite it, or be part of it.
+        if self.overlapping(scope).any(|entry| entry.is_held && scope.contains(&entry.scope)) {
+            Some("held")
+        } else if self.overlapping(scope).any(|entry| is_fixed(entry) && scope.contains(&entry.scope)) {
+            Some("mode fixed")
+        } else {
+            self.entry(&scope.key()).is_some_and(|entry| !is_active(entry)).then_some("inactive")
+        }
+    }
+
+    pub fn set(&mut self, key: String, entry: Option<Entry>) {
+        match entry {
+            Some(entry) => self.entries.insert(key.clone(), entry),
+            None => self.entries.remove(&key),
+        };
+        self.changed.push(key);
+    }
+
+    /// Takes a scope's new entry in place of those within it, and returns the keys whose state is of no more use.
+    pub fn replace(&mut self, entry: Entry) -> Vec<String> {
+        let others: Vec<_> =
+            self.overlapping(&entry.scope).filter(|other| other.scope != entry.scope).cloned().collect();
+        let mut gone = Vec::new();
+        for other in others {
+            let (key, is_within) = (other.scope.key(), entry.scope.contains(&other.scope));
+            gone.extend(is_within.then(|| key.clone()));
+            self.set(key, (!is_within).then(|| Entry { is_overtaken: true, state: StateFiles::default(), ..other }));
+        }
+        self.set(entry.scope.key(), Some(entry));
+        gone
+    }
+
+    /// Commits the changed entries with `change`. It is fenced unless the table is still as it was read.
+    pub async fn commit(&mut self, table: &mut Table, change: Transaction<'_>) -> Result<Outcome> {
+        let position = |entry: &Entry| Position::new(table.name().into(), String::new(), FORMAT, entry);
+        let changed =
+            self.changed.iter().map(|key| Ok((key.clone(), self.entries.get(key).map(position).transpose()?)));
+        let note = serde_json::to_value(Note { table_version: self.version + 1 }).map_err(Error::internal)?;
+        let manifest =
+            self.layers.write(table.store(), PROGRESS_KEY, changed.collect::<Result<Advance>>()?, &note).await?;
+        let (app_id, mut unmoved) = (app_id(PROGRESS_KEY), super::commit::Unmoved(self.version));
+        let fence = Some(Fence { app_id: &app_id, from: self.layers.id(), to: manifest.id });
+        let mut removes = vec![&mut unmoved as &mut dyn freshet_delta::Finder];
+        removes.extend(change.removes.into_iter().map(|finder| finder as &mut dyn freshet_delta::Finder));
+        let outcome = table.commit(Transaction { fence, removes, ..change }).await?;
+        match outcome {
+            Outcome::Committed => self.layers.push(table.store(), manifest).await,
+            Outcome::Fenced => manifest.discard(table.store()).await,
+        }
+        Ok(outcome)
+    }
+}

@@ -1,0 +1,109 @@
+//! The memory and the cores that a refresh runs on.
+
+use std::{collections::HashMap, sync::Arc};
+
+use datafusion::execution::memory_pool::{FairSpillPool, MemoryPool};
+use freshet_api::{Error, OptionSpec, Options, Result, options::units};
+use parking_lot::Mutex;
+use tokio::runtime::Runtime;
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::query::STACK_SIZE;
+
+pub const SERVERLESS: &str = "serverless";
+pub const LOCAL: &str = "local";
+
+const PARALLELISM: OptionSpec = OptionSpec::new(
+    "parallelism",
+    "How many threads its refreshes share, in each process. The default is one for each core.",
+);
+const MEMORY: OptionSpec = OptionSpec::new(
+    "memory",
+    "What its refreshes may hold together before they spill or fail, in each process. The default is what a query gets of `--memory-limit`.",
+);
+pub const OPTIONS: &[&OptionSpec] = &[&PARALLELISM, &MEMORY];
+
+const MOST_THREADS: usize = 1024;
+
+#[derive(Clone, Copy, PartialEq)]
+pub struct Size {
+    pub parallelism: usize,
+    pub memory: usize,
+}
+
+pub struct Resource {
+    pub name: String,
+    pub parallelism: usize,
+    pub pool: Arc<dyn MemoryPool>,
+    /// Without one, work runs on the process's own threads.
+    threads: Option<Runtime>,
+}
+
+/// The resources that this process has started.
+pub struct Resources {
+    default_size: Size,
+    local: Arc<dyn MemoryPool>,
+    named: Mutex<HashMap<String, (Size, Arc<Resource>)>>,
+}
+
+impl Resources {
+    pub fn new(local: &Arc<dyn MemoryPool>, memory: usize) -> Self {
+        let parallelism = std::thread::available_parallelism().map_or(1, usize::from);
+        Self { default_size: Size { parallelism, memory }, local: Arc::clone(local), named: Mutex::default() }
+    }
+
+    pub fn size(&self, options: &Options) -> Result<Size> {
+        if let Some(entry) = options.entry("scheduler") {
+            return Err(Error::new("a warehouse on a cluster is not supported")
+                .hint("give it `parallelism` and `memory` on this machine")
+                .at(entry.span));
+        }
+        options.check_known(&[OPTIONS])?;
+        let threads = |text: &str| {
+            let number = text.trim().parse().ok().filter(|threads| (1..=MOST_THREADS).contains(threads));
+            number.ok_or(format!("a number from 1 to {MOST_THREADS}"))
+        };
+        Ok(Size {
+            parallelism: options.optional(&PARALLELISM, threads)?.unwrap_or(self.default_size.parallelism),
+            memory: options.optional(&MEMORY, units::size)?.unwrap_or(self.default_size.memory),
+        })
+    }
+
+    pub fn built_in(&self, name: &str) -> Option<Arc<Resource>> {
+        let (name, Size { parallelism, memory }) = (name.to_lowercase(), self.default_size);
+        let pool: Arc<dyn MemoryPool> = match &*name {
+            SERVERLESS => Arc::new(FairSpillPool::new(memory)),
+            LOCAL => Arc::clone(&self.local),
+            _ => return None,
+        };
+        Some(Arc::new(Resource { name, parallelism, pool, threads: None }))
+    }
+
+    pub fn named(&self, name: &str, options: &Options) -> Result<Arc<Resource>> {
+        let (size, mut started) = (self.size(options)?, self.named.lock());
+        if let Some((_, resource)) = started.get(name).filter(|(earlier, _)| *earlier == size) {
+            return Ok(Arc::clone(resource));
+        }
+        let mut threads = tokio::runtime::Builder::new_multi_thread();
+        let threads = threads.worker_threads(size.parallelism).thread_stack_size(STACK_SIZE).enable_all().build();
+        let threads = Some(threads.map_err(|cause| Error::io(format_args!("start the warehouse `{name}`"), &cause))?);
+        let pool = Arc::new(FairSpillPool::new(size.memory));
+        let resource = Arc::new(Resource { name: name.into(), parallelism: size.parallelism, pool, threads });
+        started.insert(name.into(), (size, Arc::clone(&resource)));
+        Ok(resource)
+    }
+}
+
+impl Resource {
+    /// The work ends if the caller stops waiting.
+    pub async fn run<T: Send + 'static>(&self, work: impl Future<Output = T> + Send + 'static) -> Result<T> {
+        let threads = self.threads.as_ref().map_or_else(tokio::runtime::Handle::current, |own| own.handle().clone());
+        Ok(AbortOnDropHandle::new(threads.spawn(work)).await?)
+    }
+}
+
+impl Drop for Resource {
+    fn drop(&mut self) {
+        self.threads.take().into_iter().for_each(Runtime::shutdown_background);
+    }
+}

@@ -1,0 +1,240 @@
+//! The part of a table that one refresh replaces: the values of its first few partition columns.
+
+use std::{
+    collections::BTreeMap,
+    fs::{self, File, TryLockError},
+    path::Path,
+    sync::Arc,
+    time::Duration,
+};
+
+use arrow::{
+    array::{ArrayRef, StringArray},
+    datatypes::{DataType, FieldRef},
+};
+use datafusion::{
+    common::{
+        ScalarValue,
+        tree_node::{TreeNode, TreeNodeRecursion},
+    },
+    logical_expr::{BinaryExpr, Expr, LogicalPlan, Operator, lit, utils::split_conjunction},
+};
+use freshet_api::{
+    Error, Result,
+    types::{self, Zone, convert},
+};
+use freshet_delta::{Definition, REFRESH_FOLDER, Table};
+use freshet_storage::{Store, partition};
+use object_store::prefix::PrefixStore;
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    pipeline::note::digest,
+    query::{
+        column, explain,
+        parameters::{self, Arguments},
+    },
+    sql::ast::{PartitionColumn, quote_string},
+};
+
+/// Each value is spelled as we write it in the log. The whole table has none.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Scope(pub Vec<Option<String>>);
+
+/// A table's partition columns, in their order.
+pub struct Partitioning(pub Vec<FieldRef>);
+
+fn typed(text: Option<&str>, data_type: &DataType, zone: &Zone) -> Result<ArrayRef, String> {
+    convert::array(&(Arc::new(StringArray::from(vec![text])) as ArrayRef), data_type, zone)
+}
+
+impl Partitioning {
+    pub fn of(table: &Definition) -> Self {
+        Self(table.partition_by.iter().filter_map(|name| Some(types::find(&table.columns, name)?.1.clone())).collect())
+    }
+
+    pub fn scope_of_clause(&self, clause: Option<&[PartitionColumn]>, zone: &Zone) -> Result<Scope> {
+        let names: Vec<_> = self.0.iter().map(|field| field.name().as_str()).collect();
+        let rule =
+            || format!("name the columns ({}) from the first on, in this order, each with its value", names.join(", "));
+        let clause = match (clause, names.first()) {
+            (None, None) => return Ok(Scope::default()),
+            (Some(_), None) => return Err(Error::new("the table has no partitions").hint("leave PARTITION out")),
+            (None | Some([]), Some(first)) => {
+                return Err(Error::new("the table is partitioned, so a refresh needs a PARTITION clause")
+                    .hint(format!("add PARTITION ({first} = ..)")));
+            }
+            (Some(clause), Some(_)) => clause,
+        };
+        let value = |(index, PartitionColumn { name, value }): (usize, &PartitionColumn)| {
+            let Some(field) = self.0.get(index).filter(|field| name.is(field.name())) else {
+                return Err(Error::new(format!("`{name}` is not the next partition column"))
+                    .hint(rule())
+                    .at(name.span));
+            };
+            let text = value
+                .as_ref()
+                .ok_or_else(|| Error::new(format!("`{name}` has no value")).hint(rule()).at(name.span))?;
+            let value = typed(text.as_deref(), field.data_type(), zone);
+            partition::text(
+                &value.map_err(|why| Error::new(why).context(format_args!("column `{name}`")).at(name.span))?,
+                0,
+            )
+        };
+        clause.iter().enumerate().map(value).collect::<Result<_>>().map(Scope)
+    }
+
+    /// The one partition that a file is in. Other writers spell some values in their own way.
+    pub fn scope_of_file(&self, values: &BTreeMap<String, Option<String>>) -> Result<Scope> {
+        self.0
+            .iter()
+            .map(|field| partition::text(&partition::value_of(values, field)?, 0))
+            .collect::<Result<_>>()
+            .map(Scope)
+    }
+
+    /// As in a PARTITION clause, or `None` for the whole table.
+    pub fn show(&self, scope: &Scope) -> Option<String> {
+        let show = |(field, value): (&FieldRef, &Option<String>)| {
+            let is_bare = field.data_type().is_numeric() || *field.data_type() == DataType::Boolean;
+            let value =
+                value.as_ref().map_or("NULL".into(), |text| if is_bare { text.clone() } else { quote_string(text) });
+            format!("{} = {value}", types::quote_name(field.name()))
+        };
+        (!scope.0.is_empty()).then(|| self.0.iter().zip(&scope.0).map(show).collect::<Vec<_>>().join(", "))
+    }
+
+    /// Is true for exactly the rows under `scope`.
+    pub fn condition(&self, scope: &Scope) -> Result<Expr> {
+        let equal = |(field, value): (&FieldRef, &Option<String>)| {
+            let Some(text) = value else { return Ok(column(field.name()).is_null()) };
+            let value = ScalarValue::try_from_array(&partition::parse(Some(text), field.data_type(), 1)?, 0);
+            Ok(column(field.name()).eq(lit(value.map_err(explain)?)))
+        };
+        let conditions = self.0.iter().zip(&scope.0).map(equal).collect::<Result<Vec<_>>>()?;
+        Ok(conditions.into_iter().reduce(Expr::and).unwrap_or(lit(true)))
+    }
+
+    /// Fails where `plan`, which is not optimized, equates a partition column with a parameter of another value.
+    pub fn check_arguments(&self, scope: &Scope, plan: &LogicalPlan, arguments: &Arguments, zone: &Zone) -> Result<()> {
+        for (field, named) in self.0.iter().zip(&scope.0) {
+            let position = plan.schema().index_of_column_by_name(None, field.name());
+            for key in position.map(|position| equated(plan, position)).unwrap_or_default() {
+                let Some(text) = arguments.get(&key) else { continue };
+                // A value of another form is for the query to convert, and its rows are checked all the same.
+                let Ok(value) = typed(Some(text), field.data_type(), zone) else { continue };
+                if partition::text(&value, 0)? != *named {
+                    let (name, partition) = (field.name(), self.show(scope).unwrap_or_default());
+                    return Err(Error::new(format!(
+                        "the query equates `{name}` with the parameter '{key}', which is {}, but the partition is ({partition})",
+                        quote_string(text)
+                    ))
+                    .hint(format!("SET {key} to the partition's value")));
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+fn without_casts(value: &Expr) -> &Expr {
+    match value {
+        Expr::Alias(alias) => without_casts(&alias.expr),
+        Expr::Cast(cast) => without_casts(&cast.expr),
+        Expr::TryCast(cast) => without_casts(&cast.expr),
+        other => other,
+    }
+}
+
+/// The parameters that a column of `plan` equals in all of its rows.
+fn equated(plan: &LogicalPlan, position: usize) -> Vec<String> {
+    let origin = |input: &LogicalPlan, value: &Expr| {
+        let from = value.clone().unalias().try_as_col().and_then(|from| input.schema().maybe_index_of_column(from));
+        from.map_or_else(|| parameters::key_of(without_casts(value)).into_iter().collect(), |from| equated(input, from))
+    };
+    let from_condition = |condition: &Expr| {
+        let key = |own: &Expr, other: &Expr| {
+            let is_own = plan.schema().maybe_index_of_column(own.try_as_col()?) == Some(position);
+            parameters::key_of(without_casts(other)).filter(|_| is_own)
+        };
+        let keys = split_conjunction(condition).into_iter().filter_map(|part| match part {
+            Expr::BinaryExpr(BinaryExpr { left, op: Operator::Eq, right }) => key(left, right).or(key(right, left)),
+            _ => None,
+        });
+        keys.collect::<Vec<_>>()
+    };
+    match plan {
+        LogicalPlan::Projection(projection) => origin(&projection.input, &projection.expr[position]),
+        LogicalPlan::Filter(filter) => [from_condition(&filter.predicate), equated(&filter.input, position)].concat(),
+        LogicalPlan::Aggregate(groups) => {
+            groups.group_expr.get(position).map(|key| origin(&groups.input, key)).unwrap_or_default()
+        }
+        LogicalPlan::Union(union) => {
+            let each = union.inputs.iter().map(|input| equated(input, position));
+            each.reduce(|all, own| all.into_iter().filter(|key| own.contains(key)).collect()).unwrap_or_default()
+        }
+        LogicalPlan::SubqueryAlias(alias) => equated(&alias.input, position),
+        LogicalPlan::Join(_)
+        | LogicalPlan::Window(_)
+        | LogicalPlan::Sort(_)
+        | LogicalPlan::Limit(_)
+        | LogicalPlan::Distinct(_) => {
+            let (own, mut keys) = (Expr::Column(plan.schema().qualified_field(position).into()), Vec::new());
+            let _ = plan.apply_children(|input| {
+                keys.extend(origin(input, &own));
+                Ok(TreeNodeRecursion::Continue)
+            });
+            if let LogicalPlan::Join(join) = plan
+                && !join.join_type.is_outer()
+            {
+                keys.extend(join.filter.iter().flat_map(from_condition));
+            }
+            keys
+        }
+        _ => Vec::new(),
+    }
+}
+
+impl Scope {
+    pub fn key(&self) -> String {
+        serde_json::json!(self.0).to_string()
+    }
+
+    pub fn contains(&self, other: &Self) -> bool {
+        other.0.starts_with(&self.0)
+    }
+
+    pub fn overlaps(&self, other: &Self) -> bool {
+        self.contains(other) || other.contains(self)
+    }
+
+    /// Waits until no refresh of an overlapping scope runs, in any process, and keeps them out.
+    pub async fn lock(&self, table: &Table) -> Result<Vec<File>> {
+        let mut locks = Vec::new();
+        for depth in 0..=self.0.len() {
+            locks.push(lock(table, &Self(self.0[..depth].to_vec()).key(), depth < self.0.len()).await?);
+        }
+        Ok(locks)
+    }
+}
+
+/// Where the state of the ledger's entry with this key lies.
+pub fn state_store(table: &Table, key: &str) -> Store {
+    Arc::new(PrefixStore::new(Arc::clone(table.store()), format!("{REFRESH_FOLDER}/state/{}", digest(key))))
+}
+
+pub async fn lock(table: &Table, key: &str, is_shared: bool) -> Result<File> {
+    let own = table.folder().join(REFRESH_FOLDER);
+    let path = own.join("locks").join(digest(key));
+    let failed = |cause| Error::io(format_args!("lock `{}`", path.display()), &cause);
+    // The table's own folder is not made, so that a dropped table stays gone.
+    [&own, &own.join("locks")].map(Path::new).iter().for_each(|folder| drop(fs::create_dir(folder)));
+    let file = File::options().append(true).create(true).open(&path).map_err(failed)?;
+    loop {
+        match if is_shared { file.try_lock_shared() } else { file.try_lock() } {
+            Ok(()) => return Ok(file),
+            Err(TryLockError::WouldBlock) => tokio::time::sleep(Duration::from_millis(5)).await,
+            Err(TryLockError::Error(cause)) => return Err(failed(cause)),
+        }
+    }
+}

@@ -1,0 +1,114 @@
+//! Refreshes that no statement asks for: of all active partitions of a table, and of the tables downstream.
+
+use std::collections::HashSet;
+
+use freshet_api::Result;
+
+use super::{
+    bind::Cut,
+    job::{Request, Target},
+};
+use crate::{
+    catalog::{
+        TableRef,
+        refreshes::{Status, Trigger},
+    },
+    dynamic::{
+        definition::{DynamicTable, Freshness},
+        ledger::{Entry, Ledger},
+        scope::Scope,
+    },
+    engine::Session,
+    pipeline::supervisor::count,
+};
+
+impl Session {
+    pub(super) fn sources_of(&self, definition: &DynamicTable) -> Vec<TableRef> {
+        self.recall_query(definition).map(|(session, query)| session.tables_read(&query)).unwrap_or_default()
+    }
+
+    /// One partition's failure does not hold up the others. Returns whether any refresh ran.
+    pub(super) async fn refresh_active(
+        &self,
+        definition: &DynamicTable,
+        trigger: Trigger,
+        cut: &mut Cut,
+    ) -> Result<bool> {
+        let (mut table, resource) =
+            (self.open_dynamic(definition).await?, self.resource_named(&definition.scheduled_resource()?)?);
+        let request = |target| Request {
+            target,
+            trigger,
+            overwrite: false,
+            mode: None,
+            arguments: None,
+            resource: resource.clone(),
+        };
+        let (ledger, active_time) = (Ledger::read(&mut table).await?, definition.settings()?.active_time);
+        let is_active = |entry: &&Entry| ledger.why_unscheduled(&entry.scope, definition, active_time).is_none();
+        let active: Vec<_> = ledger.scopes().filter(is_active).map(|entry| entry.scope.clone()).collect();
+        let is_outermost = |scope: &&Scope| !active.iter().any(|other| other != *scope && other.contains(scope));
+        let mut scopes: Vec<_> = active.iter().filter(is_outermost).cloned().collect();
+        let (mut has_run, mut outcome) = (false, Ok(()));
+        if definition.parameters.is_empty() {
+            let mut found = vec![Scope::default()];
+            if !table.definition().partition_by.is_empty() {
+                let listing = self.run_job(definition, request(Target::PartitionList), cut).await;
+                (found, outcome) = (listing.0, listing.1.map(drop));
+            }
+            found.sort();
+            scopes.extend(found.into_iter().filter(|scope| ledger.overlapping(scope).next().is_none()));
+        }
+        for scope in scopes {
+            match self.run_job(definition, request(Target::Rows(scope)), cut).await.1 {
+                Ok(Some(run)) if run.status == Status::Waiting => {
+                    tracing::warn!("{}: waiting: {}", run.name, run.error.unwrap_or_default());
+                }
+                Ok(Some(run)) => {
+                    has_run = true;
+                    if let Some(mode) = run.mode.filter(|_| run.rows_inserted + run.rows_deleted > 0) {
+                        let name = run.partition.map_or(run.name.clone(), |own| format!("{} ({own})", run.name));
+                        let (inserted, deleted) = (count(run.rows_inserted, "row"), run.rows_deleted);
+                        tracing::info!("{name}: {} refresh, {inserted} inserted and {deleted} deleted", mode.name());
+                    }
+                }
+                Ok(None) => {}
+                Err(error) => outcome = outcome.and(Err(error)),
+            }
+        }
+        outcome.map(|()| has_run)
+    }
+
+    /// Refreshes the `upstream` tables below `changed`, each after all those that it reads, and returns the first failure.
+    pub(super) async fn cascade(&self, changed: &TableRef, mut cut: Cut) -> Result<()> {
+        let mut followers = self.warehouse.store.dynamic_tables()?;
+        followers.retain(|table| table.trigger() == Some(Freshness::Upstream) && table.name.key() != changed.key());
+        let with_sources =
+            |table: DynamicTable| (self.sources_of(&table).iter().map(TableRef::key).collect::<Vec<_>>(), table);
+        let mut pending: Vec<_> = followers.into_iter().map(with_sources).collect();
+        let (mut refreshed, mut failed, mut outcome) = (HashSet::from([changed.key()]), HashSet::new(), Ok(()));
+        cut.0.remove(&changed.key());
+        let is_pending =
+            |pending: &[(_, DynamicTable)], key: &String| pending.iter().any(|(_, table)| table.name.key() == *key);
+        while let Some(next) =
+            pending.iter().position(|(sources, _)| !sources.iter().any(|key| is_pending(&pending, key)))
+        {
+            let (sources, table) = pending.remove(next);
+            let key = table.name.key();
+            if sources.iter().any(|source| failed.contains(source)) {
+                failed.insert(key);
+            } else if sources.iter().any(|source| refreshed.contains(source)) {
+                let ran = self.refresh_active(&table, Trigger::Upstream, &mut cut).await;
+                cut.0.remove(&key);
+                match ran {
+                    Ok(has_run) => refreshed.extend(has_run.then_some(key)),
+                    Err(error) => {
+                        failed.insert(key);
+                        outcome = outcome.and(Err(error));
+                    }
+                }
+            }
+        }
+        outcome
+    }
+}

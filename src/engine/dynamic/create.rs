@@ -1,0 +1,264 @@
+//! `CREATE`, `ALTER` and `DROP DYNAMIC TABLE`.
+
+use std::collections::{BTreeMap, HashSet};
+
+use freshet_api::{Error, Options, Result, error::some_of, options::Entry};
+use freshet_delta::Policy;
+use freshet_storage::COMPRESSION;
+
+use super::bind::{Bound, Cut};
+use crate::{
+    catalog::{
+        TableRef,
+        warehouse::{Stored, check_name},
+    },
+    dynamic::{
+        definition::{DynamicTable, MODE, RESOURCE, TABLE_OPTIONS},
+        ledger::Ledger,
+        modes::Mode,
+        origins::reader_name,
+        resource::SERVERLESS,
+    },
+    engine::{
+        Rows, Session,
+        create_table::{self, is_partitioned_by, names_of},
+        resolve::Existing,
+        session::{Place, Report},
+        show::spec_of,
+    },
+    query::parameters::Arguments,
+    sql::{
+        Query,
+        ast::{CreateDynamic, DynamicAction, IfExists, Name, TableSpec},
+    },
+};
+
+/// The options of the refreshes, and those of the Delta table.
+fn split_options(options: &Options) -> Result<(Options, Options)> {
+    options.check_known(&[TABLE_OPTIONS, freshet_delta::OPTIONS, &[&COMPRESSION]])?;
+    let is_own = |entry: &&Entry| TABLE_OPTIONS.iter().any(|spec| spec.key == entry.key);
+    let delta = options.iter().filter(|entry| !is_own(entry)).cloned().collect();
+    Policy::new(&delta).map(|_| (options.iter().filter(is_own).cloned().collect(), delta))
+}
+
+impl Session {
+    /// Plans the query, and notes in `definition` what follows from it. Returns the plan for people too.
+    async fn settle(&self, definition: &mut DynamicTable, query: &Query) -> Result<(Bound, String)> {
+        let (settings, resource) = (definition.settings()?, self.resource_named(SERVERLESS)?);
+        if let Some(name) = &settings.resource {
+            self.resource_named(name).map_err(|error| error.at(definition.options.span_of(&RESOURCE)))?;
+        }
+        if definition.column_names.is_empty() {
+            query.check_column_names()?;
+        }
+        self.check_for_cycle(&definition.name, query)?;
+        let bound = self.bind_dynamic(definition, query, &Arguments::new(), &resource, &mut Cut::default()).await?;
+        let optimized = bound.planner.optimize(&bound.plan, query)?;
+        let lowered = bound.lower(&optimized);
+        (definition.mode, definition.reason) = match (settings.mode, &lowered) {
+            (Some(Mode::Incremental), Err(reason)) => {
+                return Err(Error::new(format!("the query cannot be refreshed incrementally: {}", reason.message()))
+                    .hint("change the query, or set auto_refresh_mode to 'auto' or 'full'")
+                    .at(definition.options.span_of(&MODE)));
+            }
+            (None, Err(reason)) => (Mode::Full, Some(reason.message())),
+            (mode, _) => (mode.unwrap_or(Mode::Incremental), None),
+        };
+        if definition.source_columns.is_empty() {
+            definition.source_columns.clone_from(&bound.source_columns);
+        }
+        definition.parameters.clone_from(&bound.parameters);
+        let plan = match lowered.ok().filter(|_| definition.mode == Mode::Incremental) {
+            Some(root) => root.describe(&bound.source_names()),
+            None => optimized.display_indent().to_string(),
+        };
+        Ok((bound, plan))
+    }
+
+    fn check_for_cycle(&self, name: &TableRef, query: &Query) -> Result<()> {
+        let (all, mut seen) = (self.warehouse.store.dynamic_tables()?, HashSet::new());
+        let mut pending: Vec<_> = self.tables_read(query).into_iter().map(|first| (first.clone(), first)).collect();
+        while let Some((first, table)) = pending.pop() {
+            if table.key() == name.key() {
+                let way = if first == table { String::new() } else { format!(" through `{first}`") };
+                return Err(Error::new(format!("`{name}` would read itself{way}, which is a cycle"))
+                    .hint("read its sources instead")
+                    .at(query.span()));
+            }
+            let definition =
+                all.iter().find(|other| other.name.key() == table.key()).filter(|_| seen.insert(table.key()));
+            pending.extend(
+                definition.into_iter().flat_map(|other| self.sources_of(other)).map(|next| (first.clone(), next)),
+            );
+        }
+        Ok(())
+    }
+
+    pub(super) async fn create_dynamic(&self, statement: CreateDynamic, place: &Place) -> Result<Option<Rows>> {
+        let CreateDynamic { name: written, if_exists, columns, table: mut spec, query } = statement;
+        let (name, query, options) = (self.table_ref(&written)?, self.bind(*query)?, split_options(&spec.options)?);
+        check_name(&name.table).map_err(|error| error.at(written.span()))?;
+        spec.options = options.1;
+        let mut definition = DynamicTable {
+            name: name.clone(),
+            table_id: String::new(),
+            statement: self.store_statement(place),
+            column_names: names_of(&columns),
+            source_columns: BTreeMap::new(),
+            parameters: Default::default(),
+            options: options.0,
+            default_resource: self.resource.clone(),
+            mode: Mode::Full,
+            reason: None,
+            epoch: 0,
+            is_suspended: false,
+        };
+        let (bound, plan) = self.settle(&mut definition, &query).await?;
+        let wanted = create_table::definition(&spec, bound.columns.clone(), &[])?;
+        let (stored, earlier) = loop {
+            let mut stored = match self.existing(&name).await? {
+                None => match self.warehouse.create_table(&name, &wanted).await? {
+                    Some(created) => break (created, None),
+                    None => continue,
+                },
+                Some(Existing::Stored(stored)) => Some(*stored),
+                Some(_) => None,
+            };
+            let earlier = self.dynamic_definition(&name, stored.as_ref().and_then(|stored| stored.table.as_ref()))?;
+            // A creation that was cut short leaves such a table, and so does the loss of the catalog.
+            let is_orphan = match stored.as_mut().and_then(|stored| stored.table.as_mut()).filter(|_| earlier.is_none())
+            {
+                Some(table) if table.version() == 0 => table.definition() == wanted,
+                Some(table) => !Ledger::read(table).await?.is_empty(),
+                None => false,
+            };
+            match stored.filter(|_| earlier.is_some() || is_orphan) {
+                Some(stored) if if_exists != IfExists::Fail => break (stored, earlier),
+                Some(_) => {
+                    return Err(Error::new(format!("the table `{name}` already exists"))
+                        .hint("write IF NOT EXISTS to keep it, or CREATE OR REPLACE DYNAMIC TABLE to change it")
+                        .at(written.span()));
+                }
+                None => {
+                    return Err(Error::new(format!("`{name}` already exists, and is not a dynamic table"))
+                        .hint("choose another name, or drop it first")
+                        .at(written.span()));
+                }
+            }
+        };
+        definition.table_id = stored.table.as_ref().map(|table| table.id().into()).unwrap_or_default();
+        let (mut is_new, is_alike) = (true, is_partitioned_by(&stored.definition, &spec.partition_by));
+        match earlier {
+            Some(earlier) if is_alike && self.is_unchanged(&earlier, &definition, &query) => {
+                (definition, is_new) = (earlier, false);
+                self.redefine_table(stored, &spec, if_exists == IfExists::Replace).await?;
+            }
+            Some(earlier) if if_exists == IfExists::Keep => {
+                tracing::warn!(
+                    "the dynamic table `{name}` exists with another definition, which stays; CREATE OR REPLACE DYNAMIC TABLE would change it"
+                );
+                (definition, is_new) = (earlier, false);
+            }
+            _ if !is_alike => {
+                return Err(Error::new(format!("the table `{name}` exists with other partition columns"))
+                    .hint(format!("DROP DYNAMIC TABLE {name} first"))
+                    .at(written.span()));
+            }
+            earlier => {
+                definition.epoch = earlier.map_or(0, |earlier| earlier.epoch + 1);
+                self.redefine_table(stored, &spec, true).await?;
+                self.warehouse.store.put_dynamic_table(&definition)?;
+            }
+        }
+        if !self.warehouse.is_rehearsal() {
+            return self.activate(definition, is_new).await.map(|()| None);
+        }
+        let mut report = Report::default();
+        report.add("dynamic table", &name);
+        report.add("refresh mode", definition.mode.name());
+        definition.reason.iter().for_each(|reason| report.add("reason", reason));
+        definition.parameters.iter().for_each(|key| report.add("parameter", key));
+        report.add_columns(&bound.columns);
+        report.add_plan(&plan);
+        Ok(Some(report.into_rows()))
+    }
+
+    fn is_unchanged(&self, earlier: &DynamicTable, wanted: &DynamicTable, query: &Query) -> bool {
+        let is_same_query = |(session, own): (Self, Query)| {
+            own.normalized() == query.normalized() && session.tables_read(&own) == self.tables_read(query)
+        };
+        earlier.column_names == wanted.column_names
+            && earlier.options.reads_like(&wanted.options)
+            && self.recall_query(earlier).is_ok_and(is_same_query)
+    }
+
+    /// Gives the Delta table the options of `spec`. Its columns change with the next refresh.
+    async fn redefine_table(&self, stored: Stored, spec: &TableSpec, may_change: bool) -> Result<()> {
+        let options = spec.options.iter().map(|entry| (entry.key.clone(), entry.value.clone())).collect();
+        let is_due = may_change && stored.definition.options != options && !self.warehouse.is_rehearsal();
+        let Some(mut table) = stored.table.filter(|_| is_due) else { return Ok(()) };
+        loop {
+            let columns = table.columns().clone();
+            let change = freshet_delta::Transaction::new("SET TBLPROPERTIES", &columns);
+            let change = freshet_delta::Transaction { options: Some(&options), ..change };
+            if table.commit(change).await? == freshet_api::sink::Outcome::Committed {
+                return Ok(());
+            }
+        }
+    }
+
+    pub(super) async fn alter_dynamic(&self, name: &Name, action: DynamicAction, place: &Place) -> Result<()> {
+        let (mut definition, stored) = self.dynamic_named(name).await?;
+        let is_new = matches!(action, DynamicAction::Redefine(_));
+        match action {
+            DynamicAction::Suspend(is_suspended) => definition.is_suspended = is_suspended,
+            DynamicAction::Set(options) => {
+                let ((own, delta), mut spec) = (split_options(&options)?, spec_of(&stored.definition));
+                definition.options = definition.options.overridden_by(&own);
+                if let Some(resource) = definition.settings()?.resource {
+                    self.resource_named(&resource).map_err(|error| error.at(own.span_of(&RESOURCE)))?;
+                }
+                if own.entry(MODE.key).is_some() {
+                    let (session, query) = self.recall_query(&definition)?;
+                    session.settle(&mut definition, &query).await.map_err(Error::without_span)?;
+                    definition.epoch += 1;
+                }
+                spec.options = spec.options.overridden_by(&delta);
+                self.redefine_table(stored, &spec, true).await?;
+            }
+            DynamicAction::Redefine(query) => {
+                (definition.statement, definition.source_columns) = (self.store_statement(place), BTreeMap::new());
+                let (bound, _) = self.settle(&mut definition, &self.bind(*query)?).await?;
+                create_table::definition(&spec_of(&stored.definition), bound.columns, &[])?;
+            }
+        }
+        self.warehouse.store.put_dynamic_table(&definition)?;
+        if self.warehouse.is_rehearsal() || !(is_new || self.shared.live) {
+            return Ok(());
+        }
+        self.activate(definition, is_new).await
+    }
+
+    /// Before any table or view is dropped.
+    pub(in crate::engine) async fn forget_dynamic(&self, dropped: &TableRef) -> Result<()> {
+        let (own, others): (Vec<_>, Vec<_>) =
+            self.warehouse.store.dynamic_tables()?.into_iter().partition(|table| table.name.key() == dropped.key());
+        let reads = |table: &&DynamicTable| self.sources_of(table).iter().any(|source| source.key() == dropped.key());
+        let readers: Vec<_> = others.iter().filter(reads).map(|table| &table.name).collect();
+        if !readers.is_empty() {
+            tracing::warn!(
+                "`{dropped}` is read by the dynamic tables {}, which keep their rows and cannot refresh until it exists again",
+                some_of(readers)
+            );
+        }
+        for definition in own {
+            for source in self.sources_of(&definition).iter().filter(|_| !self.warehouse.is_rehearsal()) {
+                if let Ok(Some(Stored { table: Some(source), .. })) = self.warehouse.open_table(source).await {
+                    source.unpin(&reader_name(&definition.table_id)).await?;
+                }
+            }
+            self.warehouse.store.remove_dynamic_table(dropped)?;
+        }
+        Ok(())
+    }
+}

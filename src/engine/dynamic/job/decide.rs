@@ -1,0 +1,194 @@
+//! Whether a refresh can go on from the last one, and if not, why.
+
+use std::sync::Arc;
+
+use datafusion::logical_expr::{LogicalPlan, LogicalPlanBuilder};
+use freshet_api::{Error, Result, types};
+use freshet_delta::Definition;
+
+use super::{Job, Target};
+use crate::{
+    dynamic::{
+        ledger::{Entry, Ledger},
+        modes::Mode,
+        now_micros,
+        scope::Partitioning,
+    },
+    engine::dynamic::bind::Bound,
+    incremental::{Node, Source, plans},
+    pipeline::note::digest,
+    query::{column, explain, parameters},
+};
+
+/// Under `auto`, a change of more rows than this, and of more than the sources hold, is not worth following.
+const LARGE_CHANGE: u64 = 100_000;
+
+pub(super) struct Decision {
+    pub bound: Bound,
+    pub optimized: LogicalPlan,
+    /// The scope's mode from now on.
+    pub mode: Mode,
+    /// `None` where no state is kept.
+    pub root: Option<Arc<Node>>,
+    pub sources: Vec<Source>,
+    /// The scope's next entry, but for its state.
+    pub entry: Entry,
+    /// Why this run is full, if it is.
+    pub reason: Option<String>,
+}
+
+impl Job {
+    /// Unless it `is_run`, parameters may be unset.
+    pub(super) async fn decide(
+        &mut self,
+        table: &Definition,
+        ledger: Option<&Ledger>,
+        is_run: bool,
+    ) -> Result<Decision> {
+        let earlier = ledger.and_then(|ledger| ledger.entry(&self.key));
+        let refreshed = earlier.filter(|entry| entry.refreshed_at_micros.is_some());
+        let fixed = earlier.and_then(|entry| entry.fixed_mode(&self.definition));
+        let mode = match self.request.mode {
+            Some(asked) if refreshed.is_none() && !self.scope.0.is_empty() => asked,
+            asked => fixed.unwrap_or(self.definition.mode).after(asked, self.request.overwrite)?,
+        };
+        let mut arguments =
+            self.request.arguments.clone().or(earlier.map(|entry| entry.arguments.clone())).unwrap_or_default();
+        let (session, query) = self.session.recall_query(&self.definition)?;
+        self.pin_sources(&session, &query, earlier).await?;
+        let bound =
+            session.bind_dynamic(&self.definition, &query, &arguments, &self.request.resource, &mut self.cut).await?;
+        arguments.retain(|key, _| bound.parameters.contains(key));
+        if let Some(key) = bound.parameters.iter().find(|key| is_run && !arguments.contains_key(*key)) {
+            return Err(parameters::unset(key));
+        }
+        let partitioning = Partitioning::of(&Definition { columns: bound.columns.clone(), ..table.clone() });
+        if partitioning.0.len() < table.partition_by.len() {
+            return Err(Error::new("the query no longer gives all partition columns")
+                .hint("ALTER DYNAMIC TABLE .. AS a query that does"));
+        }
+        partitioning.check_arguments(&self.scope, &bound.plan, &arguments, &session.settings.zone()?)?;
+        let optimized = bound.planner.optimize(&self.restricted(&bound, &partitioning)?, &query)?;
+        let (root, obstacle) = match (mode, bound.lower(&optimized)) {
+            (Mode::Full, _) => (None, self.definition.reason.clone().or(Some("the refresh mode is full".into()))),
+            (_, Ok(root)) => (Some(root), None),
+            (_, Err(reason)) if self.request.mode.is_some() => {
+                return Err(Error::new(format!("the query cannot be refreshed incrementally: {}", reason.message()))
+                    .hint("leave refresh_mode out"));
+            }
+            (_, Err(reason)) => (None, Some(reason.message())),
+        };
+        let (now, versions) = (now_micros(), bound.versions());
+        let own = versions.iter().map(|source| (source.id.clone(), source.clone()));
+        let entry = Entry {
+            scope: self.scope.clone(),
+            arguments,
+            query: digest(&query.normalized()),
+            plan: root.as_ref().map(|root| digest(&root.signature(&bound.source_names()))),
+            origins: bound.sources.iter().flat_map(|source| source.origins.clone()).chain(own).collect(),
+            sources: versions,
+            fixed: self.request.mode.or(fixed).map(|mode| (mode, self.definition.epoch)),
+            activated_at_micros: earlier.filter(|_| !self.is_manual()).map_or(now, |entry| entry.activated_at_micros),
+            refreshed_at_micros: Some(now),
+            ..Entry::default()
+        };
+        let sources =
+            bound.sources.iter().map(|source| Source { table: source.table.clone(), earlier: None }).collect();
+        let mut decision = Decision { bound, optimized, mode, root, sources, entry, reason: obstacle };
+        if decision.reason.is_none() {
+            let has_part = ledger.is_some_and(|ledger| {
+                ledger.overlapping(&self.scope).any(|other| other.scope.0.len() > self.scope.0.len())
+            });
+            decision.reason = match (self.why_not_from(earlier, &decision.entry), earlier) {
+                (None, Some(earlier)) => self.find_changes(&mut decision, earlier, table).await?,
+                (_, None) if has_part => Some("its parts were refreshed on their own".into()),
+                (reason, _) => reason,
+            };
+        }
+        Ok(decision)
+    }
+
+    /// A query that reads parameters answers for its rows itself, and any other is cut down to the scope.
+    fn restricted(&self, bound: &Bound, partitioning: &Partitioning) -> Result<LogicalPlan> {
+        let plan = bound.plan.clone();
+        match self.request.target {
+            Target::PartitionList => {
+                let values = plans::project(plan, partitioning.0.iter().map(|field| column(field.name())))?;
+                LogicalPlanBuilder::from(values).distinct().and_then(LogicalPlanBuilder::build).map_err(explain)
+            }
+            _ if self.scope.0.is_empty() || !bound.parameters.is_empty() => Ok(plan),
+            _ => plans::filter(plan, partitioning.condition(&self.scope)?),
+        }
+    }
+
+    fn why_not_from(&self, earlier: Option<&Entry>, next: &Entry) -> Option<String> {
+        let reason = match earlier {
+            _ if self.request.overwrite => "REFRESH OVERWRITE",
+            Some(earlier) if earlier.is_held => "its rows were changed by another statement",
+            None => "it is the first refresh",
+            Some(earlier) if earlier.is_overtaken => "a part of it was refreshed on its own",
+            Some(earlier) if earlier.query != next.query => "the query has changed",
+            Some(earlier) if earlier.plan.is_none() => "the last refresh kept no state",
+            Some(earlier) => {
+                let changed = next.arguments.iter().find(|(key, value)| earlier.arguments.get(*key) != Some(value));
+                return changed.map(|(key, _)| format!("the parameter '{key}' has changed"));
+            }
+        };
+        Some(reason.into())
+    }
+
+    /// Gives each source its changes, or returns why they do not lead from the last result to the next.
+    async fn find_changes(
+        &self,
+        decision: &mut Decision,
+        earlier: &Entry,
+        table: &Definition,
+    ) -> Result<Option<String>> {
+        let (mut changed, mut total) = (0, 0);
+        for (number, (source, now)) in decision.sources.iter_mut().zip(&decision.entry.sources).enumerate() {
+            let name = &now.name;
+            let Some(then) = earlier.sources.iter().find(|then| then.id == now.id && then.version <= now.version)
+            else {
+                return Ok(Some(format!("the source `{name}` was replaced")));
+            };
+            if then.version == now.version {
+                continue;
+            }
+            let history = async {
+                let Some(old) = source.table.at_version(then.version).await? else { return Ok(None) };
+                Ok::<_, Error>(old.clone().changes_until(now.version).await?.map(|changes| (old, changes)))
+            };
+            let (old, changes) = match history.await {
+                Ok(Some(history)) => history,
+                Err(error) if error.is_transient() && !error.is_missing_file() => return Err(error),
+                _ => {
+                    return Ok(Some(format!(
+                        "the history of `{name}` no longer reaches back to version {}",
+                        then.version
+                    )));
+                }
+            };
+            let read = decision.root.as_ref().map(|root| root.columns_read(number)).unwrap_or_default();
+            if let Some(column) = read.iter().find(|column| types::has_name(&changes.altered, column.name())) {
+                return Ok(Some(format!("the column `{}` of `{name}` was retyped or replaced", column.name())));
+            }
+            changed += changes.row_count();
+            source.earlier = Some((old, changes));
+        }
+        if earlier.plan != decision.entry.plan || types::relaxed(&table.columns) != decision.bound.columns {
+            return Ok(Some("the plan of the query has changed".into()));
+        }
+        if changed <= LARGE_CHANGE || self.definition.settings()?.mode.is_some() || decision.entry.fixed.is_some() {
+            return Ok(None);
+        }
+        for source in &mut decision.sources {
+            let files = source.table.files().await?;
+            total += files
+                .iter()
+                .map(|file| file.row_count().unwrap_or(u32::MAX.into()) - file.deleted_count())
+                .sum::<u64>();
+        }
+        Ok((changed >= total)
+            .then(|| format!("{changed} rows changed, and the sources hold {total}, so recomputing is cheaper")))
+    }
+}

@@ -1,0 +1,172 @@
+//! Computes a refresh's rows and state, and writes their files.
+
+use arrow::{array::RecordBatch, datatypes::Fields};
+use freshet_api::{
+    Error, Result,
+    sink::{StagedFile, Writer},
+    types::Zone,
+};
+use freshet_delta::{Batches, Table};
+use freshet_storage::{Compression, partition, write::FileWriter};
+use futures::{StreamExt, TryStreamExt};
+
+use super::{Job, Target, decide::Decision};
+use crate::{
+    dynamic::{
+        commit::{Removal, Update},
+        ledger::{Entry, Ledger},
+        scope::{Partitioning, Scope, state_store},
+    },
+    engine::{show::spec_of, staging::conform},
+    incremental::{Evaluation, Runner, State, StateFiles, weights},
+    query::relabel,
+};
+
+/// A scheduled partition that no change touches is committed only once its sources have moved on this far.
+const IDLE_VERSIONS: u64 = 50;
+
+/// What is to become of the scope's rows.
+struct Output {
+    added: Option<Batches>,
+    removal: Removal,
+}
+
+/// A query's rows as the table stores them. Further columns are left out.
+fn stored(rows: &RecordBatch, columns: &Fields, zone: &Zone) -> Result<RecordBatch> {
+    let own = rows.project(&(0..columns.len()).collect::<Vec<_>>())?;
+    conform(&relabel(&own, columns.iter().map(|column| column.name()))?, columns, zone)
+}
+
+impl Job {
+    /// `None` if there is nothing to commit.
+    pub(super) async fn compute(
+        &mut self,
+        table: &Table,
+        ledger: &Ledger,
+        decision: &Decision,
+    ) -> Result<Option<Update>> {
+        let mut runner = Runner::new(decision.bound.planner.context.state());
+        let update = self.compute_with(&mut runner, table, ledger, decision).await;
+        self.run.rows_read += runner.rows_read();
+        update
+    }
+
+    async fn compute_with(
+        &mut self,
+        runner: &mut Runner,
+        table: &Table,
+        ledger: &Ledger,
+        decision: &Decision,
+    ) -> Result<Option<Update>> {
+        let Decision { bound, root, sources, .. } = decision;
+        let (earlier, zone) = (ledger.entry(&self.key).filter(|_| decision.reason.is_none()), self.zone()?);
+        let files = earlier.map(|entry| entry.state.clone()).unwrap_or_default();
+        let (state, is_list) =
+            (State { store: state_store(table, &self.key), files }, self.request.target == Target::PartitionList);
+        let whole = |rows| Output { added: Some(rows), removal: if is_list { Removal::Nothing } else { Removal::All } };
+        let (evaluation, output) = match (root, earlier) {
+            (None, _) => (None, whole(runner.stream(&decision.optimized).await?)),
+            (Some(root), None) => {
+                let evaluation = Evaluation::from_scratch(root, sources, state, runner).await?;
+                let rows = evaluation.result(root).await?.stream(evaluation.runner).await?;
+                (Some(evaluation), whole(rows))
+            }
+            (Some(root), Some(_)) => {
+                let mut evaluation = Evaluation::resume(sources, state, runner);
+                let (change, runner) = (evaluation.change(root).await?, evaluation.runner);
+                let output = match change {
+                    _ if is_list => whole(evaluation.result(root).await?.stream(runner).await?),
+                    None => Output { added: None, removal: Removal::Nothing },
+                    Some(change) if !change.removes => {
+                        Output { added: Some(change.rows.stream(runner).await?), removal: Removal::Nothing }
+                    }
+                    Some(change) => netted(change.rows.hold(runner).await?, &bound.columns, &zone)?,
+                };
+                (Some(evaluation), output)
+            }
+        };
+        let compression = freshet_storage::compression(&spec_of(&table.definition()).options)?;
+        let state = async {
+            match evaluation.zip(root.as_ref()) {
+                Some((evaluation, root)) => evaluation.finish(root).await,
+                None => Ok(StateFiles::default()),
+            }
+        };
+        let (state, files) = futures::join!(state, self.take(output.added, table, &bound.columns, compression));
+        let (entry, files) = (Entry { state: state?, ..decision.entry.clone() }, files?);
+        self.run.rows_inserted = files.iter().map(|file| file.rows).sum();
+        let keeps_rows = files.is_empty() && matches!(output.removal, Removal::Nothing);
+        if keeps_rows && (root.is_none() || earlier.is_some_and(|earlier| self.can_keep(earlier, &entry))) {
+            self.is_idle = !self.is_manual() && !self.scope.0.is_empty();
+            return Ok(None);
+        }
+        let columns = if is_list { table.columns().clone() } else { bound.columns.clone() };
+        let (key, based_on) = (self.key.clone(), Update::basis(ledger, &self.key, &self.scope));
+        let parallelism = self.request.resource.parallelism;
+        Ok(Some(Update { key, entry, based_on, removal: output.removal, files, columns, compression, parallelism }))
+    }
+
+    fn zone(&self) -> Result<Zone> {
+        crate::engine::settings::Settings(self.definition.statement.settings.clone()).zone()
+    }
+
+    /// Whether the stored entry serves as well as the next, given that no row changes.
+    fn can_keep(&self, earlier: &Entry, next: &Entry) -> bool {
+        let slack = if self.is_manual() || self.key == Scope::default().key() { 0 } else { IDLE_VERSIONS };
+        let is_near = earlier.sources.iter().zip(&next.sources).all(|(then, now)| now.version <= then.version + slack);
+        let is_reactivated = self.is_manual() && !self.scope.0.is_empty();
+        is_near && !is_reactivated && (&earlier.state, earlier.fixed) == (&next.state, next.fixed)
+    }
+
+    /// Writes the rows, or for the list of partitions, notes them.
+    async fn take(
+        &mut self,
+        rows: Option<Batches>,
+        table: &Table,
+        columns: &Fields,
+        compression: Compression,
+    ) -> Result<Vec<StagedFile>> {
+        let Some(mut rows) = rows else { return Ok(Vec::new()) };
+        let definition = freshet_delta::Definition { columns: columns.clone(), ..table.definition() };
+        let (partitioning, zone) = (Partitioning::of(&definition), self.zone()?);
+        if self.request.target == Target::PartitionList {
+            self.listed.clear();
+            while let Some(batch) = rows.try_next().await? {
+                let batch = stored(&batch, &partitioning.0.clone().into(), &zone)?;
+                for row in 0..batch.num_rows() {
+                    let values = batch.columns().iter().map(|values| partition::text(values, row));
+                    self.listed.push(Scope(values.collect::<Result<_>>()?));
+                }
+            }
+            return Ok(Vec::new());
+        }
+        let mut writer = FileWriter::new(table.layout(compression), self.session.shared.supervisor.memory.per_writer());
+        while let Some(batch) = rows.try_next().await? {
+            if batch.num_rows() > 0 {
+                writer.write(stored(&batch, columns, &zone)?).await?;
+            }
+        }
+        let files = writer.finish().await?;
+        for file in &files {
+            let own = partitioning.scope_of_file(&file.partition)?;
+            if !self.scope.contains(&own) {
+                table.discard(&files).await;
+                let own = partitioning.show(&own).unwrap_or_default();
+                return Err(Error::new(format!("the query gives rows outside this partition, in ({own})"))
+                    .hint("nothing has changed; SET the parameters so that it gives only the partition's rows"));
+            }
+        }
+        partition::warn_about(table.name(), &files);
+        Ok(files)
+    }
+}
+
+/// Rows are compared as they are stored, since that is how the removed ones are found.
+fn netted(change: RecordBatch, columns: &Fields, zone: &Zone) -> Result<Output> {
+    let side = |change: &RecordBatch, weight| stored(&weights::side(change, weight)?, columns, zone);
+    let change = weights::net(change)?;
+    let change = weights::difference(&side(&change, 1)?, &side(&change, -1)?)?;
+    let (added, removed) = (weights::side(&change, 1)?, weights::side(&change, -1)?);
+    let removal = if removed.num_rows() == 0 { Removal::Nothing } else { Removal::Rows(removed) };
+    Ok(Output { added: Some(futures::stream::iter([Ok(added)]).boxed()), removal })
+}

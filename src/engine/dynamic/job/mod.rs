@@ -1,0 +1,163 @@
+//! One refresh of one scope: it decides what to do, does it, and commits it.
+
+mod branches;
+mod decide;
+mod execute;
+
+use std::sync::Arc;
+
+use freshet_api::Result;
+use freshet_delta::{Table, Upkeep};
+
+use self::decide::Decision;
+use super::bind::Cut;
+use crate::{
+    catalog::refreshes::{RefreshRun, Trigger},
+    dynamic::{
+        definition::DynamicTable,
+        ledger::{Ledger, PARTITION_LIST},
+        modes::Mode,
+        origins::reader_name,
+        resource::Resource,
+        scope::{self, Partitioning, Scope},
+    },
+    engine::{Session, session::Report},
+    query::parameters::Arguments,
+};
+
+#[derive(Clone, PartialEq)]
+pub(super) enum Target {
+    Rows(Scope),
+    /// Finds the partitions that the query has rows for, and writes none.
+    PartitionList,
+}
+
+pub(super) struct Request {
+    pub target: Target,
+    pub trigger: Trigger,
+    pub overwrite: bool,
+    pub mode: Option<Mode>,
+    /// Without any, those that the scope remembers count.
+    pub arguments: Option<Arguments>,
+    pub resource: Arc<Resource>,
+}
+
+pub(super) struct Job {
+    session: Session,
+    definition: DynamicTable,
+    request: Request,
+    scope: Scope,
+    /// That of its entry in the ledger.
+    key: String,
+    pub cut: Cut,
+    pub run: RefreshRun,
+    pub listed: Vec<Scope>,
+    /// Whether it is a scheduled run of a partition that nothing has happened to.
+    pub is_idle: bool,
+}
+
+impl Job {
+    pub fn new(session: &Session, definition: &DynamicTable, request: Request, cut: Cut, run: RefreshRun) -> Self {
+        let (key, scope) = match &request.target {
+            Target::Rows(scope) => (scope.key(), scope.clone()),
+            Target::PartitionList => (PARTITION_LIST.into(), Scope::default()),
+        };
+        let run = RefreshRun { trigger: request.trigger, computing_resource: request.resource.name.clone(), ..run };
+        let (session, definition) = (session.clone(), definition.clone());
+        Self { session, definition, request, scope, key, cut, run, listed: Vec::new(), is_idle: false }
+    }
+
+    fn is_manual(&self) -> bool {
+        self.request.trigger == Trigger::Manual
+    }
+
+    pub async fn run(&mut self) -> Result<()> {
+        let mut table = self.session.open_dynamic(&self.definition).await?;
+        self.run.partition = Partitioning::of(&table.definition()).show(&self.scope);
+        let locks = match self.request.target {
+            Target::Rows(_) => self.scope.lock(&table).await?,
+            Target::PartitionList => vec![scope::lock(&table, PARTITION_LIST, false).await?],
+        };
+        let mut upkeep = Upkeep::new(table.version(), false);
+        loop {
+            table.hold().await?;
+            let ledger = Ledger::read(&mut table).await?;
+            let active_time = self.definition.settings()?.active_time;
+            let is_scheduled = !self.is_manual() && self.request.target != Target::PartitionList;
+            if is_scheduled && ledger.why_unscheduled(&self.scope, &self.definition, active_time).is_some() {
+                self.run.mode = None;
+                return Ok(());
+            }
+            let mut decision = self.decide(&table.definition(), Some(&ledger), true).await?;
+            if self.attempt(&mut table, &ledger, &mut decision).await? {
+                break;
+            }
+        }
+        drop(locks);
+        upkeep.after_commit(&mut table).await;
+        upkeep.wait().await;
+        Ok(())
+    }
+
+    /// Returns `false` if what it rested on has changed meanwhile.
+    async fn attempt(&mut self, table: &mut Table, ledger: &Ledger, decision: &mut Decision) -> Result<bool> {
+        let committed = loop {
+            let is_incremental = decision.reason.is_none();
+            self.run.mode = Some(if is_incremental { Mode::Incremental } else { Mode::Full });
+            self.run.reason.clone_from(&decision.reason);
+            let committed = match self.compute(table, ledger, decision).await {
+                Ok(Some(update)) => update.commit(table).await,
+                Ok(None) => return Ok(true),
+                Err(error) => Err(error),
+            };
+            match committed {
+                // The terms of a change pair rows that never stood together, so they can fail where the query would not.
+                Err(error) if is_incremental && (error.is_missing_file() || !error.is_transient()) => {
+                    decision.reason = Some(format!("the incremental run failed: {}", error.message()));
+                }
+                committed => break committed?,
+            }
+        };
+        let Some((after, removed)) = committed else { return Ok(false) };
+        self.run.rows_deleted = removed;
+        let (before, after, reader) = (ledger.oldest_versions(), after.oldest_versions(), reader_name(table.id()));
+        let moved = decision.bound.sources.iter().filter_map(|source| {
+            let version = after.get(source.table.id()).filter(|version| before.get(source.table.id()) != Some(version));
+            Some(source.table.pin(&reader, *version?))
+        });
+        // Without its pin, a later refresh may find the history gone, and is then full.
+        for error in futures::future::join_all(moved.collect::<Vec<_>>()).await.into_iter().filter_map(Result::err) {
+            tracing::warn!("{}: {}", self.run.name, error.message());
+        }
+        Ok(true)
+    }
+
+    pub async fn explain(&mut self, report: &mut Report) -> Result<()> {
+        let stored = self.session.warehouse.open_table(&self.definition.name).await?;
+        let (definition, table) = stored.map(|stored| (stored.definition, stored.table)).unwrap_or_default();
+        let ledger = match table {
+            Some(mut table) => Some(Ledger::read(&mut table).await?),
+            None => None,
+        };
+        let decision = self.decide(&definition, ledger.as_ref(), false).await?;
+        report.add("refresh mode", decision.mode.name());
+        if self.scope.0.is_empty() == definition.partition_by.is_empty() {
+            report.add("next refresh", decision.reason.as_ref().map_or(Mode::Incremental, |_| Mode::Full).name());
+            decision.reason.iter().for_each(|reason| report.add("reason", reason));
+        } else {
+            self.definition.reason.iter().for_each(|reason| report.add("reason", reason));
+        }
+        for source in &decision.sources {
+            let changed = source.earlier.as_ref().map(|(earlier, changes)| {
+                format!(", {} changed rows since version {}", changes.row_count(), earlier.version())
+            });
+            let (name, version) = (source.table.name(), source.table.version());
+            report.add("source", format!("{name} at version {version}{}", changed.unwrap_or_default()));
+        }
+        match &decision.root {
+            Some(root) => report.add_plan(&root.describe(&decision.bound.source_names())),
+            None => report.add_plan(&decision.optimized.display_indent().to_string()),
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,206 @@
+//! The system tables about dynamic tables, and `DESCRIBE DYNAMIC TABLE`.
+
+use arrow::array::RecordBatch;
+use freshet_api::{
+    Result,
+    options::secrets,
+    types::{quote_name, render::Renderer},
+};
+use freshet_delta::Definition;
+use serde::Serialize;
+
+use crate::{
+    catalog::{
+        TableRef,
+        refreshes::{RefreshRun, Status},
+    },
+    dynamic::{
+        definition::{DynamicTable, FRESHNESS},
+        ledger::{Entry, Ledger},
+        now_micros,
+        scope::{Partitioning, Scope},
+    },
+    engine::{
+        Rows, Session,
+        session::Report,
+        show::spec_of,
+        system::{instants, numbers, table, texts},
+    },
+    sql::ast::{Name, TableSpec},
+};
+
+struct Standing {
+    definition: DynamicTable,
+    stored: Definition,
+    /// Each with why it is off the schedule.
+    scopes: Vec<(Entry, Option<&'static str>)>,
+    last_runs: Vec<RefreshRun>,
+    /// Why its files cannot be read.
+    damage: Option<String>,
+}
+
+fn word(value: impl Serialize) -> Option<String> {
+    serde_json::to_value(value).ok()?.as_str().map(String::from)
+}
+
+fn joined(items: impl IntoIterator<Item = impl ToString>) -> Option<String> {
+    Some(items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", ")).filter(|text| !text.is_empty())
+}
+
+pub(in crate::engine) fn runs_table(runs: &[RefreshRun]) -> Result<RecordBatch> {
+    table([
+        ("id", numbers(runs, |run| Some(run.id as u64))),
+        ("name", texts(runs, |run| Some(run.name.clone()))),
+        ("partition", texts(runs, |run| run.partition.clone())),
+        ("mode", texts(runs, |run| word(run.mode))),
+        ("reason", texts(runs, |run| run.reason.clone())),
+        ("rows_inserted", numbers(runs, |run| Some(run.rows_inserted))),
+        ("rows_deleted", numbers(runs, |run| Some(run.rows_deleted))),
+        ("rows_read", numbers(runs, |run| Some(run.rows_read))),
+        ("duration_ms", numbers(runs, |run| Some(run.duration_ms))),
+        ("computing_resource", texts(runs, |run| Some(run.computing_resource.clone()))),
+        ("trigger", texts(runs, |run| word(run.trigger))),
+        ("status", texts(runs, |run| word(run.status))),
+        ("error", texts(runs, |run| run.error.clone())),
+        ("started_at", instants(runs, |run| Some(run.started_at_micros))),
+    ])
+}
+
+impl Standing {
+    /// The last run that failed or waited, unless its scope has been refreshed since.
+    fn trouble(&self) -> Option<&RefreshRun> {
+        let latest = self.scopes.iter().filter_map(|(entry, _)| entry.refreshed_at_micros).max();
+        let is_past = |run: &RefreshRun| {
+            run.partition.is_none() && latest > Some(run.started_at_micros + run.duration_ms as i64 * 1000)
+        };
+        self.last_runs.iter().rfind(|run| run.status != Status::Succeeded && !is_past(run))
+    }
+
+    fn status(&self) -> &'static str {
+        match self.trouble().map(|run| run.status) {
+            _ if self.definition.is_suspended => "suspended",
+            _ if self.damage.is_some() => "failing",
+            Some(Status::Failed) => "failing",
+            _ if self.scopes.iter().any(|(entry, _)| entry.is_held) => "held",
+            Some(_) => "waiting",
+            None if self.definition.trigger().is_some() => "scheduled",
+            None => "manual",
+        }
+    }
+
+    /// When a scope was last found to match its sources. A run that changes nothing is only in the history.
+    fn checked_at(&self, entry: &Entry) -> Option<i64> {
+        let partition = Partitioning::of(&self.stored).show(&entry.scope);
+        let run = self.last_runs.iter().find(|run| run.partition == partition && run.status == Status::Succeeded);
+        entry.refreshed_at_micros.map(|at| at.max(run.map_or(0, |run| run.started_at_micros)))
+    }
+}
+
+fn tables_table(rows: &[Standing]) -> Result<RecordBatch> {
+    let mode = |row: &Standing| {
+        let whole = row.scopes.iter().find(|(entry, _)| entry.scope == Scope::default());
+        whole.and_then(|(entry, _)| entry.fixed_mode(&row.definition)).unwrap_or(row.definition.mode)
+    };
+    table([
+        ("name", texts(rows, |row| Some(row.definition.name.to_string()))),
+        ("refresh_mode", texts(rows, |row| word(mode(row)))),
+        ("reason", texts(rows, |row| row.definition.reason.clone())),
+        ("freshness", texts(rows, |row| row.definition.options.entry(FRESHNESS.key).map(|entry| entry.value.clone()))),
+        ("status", texts(rows, |row| Some(row.status()))),
+        ("error", texts(rows, |row| row.damage.clone().or_else(|| row.trouble()?.error.clone()))),
+        ("partitioned_by", texts(rows, |row| joined(&row.stored.partition_by))),
+        ("parameters", texts(rows, |row| joined(&row.definition.parameters))),
+        ("computing_resource", texts(rows, |row| row.definition.scheduled_resource().ok())),
+        ("last_refresh", instants(rows, |row| row.scopes.iter().filter_map(|(entry, _)| row.checked_at(entry)).max())),
+    ])
+}
+
+impl Session {
+    /// One damaged table must not hide the others.
+    async fn standing(&self, definition: DynamicTable) -> Result<Standing> {
+        let last_runs = self.warehouse.store.last_refreshes(&definition.table_id)?;
+        let mut standing =
+            Standing { definition, stored: Definition::default(), scopes: Vec::new(), last_runs, damage: None };
+        let read = async {
+            let mut table = self.open_dynamic(&standing.definition).await?;
+            let (ledger, active_time) = (Ledger::read(&mut table).await?, standing.definition.settings()?.active_time);
+            let scope = |entry: &Entry| {
+                (entry.clone(), ledger.why_unscheduled(&entry.scope, &standing.definition, active_time))
+            };
+            Ok::<_, freshet_api::Error>((table.definition(), ledger.scopes().map(scope).collect()))
+        };
+        match read.await {
+            Ok(read) => (standing.stored, standing.scopes) = read,
+            Err(error) => standing.damage = Some(error.message()).filter(|_| !self.warehouse.is_rehearsal()),
+        }
+        Ok(standing)
+    }
+
+    async fn standings(&self) -> Result<Vec<Standing>> {
+        let mut all = Vec::new();
+        for definition in self.warehouse.store.dynamic_tables()? {
+            all.push(self.standing(definition).await?);
+        }
+        Ok(all)
+    }
+
+    pub(in crate::engine) async fn dynamic_tables_rows(&self) -> Result<RecordBatch> {
+        tables_table(&self.standings().await?)
+    }
+
+    pub(in crate::engine) async fn dynamic_partitions_rows(&self) -> Result<RecordBatch> {
+        let tables = self.standings().await?;
+        let rows: Vec<_> =
+            tables.iter().flat_map(|table| table.scopes.iter().map(move |(entry, why)| (table, entry, *why))).collect();
+        let versions = |entry: &Entry| {
+            let versions = entry.sources.iter().map(|source| (source.name.to_string(), source.version.into()));
+            serde_json::Value::Object(versions.collect()).to_string()
+        };
+        let age = |at: i64| (now_micros() - at).max(0) as u64 / 1000;
+        table([
+            ("name", texts(&rows, |(table, ..)| Some(table.definition.name.to_string()))),
+            ("partition", texts(&rows, |(table, entry, _)| Partitioning::of(&table.stored).show(&entry.scope))),
+            ("parameters", texts(&rows, |(_, entry, _)| serde_json::to_string(&entry.arguments).ok())),
+            (
+                "mode",
+                texts(&rows, |(table, entry, _)| {
+                    word(entry.fixed_mode(&table.definition).unwrap_or(table.definition.mode))
+                }),
+            ),
+            ("status", texts(&rows, |(.., why)| Some(why.unwrap_or("active")))),
+            ("source_versions", texts(&rows, |(_, entry, _)| Some(versions(entry)))),
+            ("last_refresh", instants(&rows, |(table, entry, _)| table.checked_at(entry))),
+            ("staleness_ms", numbers(&rows, |(table, entry, _)| table.checked_at(entry).map(age))),
+            ("state_bytes", numbers(&rows, |(_, entry, _)| Some(entry.state.size()))),
+        ])
+    }
+
+    pub(super) async fn describe_dynamic(&self, name: &Name) -> Result<Rows> {
+        let ((definition, stored), mut report) = (self.dynamic_named(name).await?, Report::default());
+        let (sources, query) = (self.sources_of(&definition), self.recall_query(&definition)?.1);
+        let row = tables_table(&[self.standing(definition).await?])?;
+        for (field, value) in row.schema_ref().fields().iter().zip(row.columns()) {
+            Renderer::new(value)?.text(0)?.into_iter().for_each(|text| report.add(field.name(), text));
+        }
+        report.add_columns(&stored.definition.columns);
+        let sources: std::collections::BTreeSet<_> = sources.iter().map(TableRef::to_string).collect();
+        sources.iter().for_each(|source| report.add("source", source));
+        report.add("query", secrets::mask(&query.text()));
+        Ok(report.into_rows())
+    }
+
+    /// The statement that would make a table as it is now, if it is a dynamic one. `quoted` is its name there.
+    pub(in crate::engine) async fn dynamic_statement(&self, name: &Name, quoted: &str) -> Result<Option<String>> {
+        let Ok((definition, stored)) = self.dynamic_named(name).await else { return Ok(None) };
+        let spec = spec_of(&stored.definition);
+        let clauses =
+            TableSpec { columns: Vec::new(), options: definition.options.overridden_by(&spec.options), ..spec }
+                .to_sql();
+        let columns =
+            joined(definition.column_names.iter().map(|name| quote_name(name))).map(|names| format!("({names})"));
+        let query = secrets::mask(&self.recall_query(&definition)?.1.text());
+        let parts =
+            [format!("CREATE DYNAMIC TABLE {quoted}"), columns.unwrap_or_default(), clauses, format!("AS {query}")];
+        Ok(Some(parts.into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join(" ")))
+    }
+}

@@ -1,0 +1,295 @@
+//! The change of each node, and its rows for some keys.
+
+use std::{collections::HashMap, sync::Arc};
+
+use arrow::{
+    array::{AsArray, RecordBatch},
+    compute::{filter_record_batch, not},
+    datatypes::DataType,
+};
+use datafusion::logical_expr::{Cast, Expr, LogicalPlan};
+use freshet_api::Result;
+use freshet_delta::Batches;
+use futures::{FutureExt, StreamExt, future::BoxFuture};
+
+use super::{Kind, Node, Rule, Runner, Source, State, StateFiles, Step, merge::Merge, plans, weights};
+use crate::scan::Keys;
+
+/// The most changed rows for which plans run on one core.
+const SMALL_CHANGE: u64 = 200_000;
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum When {
+    Before,
+    After,
+}
+
+#[derive(Clone)]
+pub enum Relation {
+    Held(RecordBatch),
+    Planned(LogicalPlan),
+}
+
+#[derive(Clone)]
+pub struct Change {
+    pub rows: Relation,
+    /// Whether any weight can be negative.
+    pub removes: bool,
+}
+
+/// One refresh of one query.
+pub struct Evaluation<'a> {
+    pub runner: &'a Runner,
+    sources: &'a [Source],
+    state: State,
+    /// The changes that are held, without what cancels out.
+    netted: HashMap<usize, Option<RecordBatch>>,
+}
+
+impl Relation {
+    pub fn plan(self) -> Result<LogicalPlan> {
+        match self {
+            Self::Held(rows) => plans::of_rows(&rows),
+            Self::Planned(plan) => Ok(plan),
+        }
+    }
+
+    pub async fn hold(self, runner: &Runner) -> Result<RecordBatch> {
+        match self {
+            Self::Held(rows) => Ok(rows),
+            Self::Planned(plan) => runner.hold(&plan).await,
+        }
+    }
+
+    pub async fn stream(self, runner: &Runner) -> Result<Batches> {
+        match self {
+            Self::Held(rows) => Ok(futures::stream::iter([Ok(rows)]).boxed()),
+            Self::Planned(plan) => runner.stream(&plan).await,
+        }
+    }
+}
+
+impl Change {
+    fn held(rows: RecordBatch) -> Self {
+        Self { removes: weights::weights(&rows).iter().any(|weight| *weight < 0), rows: Relation::Held(rows) }
+    }
+
+    pub(super) fn sum(terms: Vec<Self>) -> Result<Option<Self>> {
+        let removes = terms.iter().any(|term| term.removes);
+        let terms = terms.into_iter().map(|term| term.rows.plan()).collect::<Result<Vec<_>>>()?;
+        (!terms.is_empty()).then(|| Ok(Self { rows: Relation::Planned(plans::union(terms)?), removes })).transpose()
+    }
+}
+
+impl Rule {
+    /// The stored rows, from all the rows of some groups.
+    pub(super) fn apply(&self, rows: LogicalPlan, keys: &[String]) -> Result<LogicalPlan> {
+        match self {
+            Self::Copy => Ok(rows),
+            Self::Merge(merge) => merge.parts_of(rows, keys),
+            Self::Regroup(steps) => steps.iter().try_fold(rows, |rows, step| step.apply(rows)),
+        }
+    }
+}
+
+impl Step {
+    /// The keys that the input is to be asked for, as far as they pass through unchanged.
+    fn keys_of_input(&self, input: &Node, keys: Keys) -> Option<Keys> {
+        keys.translate(|name| {
+            let origin = match self {
+                Self::Project(values) => {
+                    values.iter().find(|value| value.qualified_name().1 == name)?.clone().unalias()
+                }
+                Self::Unnest(unnested, _) if unnested.iter().any(|other| other == name) => return None,
+                _ => plans::column(name),
+            };
+            let (origin, cast_to) = match &origin {
+                Expr::Cast(Cast { expr, field }) => (&**expr, Some(field.data_type())),
+                other => (other, None),
+            };
+            let (_, field) = input.columns.find(&origin.try_as_col()?.name)?;
+            let is_reversible = |to: &DataType| match (field.data_type(), to) {
+                (DataType::Timestamp(from, Some(_)), DataType::Timestamp(to, Some(_))) => from == to,
+                (DataType::Utf8, DataType::Utf8View | DataType::LargeUtf8) => true,
+                (from, to) => from.is_integer() && (to.is_integer() || *to == DataType::Utf8),
+            };
+            cast_to.is_none_or(is_reversible).then(|| Arc::clone(field))
+        })
+    }
+}
+
+impl<'a> Evaluation<'a> {
+    /// Builds all state from the sources as they are. `store` is that of an empty state.
+    pub async fn from_scratch(root: &Node, sources: &'a [Source], state: State, runner: &'a Runner) -> Result<Self> {
+        let mut this = Self { runner, sources, state, netted: HashMap::new() };
+        for node in root.bottom_up() {
+            if let Kind::Stored { input, keys, rule } = &node.kind {
+                let rows = rule.apply(this.rows(input, When::After, None).await?.plan()?, keys)?;
+                this.state.fill(node, keys, rows, runner).await?;
+            }
+        }
+        Ok(this)
+    }
+
+    /// Goes on from `state`, which was built from the earlier version of each source.
+    pub fn resume(sources: &'a [Source], state: State, runner: &'a mut Runner) -> Self {
+        if sources.iter().map(Source::changed_rows).sum::<u64>() <= SMALL_CHANGE {
+            runner.run_plans_on_one_core();
+        }
+        Self { runner, sources, state, netted: HashMap::new() }
+    }
+
+    /// All rows of the result. After [`Evaluation::resume`], its change must have been asked for.
+    pub async fn result(&self, root: &Node) -> Result<Relation> {
+        self.rows(root, When::After, None).await
+    }
+
+    /// Writes what has changed in the state.
+    pub async fn finish(self, root: &Node) -> Result<StateFiles> {
+        let changes = root.bottom_up().into_iter().filter_map(|node| match &node.kind {
+            Kind::Stored { keys, .. } => Some((node, &keys[..], self.netted.get(&node.id)?.clone()?)),
+            _ => None,
+        });
+        let changes = changes.collect();
+        self.state.changed(changes, self.runner).await
+    }
+
+    /// `None` if nothing changed.
+    pub fn change<'b>(&'b mut self, node: &'b Node) -> BoxFuture<'b, Result<Option<Change>>> {
+        async move {
+            if self.netted.contains_key(&node.id) {
+                return Ok(self.netted[&node.id].clone().map(Change::held));
+            }
+            match &node.kind {
+                Kind::Scan(scan) => self.sources[scan.source].change(scan, &node.columns, self.runner),
+                Kind::Constant(_) => Ok(None),
+                Kind::Step(input, step) => {
+                    let Some(Change { rows, removes }) = self.change(input).await? else { return Ok(None) };
+                    Ok(Some(Change { rows: Relation::Planned(step.apply(rows.plan()?)?), removes }))
+                }
+                Kind::Union(inputs) => {
+                    let mut terms = Vec::new();
+                    for input in inputs {
+                        terms.extend(self.change(input).await?);
+                    }
+                    Change::sum(terms)
+                }
+                Kind::Join(join) => self.change_of_join(join, &node.columns).await,
+                Kind::Stored { input, keys, rule } => {
+                    let change = match rule {
+                        Rule::Copy => self.netted_change(input).await?,
+                        Rule::Merge(merge) => self.merge(node, input, keys, merge).await?,
+                        Rule::Regroup(_) => self.regroup(node, input, keys, rule).await?,
+                    };
+                    Ok(self.remember(node, change).map(Change::held))
+                }
+            }
+        }
+        .boxed()
+    }
+
+    fn remember(&mut self, node: &Node, change: Option<RecordBatch>) -> Option<RecordBatch> {
+        let change = change.filter(|change| change.num_rows() > 0);
+        self.netted.insert(node.id, change.clone());
+        change
+    }
+
+    pub(super) async fn netted_change(&mut self, node: &Node) -> Result<Option<RecordBatch>> {
+        let change = self.change(node).await?;
+        if let Some(known) = self.netted.get(&node.id) {
+            return Ok(known.clone());
+        }
+        let Some(change) = change else { return Ok(self.remember(node, None)) };
+        let change = weights::recast(&change.rows.hold(self.runner).await?, &plans::with_weight(&node.columns))?;
+        Ok(self.remember(node, Some(weights::net(change)?)))
+    }
+
+    async fn merge(
+        &mut self,
+        node: &Node,
+        input: &Node,
+        keys: &[String],
+        merge: &Merge,
+    ) -> Result<Option<RecordBatch>> {
+        let Some(change) = self.change(input).await? else { return Ok(None) };
+        let parts = self.runner.hold(&merge.parts_of(change.rows.plan()?, keys)?).await?;
+        if parts.num_rows() == 0 {
+            return Ok(None);
+        }
+        let old = self.state.rows(node, Keys::of(&parts, keys)?.as_ref(), false, self.runner).await?;
+        let all = weights::concat(&plans::with_weight(&node.columns), &[weights::weigh(&old, 1)?, parts])?;
+        let merged = self.runner.hold(&merge.merged(plans::of_rows(&all)?, keys, &node.columns)?).await?;
+        let is_lost = merged.column(node.columns.len()).as_boolean();
+        let mut new = vec![filter_record_batch(&merged, &not(is_lost)?)?];
+        if is_lost.true_count() > 0 {
+            let lost = Keys::of(&filter_record_batch(&merged, is_lost)?, keys)?;
+            let rows = self.rows(input, When::After, lost).await?.plan()?;
+            new.push(self.runner.hold(&merge.parts_of(rows, keys)?).await?);
+        }
+        weights::difference(&weights::concat(&node.columns, &new)?, &old).map(Some)
+    }
+
+    /// The old rows are the stored ones, since computing them again could break a tie another way.
+    async fn regroup(
+        &mut self,
+        node: &Node,
+        input: &Node,
+        keys: &[String],
+        rule: &Rule,
+    ) -> Result<Option<RecordBatch>> {
+        let Some(change) = self.netted_change(input).await? else { return Ok(None) };
+        let changed = Keys::of(&change, keys)?;
+        let old = self.state.rows(node, changed.as_ref(), false, self.runner).await?;
+        let rows = self.rows(input, When::After, changed).await?.plan()?;
+        weights::difference(&self.runner.hold(&rule.apply(rows, keys)?).await?, &old).map(Some)
+    }
+
+    /// The rows that have one of `keys`. A stored node gives just those. Any other may add rows of other keys, even
+    /// untrue ones, so its rows have to be joined on the keys.
+    pub(super) fn rows<'b>(
+        &'b self,
+        node: &'b Node,
+        when: When,
+        keys: Option<Keys>,
+    ) -> BoxFuture<'b, Result<Relation>> {
+        async move {
+            if keys.as_ref().is_some_and(Keys::is_empty) {
+                return weights::concat(&node.columns, &[]).map(Relation::Held);
+            }
+            let plan = match &node.kind {
+                Kind::Scan(scan) => {
+                    return self.sources[scan.source].rows(scan, &node.columns, when, keys, self.runner).await;
+                }
+                Kind::Constant(plan) => plan.clone(),
+                Kind::Step(input, step) => {
+                    let keys = keys.and_then(|keys| step.keys_of_input(input, keys));
+                    step.apply(self.rows(input, when, keys).await?.plan()?)?
+                }
+                Kind::Union(inputs) => {
+                    let mut plans = Vec::new();
+                    for input in inputs {
+                        plans.push(self.rows(input, when, keys.clone()).await?.plan()?);
+                    }
+                    plans::union(plans)?
+                }
+                Kind::Join(join) => self.rows_of_join(join, &node.columns, when, keys).await?,
+                Kind::Stored { rule, .. } => return self.stored_rows(node, rule, when, keys).await,
+            };
+            Ok(Relation::Planned(plan))
+        }
+        .boxed()
+    }
+
+    async fn stored_rows(&self, node: &Node, rule: &Rule, when: When, keys: Option<Keys>) -> Result<Relation> {
+        let change = self.netted.get(&node.id).and_then(Option::as_ref).filter(|_| when == When::After);
+        if let (None, None, Some(plan)) = (&keys, change, self.state.plain_rows(node)?) {
+            return Ok(Relation::Planned(plan));
+        }
+        let rows = self.state.rows(node, keys.as_ref(), matches!(rule, Rule::Copy), self.runner).await?;
+        Ok(Relation::Held(match (change, keys) {
+            (None, _) => rows,
+            (Some(change), None) => weights::apply(&rows, change, false)?,
+            (Some(change), Some(keys)) => weights::apply(&rows, &keys.select(change)?, false)?,
+        }))
+    }
+}

@@ -1,0 +1,124 @@
+//! The rules of joins. They keep no state: the other side is looked up by the keys of the change.
+
+use std::sync::Arc;
+
+use arrow::{array::RecordBatch, datatypes::Fields};
+use datafusion::{
+    common::NullEquality,
+    logical_expr::{JoinType, LogicalPlan},
+};
+use freshet_api::Result;
+
+use super::{
+    Evaluation, Join, Node, Relation,
+    evaluate::{Change, When},
+    plans, weights,
+};
+use crate::scan::Keys;
+
+impl Join {
+    pub(super) fn every_pair(left: &Arc<Node>, right: &Arc<Node>, kind: JoinType) -> Self {
+        let (left, right) = (Arc::clone(left), Arc::clone(right));
+        Self { left, right, kind, on: Vec::new(), filter: None, nulls: NullEquality::NullEqualsNothing }
+    }
+
+    pub(super) fn swapped(self) -> Self {
+        let on = self.on.into_iter().map(|(left, right)| (right, left)).collect();
+        Self { left: self.right, right: self.left, kind: self.kind.swap(), on, ..self }
+    }
+
+    pub(super) fn matches_nulls(&self) -> bool {
+        self.nulls == NullEquality::NullEqualsNull
+    }
+
+    /// The keys of the right rows that can match some left rows.
+    fn partners(&self, left: &RecordBatch) -> Result<Option<Keys>> {
+        let (own, other): (Vec<_>, Vec<_>) = self.on.iter().cloned().unzip();
+        let Some(keys) = Keys::of(left, &own)? else { return Ok(None) };
+        let keys = if self.matches_nulls() { keys } else { keys.without_nulls()? };
+        Ok(Some(keys.renamed(other)))
+    }
+}
+
+impl Evaluation<'_> {
+    /// Joins some left rows, or a change of them, with the right side.
+    async fn probe(&self, join: &Join, left: &RecordBatch, when: When, output: &Fields) -> Result<LogicalPlan> {
+        let right = self.rows(&join.right, when, join.partners(left)?).await?;
+        join.apply(join.kind, plans::of_rows(left)?, right.plan()?, output)
+    }
+
+    pub(super) async fn change_of_join(&mut self, join: &Join, output: &Fields) -> Result<Option<Change>> {
+        let (left, right) = (self.netted_change(&join.left).await?, self.netted_change(&join.right).await?);
+        let term = |plan, change: &RecordBatch| Change {
+            rows: Relation::Planned(plan),
+            removes: weights::weights(change).iter().any(|weight| *weight < 0),
+        };
+        let mut terms = Vec::new();
+        match right {
+            Some(right) if join.kind != JoinType::Inner => return self.rejoin(join, left, &right, output).await,
+            Some(right) => {
+                terms.push(term(self.probe(&join.clone().swapped(), &right, When::Before, output).await?, &right));
+            }
+            None => {}
+        }
+        if let Some(left) = left {
+            terms.push(term(self.probe(join, &left, When::After, output).await?, &left));
+        }
+        Change::sum(terms)
+    }
+
+    /// Each old left row that matches a changed right row is joined both ways, and the old result is taken back.
+    async fn rejoin(
+        &self,
+        join: &Join,
+        left_change: Option<RecordBatch>,
+        right_change: &RecordBatch,
+        output: &Fields,
+    ) -> Result<Option<Change>> {
+        let from_right = Join { kind: JoinType::RightSemi, ..join.clone().swapped() };
+        let changed = weights::without_weights(right_change)?;
+        let touched =
+            self.runner.hold(&self.probe(&from_right, &changed, When::Before, &join.left.columns).await?).await?;
+        let left: Vec<_> = left_change.into_iter().chain([weights::weigh(&touched, 1)?]).collect();
+        let left = weights::net(weights::concat(&plans::with_weight(&join.left.columns), &left)?)?;
+        let both = weights::concat(&join.left.columns, &[left.clone(), touched.clone()])?;
+        if both.num_rows() == 0 {
+            return Ok(None);
+        }
+        let after = self.rows(&join.right, When::After, join.partners(&both)?).await?.hold(self.runner).await?;
+        let before = weights::apply(&after, right_change, true)?;
+        let term = |(left, right): (RecordBatch, RecordBatch)| {
+            let plan = join.apply(join.kind, plans::of_rows(&left)?, plans::of_rows(&right)?, output)?;
+            Ok(Change { rows: Relation::Planned(plan), removes: true })
+        };
+        Change::sum(
+            [(left, after), (weights::weigh(&touched, -1)?, before)].into_iter().map(term).collect::<Result<_>>()?,
+        )
+    }
+
+    /// Starts from the side that has more of the keys' columns, and looks the other up by what that gives.
+    pub(super) async fn rows_of_join(
+        &self,
+        join: &Join,
+        output: &Fields,
+        when: When,
+        keys: Option<Keys>,
+    ) -> Result<LogicalPlan> {
+        let within =
+            |side: &Node| keys.clone()?.translate(|name| side.columns.find(name).map(|(_, field)| field.clone()));
+        let left = within(&join.left);
+        // A row that is padded has only NULLs on the right, so other keys there are those of an inner join.
+        let right = within(&join.right).filter(|keys| join.kind == JoinType::Inner || !keys.has_nulls());
+        let width = |keys: &Option<Keys>| keys.as_ref().map_or(0, Keys::width);
+        let (join, keys) = match width(&right) > width(&left) {
+            true => (Join { kind: JoinType::Inner, ..join.clone() }.swapped(), right),
+            false => (join.clone(), left),
+        };
+        let is_narrowed = keys.is_some();
+        let left = self.rows(&join.left, when, keys).await?;
+        if is_narrowed {
+            return self.probe(&join, &left.hold(self.runner).await?, when, output).await;
+        }
+        join.apply(join.kind, left.plan()?, self.rows(&join.right, when, None).await?.plan()?, output)
+    }
+}

@@ -1,0 +1,130 @@
+//! Runs the plans of one refresh within its memory, and counts what they read.
+
+use std::sync::{
+    Arc,
+    atomic::{AtomicU64, Ordering},
+};
+
+use arrow::{
+    array::RecordBatch,
+    datatypes::{Fields, SchemaRef},
+};
+use datafusion::{
+    catalog::streaming::StreamingTable,
+    datasource::{physical_plan::FileScanConfig, source::DataSourceExec},
+    error::DataFusionError,
+    execution::{
+        SendableRecordBatchStream, SessionState, TaskContext,
+        memory_pool::{MemoryConsumer, MemoryReservation},
+    },
+    logical_expr::LogicalPlan,
+    physical_plan::{ExecutionPlan, execute_stream, stream::RecordBatchStreamAdapter, streaming::PartitionStream},
+};
+use freshet_api::{Result, types};
+use freshet_delta::Batches;
+use futures::{StreamExt, TryStreamExt};
+use parking_lot::Mutex;
+
+use super::{plans, weights};
+use crate::query::explain;
+
+pub struct Runner {
+    pub(super) session: SessionState,
+    /// Rows that were held count until the refresh ends.
+    memory: MemoryReservation,
+    started: Mutex<Vec<Arc<dyn ExecutionPlan>>>,
+    pub(super) read_outside_plans: Arc<AtomicU64>,
+    /// How many pieces of a lookup are read at once.
+    pub parallelism: usize,
+}
+
+fn rows_scanned(plan: &Arc<dyn ExecutionPlan>) -> u64 {
+    let scan = plan.downcast_ref::<DataSourceExec>().filter(|scan| scan.data_source().is::<FileScanConfig>());
+    let own = scan.and_then(|scan| scan.metrics()?.output_rows()).unwrap_or_default();
+    own as u64 + plan.children().into_iter().map(rows_scanned).sum::<u64>()
+}
+
+impl Runner {
+    pub fn new(mut session: SessionState) -> Self {
+        // Rows that were held or stored are all nullable, whatever the plan that gave them knew.
+        session.config_mut().options_mut().execution.skip_physical_aggregate_schema_check = true;
+        let memory = MemoryConsumer::new("refresh").register(&session.runtime_env().memory_pool);
+        let parallelism = session.config().target_partitions();
+        Self { session, memory, started: Mutex::default(), read_outside_plans: Arc::default(), parallelism }
+    }
+
+    /// Spreading a few rows over the cores costs more than it saves.
+    pub(super) fn run_plans_on_one_core(&mut self) {
+        self.session.config_mut().options_mut().execution.target_partitions = 1;
+    }
+
+    /// The rows that were decoded from the sources, and from copies of them.
+    pub fn rows_read(&self) -> u64 {
+        self.read_outside_plans.load(Ordering::Relaxed) + self.started.lock().iter().map(rows_scanned).sum::<u64>()
+    }
+
+    pub async fn stream(&self, plan: &LogicalPlan) -> Result<Batches> {
+        let physical = self.session.query_planner().create_physical_plan(plan, &self.session).await.map_err(explain)?;
+        self.started.lock().push(Arc::clone(&physical));
+        Ok(execute_stream(physical, self.session.task_ctx()).map_err(explain)?.map_err(explain).boxed())
+    }
+
+    /// Joining the batches, and netting them, takes as much again each.
+    fn reserve(&self, bytes: usize) -> Result<()> {
+        self.memory.try_grow(bytes * 3).map_err(explain)
+    }
+
+    pub(super) fn has_room_for(&self, bytes: usize) -> bool {
+        self.reserve(bytes).map(|()| self.memory.shrink(bytes * 3)).is_ok()
+    }
+
+    pub async fn collect(&self, mut batches: Batches, columns: &Fields) -> Result<RecordBatch> {
+        let (mut held, mut size) = (Vec::new(), 0);
+        while let Some(rows) = batches.try_next().await? {
+            let sizes = rows.columns().iter().map(|values| values.to_data().get_slice_memory_size());
+            let bytes = sizes.sum::<Result<usize, _>>()?;
+            self.reserve(bytes)?;
+            size += bytes;
+            held.push(rows);
+        }
+        self.memory.shrink(size * 2);
+        weights::concat(columns, &held)
+    }
+
+    pub async fn hold(&self, plan: &LogicalPlan) -> Result<RecordBatch> {
+        self.collect(self.stream(plan).await?, &plans::columns_of(plan)).await
+    }
+}
+
+pub(super) type Opener = Arc<dyn Fn() -> Batches + Send + Sync>;
+
+struct Piece(SchemaRef, Opener);
+
+/// A plan that reads each of `pieces` whenever it runs.
+pub(super) fn streamed(columns: &Fields, pieces: Vec<Opener>) -> Result<LogicalPlan> {
+    if pieces.is_empty() {
+        return plans::nothing(columns);
+    }
+    let schema = types::schema(columns);
+    let pieces = pieces.into_iter().map(|open| Arc::new(Piece(Arc::clone(&schema), open)) as _).collect();
+    plans::scan(Arc::new(StreamingTable::try_new(schema, pieces).map_err(explain)?), None, Vec::new())
+}
+
+impl PartitionStream for Piece {
+    fn schema(&self) -> &SchemaRef {
+        &self.0
+    }
+
+    fn execute(&self, _: Arc<TaskContext>) -> SendableRecordBatchStream {
+        let columns = self.0.fields().clone();
+        let batches = self.1().map(move |rows| weights::recast(&rows?, &columns));
+        let batches = batches.map_err(|error| DataFusionError::External(error.into()));
+        Box::pin(RecordBatchStreamAdapter::new(Arc::clone(&self.0), batches))
+    }
+}
+
+impl std::fmt::Debug for Piece {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        out.write_str("piece")
+    }
+}

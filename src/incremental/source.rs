@@ -1,0 +1,109 @@
+//! A table that a query reads: how it changed, and its rows before and after.
+
+use std::sync::{Arc, atomic::Ordering};
+
+use arrow::datatypes::Fields;
+use freshet_api::{Error, Result, types};
+use freshet_delta::{Changes, DataFile, Slice, Table};
+use futures::{StreamExt, TryStreamExt};
+
+use super::{
+    Relation, Runner, Scan,
+    evaluate::{Change, When},
+    plans,
+    runner::{Opener, streamed},
+    weights,
+};
+use crate::scan::{DeltaScan, Keys, Lookup, candidates};
+
+pub struct Source {
+    pub table: Table,
+    /// The table as the last refresh read it, and what has changed since.
+    pub earlier: Option<(Table, Changes)>,
+}
+
+/// What a source's scan is to be called in a plan. No table's name has a `#`.
+pub fn source_label(name: &str, number: usize) -> String {
+    format!("{name} #source{number}")
+}
+
+pub(super) fn source_number(label: &str) -> Option<usize> {
+    label.rsplit_once(" #source")?.1.parse().ok()
+}
+
+impl Source {
+    pub fn changed_rows(&self) -> u64 {
+        self.earlier.as_ref().map_or(0, |(_, changes)| changes.row_count())
+    }
+
+    pub(super) fn change(&self, scan: &Scan, columns: &Fields, runner: &Runner) -> Result<Option<Change>> {
+        let Some((_, Changes { removed, added, .. })) = &self.earlier else { return Ok(None) };
+        let slices: Vec<_> =
+            removed.iter().map(|slice| (slice, -1)).chain(added.iter().map(|slice| (slice, 1))).collect();
+        // Other writers may narrow a file's bounds to the rows that it has left.
+        let bounded = |(Slice { file, .. }, _): &(&Slice, i64)| {
+            let mut file = file.clone();
+            file.stats.take_if(|_| !removed.is_empty());
+            file
+        };
+        let files: Vec<DataFile> = slices.iter().map(bounded).collect();
+        let passes = candidates(&runner.session, &self.table, &files, &scan.filters);
+        let slices: Vec<_> = slices
+            .into_iter()
+            .zip(passes)
+            .filter(|(_, passes)| *passes)
+            .map(|((slice, weight), _)| (slice.clone(), weight))
+            .collect();
+        if slices.is_empty() {
+            return Ok(None);
+        }
+        let (removes, table) = (slices.iter().any(|(_, weight)| *weight < 0), Arc::new(self.table.clone()));
+        let piece = |slices: &[(Slice, i64)]| -> Opener {
+            let (slices, table, read) = (slices.to_vec(), Arc::clone(&table), Arc::clone(&runner.read_outside_plans));
+            let columns = scan.columns.clone();
+            Arc::new(move || {
+                let (table, columns, read) = (Arc::clone(&table), columns.clone(), Arc::clone(&read));
+                let open = move |(slice, weight): (Slice, i64)| {
+                    let (table, columns) = (Arc::clone(&table), columns.clone());
+                    async move {
+                        let batches = table.few_rows(&slice, &columns).await?;
+                        Ok::<_, Error>(batches.map(move |rows| weights::weigh(&rows?, weight)))
+                    }
+                };
+                let batches = futures::stream::iter(slices.clone()).then(open).try_flatten();
+                batches.inspect_ok(move |rows| _ = read.fetch_add(rows.num_rows() as u64, Ordering::Relaxed)).boxed()
+            })
+        };
+        let pieces = slices.chunks(slices.len().div_ceil(runner.parallelism)).map(piece).collect();
+        Ok(Some(Change { rows: Relation::Planned(streamed(&plans::with_weight(columns), pieces)?), removes }))
+    }
+
+    pub(super) async fn rows(
+        &self,
+        scan: &Scan,
+        columns: &Fields,
+        when: When,
+        keys: Option<Keys>,
+        runner: &Runner,
+    ) -> Result<Relation> {
+        let earlier = self.earlier.as_ref().filter(|_| when == When::Before);
+        let mut table = earlier.map_or(&self.table, |(table, _)| table).clone();
+        let Some(keys) = keys else {
+            let position = |field: &arrow::datatypes::FieldRef| {
+                types::find(table.columns(), field.name()).map(|(index, _)| index).ok_or_else(|| {
+                    Error::new(format!("`{}` had no column `{}` at the last refresh", table.name(), field.name()))
+                })
+            };
+            let projection = scan.columns.iter().map(position).collect::<Result<_>>()?;
+            let all =
+                plans::scan(Arc::new(DeltaScan::new(table, false).await?), Some(projection), scan.filters.clone())?;
+            return plans::recast(all, columns).map(Relation::Planned);
+        };
+        let files = table.files().await?;
+        let passes = candidates(&runner.session, &table, &files, &scan.filters);
+        let files = files.into_iter().zip(passes).filter_map(|(file, passes)| passes.then_some(file)).collect();
+        let lookup = Lookup::new(&keys, columns, runner.parallelism)?.counting(&runner.read_outside_plans);
+        let found = lookup.in_table(table, files, &scan.columns).await?.map_ok(|found| found.rows);
+        runner.collect(found.boxed(), columns).await.map(Relation::Held)
+    }
+}

@@ -1,0 +1,203 @@
+//! What stored nodes keep between refreshes.
+//!
+//! A node's rows are the sum of a few runs. A run is a change in immutable Parquet files, sorted by the node's keys,
+//! with pages small enough that looking up a key reads little else. Runs are merged like the digits of a counter.
+
+use std::{
+    collections::{BTreeMap, HashSet},
+    sync::Arc,
+};
+
+use arrow::{
+    array::RecordBatch,
+    compute::{SortColumn, lexsort_to_indices, take_record_batch},
+    datatypes::Fields,
+};
+use datafusion::logical_expr::{LogicalPlan, Sort};
+use freshet_api::{Error, Result, sink::Writer};
+use freshet_delta::Batches;
+use freshet_storage::{
+    Compression, Store,
+    read::{Pick, Reader},
+    write::{FileWriter, Layout},
+};
+use futures::{StreamExt, TryStreamExt};
+use object_store::ObjectStoreExt;
+use serde::{Deserialize, Serialize};
+
+use super::{
+    Node, Runner, plans,
+    runner::{Opener, streamed},
+    weights,
+};
+use crate::scan::{Keys, Lookup};
+
+const PAGE_ROWS: usize = 1024;
+const WRITER_MEMORY: usize = 16 << 20;
+/// About how much larger rows are in memory than in a file.
+const EXPANSION: usize = 4;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+struct File {
+    path: String,
+    size: u64,
+    rows: u64,
+}
+
+type Run = Vec<File>;
+
+/// The runs of each node, oldest first.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct StateFiles(BTreeMap<usize, Vec<Run>>);
+
+pub struct State {
+    /// Holds nothing else.
+    pub store: Store,
+    pub files: StateFiles,
+}
+
+fn sortable<'a>(node: &'a Node, keys: &'a [String]) -> impl Iterator<Item = usize> + 'a {
+    let columns = keys.iter().filter_map(|key| node.columns.find(key));
+    columns.filter(|(_, field)| !field.data_type().is_nested()).map(|(index, _)| index)
+}
+
+fn read(store: &Store, files: Vec<File>, columns: &Fields) -> Batches {
+    let (store, columns) = (Arc::clone(store), columns.clone());
+    let open = move |file: File| {
+        let (store, columns) = (Arc::clone(&store), columns.clone());
+        async move { Reader::open_indexed(&store, &file.path, file.size).await?.rows(&columns, &Pick::all(), 0) }
+    };
+    futures::stream::iter(files).then(open).try_flatten().boxed()
+}
+
+impl StateFiles {
+    pub fn size(&self) -> u64 {
+        self.0.values().flatten().flatten().map(|file| file.size).sum()
+    }
+}
+
+impl State {
+    fn runs(&self, node: &Node) -> &[Run] {
+        self.files.0.get(&node.id).map_or(&[], Vec::as_slice)
+    }
+
+    async fn write(&self, mut batches: Batches, columns: &Fields) -> Result<Run> {
+        let (store, compression) = (Arc::clone(&self.store), Compression::SNAPPY);
+        let layout = Layout { store, partition_by: Vec::new(), compression, page_rows: PAGE_ROWS, stats: |_, _| None };
+        let mut writer = FileWriter::new(layout, WRITER_MEMORY);
+        while let Some(rows) = batches.try_next().await? {
+            writer.write(weights::recast(&rows, columns)?).await?;
+        }
+        let files = writer.finish().await?.into_iter();
+        Ok(files.map(|file| File { path: file.path, size: file.size, rows: file.rows }).collect())
+    }
+
+    /// Stores all of a node's rows.
+    pub(super) async fn fill(
+        &mut self,
+        node: &Node,
+        keys: &[String],
+        rows: LogicalPlan,
+        runner: &Runner,
+    ) -> Result<()> {
+        let order = sortable(node, keys).map(|index| plans::column(node.columns[index].name()).sort(true, true));
+        let (order, mut plan) = (order.collect::<Vec<_>>(), plans::weigh(rows, 1)?);
+        if !order.is_empty() {
+            plan = LogicalPlan::Sort(Sort { expr: order, input: Arc::new(plan), fetch: None });
+        }
+        let run = self.write(runner.stream(&plan).await?, &plans::with_weight(&node.columns)).await?;
+        self.files.0.insert(node.id, vec![run]);
+        Ok(())
+    }
+
+    /// Writes a node's change, and returns the runs that it has with it.
+    async fn appended(
+        &self,
+        node: &Node,
+        keys: &[String],
+        mut change: RecordBatch,
+        runner: &Runner,
+    ) -> Result<Vec<Run>> {
+        let (mut runs, columns) = (self.runs(node).to_vec(), plans::with_weight(&node.columns));
+        let is_worth_merging = |run: &Run, new: usize| {
+            let (rows, size) = run.iter().fold((0, 0), |(rows, size), file| (rows + file.rows, size + file.size));
+            rows as usize <= 2 * new + PAGE_ROWS && runner.has_room_for(size as usize * EXPANSION)
+        };
+        while let Some(run) = runs.pop_if(|run| is_worth_merging(run, change.num_rows())) {
+            let older = runner.collect(read(&self.store, run, &columns), &columns).await?;
+            change = weights::net(weights::concat(&columns, &[older, change])?)?;
+        }
+        let order =
+            sortable(node, keys).map(|index| SortColumn { values: Arc::clone(change.column(index)), options: None });
+        let order: Vec<_> = order.collect();
+        if !order.is_empty() {
+            change = take_record_batch(&change, &lexsort_to_indices(&order, None)?)?;
+        }
+        if change.num_rows() > 0 {
+            runs.push(self.write(futures::stream::iter([Ok(change)]).boxed(), &columns).await?);
+        }
+        Ok(runs)
+    }
+
+    /// The files that hold the state with these changes of some nodes, each with its keys.
+    pub(super) async fn changed(
+        &self,
+        changes: Vec<(&Node, &[String], RecordBatch)>,
+        runner: &Runner,
+    ) -> Result<StateFiles> {
+        let mut writes = Vec::new();
+        for (node, keys, change) in changes {
+            writes.push(async move { Ok::<_, Error>((node.id, self.appended(node, keys, change, runner).await?)) });
+        }
+        let mut files = self.files.clone();
+        files.0.extend(futures::future::try_join_all(writes).await?);
+        Ok(files)
+    }
+
+    /// All of a node's rows without holding them, if no run takes any back.
+    pub(super) fn plain_rows(&self, node: &Node) -> Result<Option<LogicalPlan>> {
+        let [run] = self.runs(node) else { return Ok(None) };
+        let (store, run, columns) = (Arc::clone(&self.store), run.clone(), plans::with_weight(&node.columns));
+        let own = columns.clone();
+        let open: Opener = Arc::new(move || read(&store, run.clone(), &own));
+        plans::project(streamed(&columns, vec![open])?, plans::each(&node.columns)).map(Some)
+    }
+
+    /// Exactly the rows of `keys`, as the last refresh left them. With `counts`, they count as read.
+    pub(super) async fn rows(
+        &self,
+        node: &Node,
+        keys: Option<&Keys>,
+        counts: bool,
+        runner: &Runner,
+    ) -> Result<RecordBatch> {
+        let (columns, files) = (plans::with_weight(&node.columns), self.runs(node).concat());
+        let counter = if counts { Arc::clone(&runner.read_outside_plans) } else { Arc::default() };
+        let batches = match keys {
+            Some(keys) => {
+                let lookup = Lookup::new(keys, &columns, runner.parallelism)?.counting(&counter);
+                let files = files.into_iter().map(|file| (file.path, file.size)).collect();
+                lookup.in_files(&self.store, files).await?.map_ok(|found| found.rows).boxed()
+            }
+            None => {
+                counter.fetch_add(files.iter().map(|file| file.rows).sum(), std::sync::atomic::Ordering::Relaxed);
+                read(&self.store, files, &columns)
+            }
+        };
+        let rows = weights::net(runner.collect(batches, &columns).await?)?;
+        if weights::weights(&rows).iter().any(|weight| *weight < 0) {
+            return Err(Error::new("the stored state does not match the sources"));
+        }
+        weights::without_weights(&rows)
+    }
+
+    /// Removes the files that it does not list. One that stays behind goes the next time.
+    pub async fn sweep(&self) {
+        let listed: HashSet<_> = self.files.0.values().flatten().flatten().map(|file| &*file.path).collect();
+        for file in self.store.list(None).collect::<Vec<_>>().await.into_iter().flatten() {
+            if !listed.contains(file.location.as_ref()) {
+                let _ = self.store.delete(&file.location).await;
+            }
+        }
+    }
+}

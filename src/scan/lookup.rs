@@ -1,0 +1,156 @@
+//! Finds the rows of some keys, reading only the files and pages whose bounds allow one.
+
+use std::sync::{
+    Arc,
+    atomic::{AtomicU64, Ordering},
+};
+
+use arrow::{array::RecordBatch, compute::filter_record_batch, datatypes::Fields};
+use freshet_api::{Result, types};
+use freshet_delta::{Batches, DataFile, Slice, Table};
+use freshet_storage::{
+    Store,
+    read::{Pick, Reader},
+};
+use futures::{StreamExt, TryStreamExt, stream::BoxStream};
+use roaring::RoaringBitmap;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::{
+    keys::{Keys, Matcher, may_hold},
+    pruning::FileBounds,
+};
+use crate::incremental::weights::recast;
+
+/// Fewer rows are not worth a task of their own, and more would hold too many matches at once.
+const PIECE_ROWS: std::ops::RangeInclusive<u64> = 30_000..=1_000_000;
+
+pub struct Lookup {
+    matcher: Matcher,
+    columns: Fields,
+    parallelism: usize,
+    decoded: Arc<AtomicU64>,
+}
+
+pub struct Found {
+    /// The index of the file, among those given.
+    pub file: usize,
+    /// Where each row is in it.
+    pub numbers: Vec<u32>,
+    pub rows: RecordBatch,
+}
+
+/// Some rows of a file, which are yet to be read.
+struct Piece {
+    file: usize,
+    numbers: Arc<RoaringBitmap>,
+    batches: Batches,
+}
+
+impl Lookup {
+    /// The rows that it finds have `columns`, among which the keys name theirs.
+    pub fn new(keys: &Keys, columns: &Fields, parallelism: usize) -> Result<Self> {
+        Ok(Self {
+            matcher: Matcher::new(keys, columns)?,
+            columns: columns.clone(),
+            parallelism,
+            decoded: Arc::default(),
+        })
+    }
+
+    /// Adds each row that is decoded to `counter`.
+    pub fn counting(self, counter: &Arc<AtomicU64>) -> Self {
+        Self { decoded: Arc::clone(counter), ..self }
+    }
+
+    /// The rows of a file that are to be read, in pieces.
+    fn narrow(&self, reader: &Reader, stored: &Fields, pick: &Pick) -> Vec<Arc<RoaringBitmap>> {
+        let mut rows = pick.rows(reader.row_count());
+        for (index, values) in &self.matcher.ordered {
+            let Some((bounds, sizes)) = reader.bounds(stored[*index].name()) else { continue };
+            let mut start = 0;
+            for (size, may_hold) in sizes.into_iter().zip(may_hold(values, &bounds).unwrap_or_default()) {
+                if !may_hold {
+                    rows.remove_range(start..start + size as u32);
+                }
+                start += size as u32;
+            }
+        }
+        let size = rows.len().div_ceil(self.parallelism as u64).clamp(*PIECE_ROWS.start(), *PIECE_ROWS.end());
+        let mut pieces = Vec::new();
+        while !rows.is_empty() {
+            let mut piece = rows.clone();
+            piece.remove_biggest(rows.len().saturating_sub(size));
+            rows.remove_smallest(size);
+            pieces.push(Arc::new(piece));
+        }
+        pieces
+    }
+
+    async fn read(self: Arc<Self>, Piece { file, numbers, mut batches }: Piece) -> Result<Vec<Found>> {
+        let (mut found, mut numbers) = (Vec::new(), numbers.iter());
+        while let Some(rows) = batches.try_next().await? {
+            self.decoded.fetch_add(rows.num_rows() as u64, Ordering::Relaxed);
+            let rows = recast(&rows, &self.columns)?;
+            let (matches, mut own, mut next) = (self.matcher.matches(&rows)?, Vec::new(), 0);
+            for index in matches.values().set_indices() {
+                own.extend(numbers.nth(index - next));
+                next = index + 1;
+            }
+            (rows.num_rows() - next).checked_sub(1).map(|rest| numbers.nth(rest));
+            if !own.is_empty() {
+                found.push(Found { file, numbers: own, rows: filter_record_batch(&rows, &matches)? });
+            }
+        }
+        Ok(found)
+    }
+
+    fn read_all(self, pieces: Vec<Piece>) -> BoxStream<'static, Result<Found>> {
+        let (parallelism, this) = (self.parallelism, Arc::new(self));
+        let tasks = futures::stream::iter(pieces).map(move |piece| {
+            let task = AbortOnDropHandle::new(tokio::spawn(Arc::clone(&this).read(piece)));
+            async { task.await? }
+        });
+        tasks.buffered(parallelism).map_ok(|found| futures::stream::iter(found).map(Ok)).try_flatten().boxed()
+    }
+
+    /// `stored` has the table's name for each of the lookup's columns.
+    pub async fn in_table(
+        self,
+        table: Table,
+        files: Vec<DataFile>,
+        stored: &Fields,
+    ) -> Result<BoxStream<'static, Result<Found>>> {
+        let (mut passes, mut pieces) = (vec![true; files.len()], Vec::new());
+        let (columns, partition_by) = (types::relaxed(table.columns()), table.definition().partition_by);
+        let bounds = FileBounds::new(&columns, &partition_by, &files);
+        for (index, values) in &self.matcher.ordered {
+            let own = bounds.of(stored[*index].name()).and_then(|bounds| may_hold(values, &bounds));
+            passes.iter_mut().zip(own.unwrap_or_default()).for_each(|(passes, own)| *passes &= own);
+        }
+        for (index, file) in files.iter().enumerate() {
+            if !passes[index] {
+                continue;
+            }
+            let reader = Reader::open_indexed(table.store(), &file.path, file.size).await?;
+            for numbers in self.narrow(&reader, stored, &table.live(file).await?.pick) {
+                let slice = Slice { file: file.clone(), pick: Pick::Only(Arc::clone(&numbers)) };
+                pieces.push(Piece { file: index, numbers, batches: table.rows_in(reader.clone(), &slice, stored, 0)? });
+            }
+        }
+        Ok(self.read_all(pieces))
+    }
+
+    /// In files, each a path and a size, that have exactly the lookup's columns.
+    pub async fn in_files(self, store: &Store, files: Vec<(String, u64)>) -> Result<BoxStream<'static, Result<Found>>> {
+        let mut pieces = Vec::new();
+        for (file, (path, size)) in files.into_iter().enumerate() {
+            let reader = Reader::open_indexed(store, &path, size).await?;
+            for numbers in self.narrow(&reader, &self.columns, &Pick::all()) {
+                let batches = reader.clone().rows(&self.columns, &Pick::Only(Arc::clone(&numbers)), 0)?.boxed();
+                pieces.push(Piece { file, numbers, batches });
+            }
+        }
+        Ok(self.read_all(pieces))
+    }
+}

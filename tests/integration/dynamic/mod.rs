@@ -1,0 +1,5 @@
+mod differential;
+mod guarantees;
+mod plans;
+mod queries;
+mod schedules;

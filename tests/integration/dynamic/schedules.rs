@@ -1,0 +1,89 @@
+//! What `freshet run` refreshes by itself.
+
+use serde_json::{Value, json};
+
+use crate::support::*;
+
+fn status(project: &Project) -> Value {
+    project.column("SELECT status FROM system.dynamic_tables WHERE name = 't'")
+}
+
+#[test]
+fn a_schedule_refreshes_backs_off_and_can_be_suspended() {
+    let project = Project::new();
+    project.run("CREATE TABLE l (k INT); INSERT INTO l VALUES (1)");
+    let live = project.start("CREATE DYNAMIC TABLE t WITH (freshness = '100 ms') AS SELECT 10 / k AS id FROM l");
+    eventually(|| project.count("t") == 1);
+    project.run("INSERT INTO l VALUES (0), (2)");
+    live.says("trying again in 2s");
+    assert_eq!((status(&project), project.ids()), (json!(["failing"]), json!([10])));
+    project.run("DELETE FROM l WHERE k = 0");
+    eventually(|| project.ids() == json!([5, 10]) && status(&project) == json!(["scheduled"]));
+
+    let live_too = project.start("CREATE DYNAMIC TABLE clock REFRESH INTERVAL 1 SECOND SELECT count(*) AS n FROM l");
+    let ticks = || project.count("system.refresh_history WHERE name = 'clock'");
+    let wait_two_ticks = || {
+        let start = ticks();
+        eventually(|| ticks() > start + 2);
+    };
+    project.run("ALTER DYNAMIC TABLE t SUSPEND");
+    wait_two_ticks();
+    project.run("INSERT INTO l VALUES (5)");
+    wait_two_ticks();
+    assert_eq!((status(&project), project.count("t")), (json!(["suspended"]), 2));
+    project.run("ALTER DYNAMIC TABLE t RESUME");
+    eventually(|| project.count("t") == 3);
+    let triggers = "SELECT DISTINCT trigger FROM system.refresh_history WHERE name = 't' ORDER BY 1";
+    assert_eq!(project.column(triggers), json!(["create", "schedule"]));
+    live.stop();
+    live_too.stop();
+}
+
+#[test]
+fn a_schedule_covers_active_partitions_with_their_own_parameters() {
+    let project = Project::new();
+    let create = "CREATE DYNAMIC TABLE IF NOT EXISTS t PARTITIONED BY (d) WITH (freshness = '100 ms') AS
+                  SELECT count(*) AS n, d FROM l WHERE d = CAST(SESSION_CONFIGS()['dt.args.d'] AS INT) GROUP BY d;";
+    let refresh = |d, clause| format!("SET dt.args.d = {d}; REFRESH DYNAMIC TABLE t PARTITION (d = {d}) {clause};");
+    let (insert, fixed) = ("INSERT INTO l VALUES (1), (2), (3), (4), (5);", "WITH (refresh_mode = 'incremental')");
+    let first = [refresh(1, ""), refresh(2, fixed), refresh(3, ""), refresh(4, "")].concat();
+    project.run(&format!("CREATE TABLE l (d INT); {insert} {create} {first}"));
+    assert_mentions(&project.run("UPDATE t SET n = 9 WHERE d = 3"), &["held off the schedule", "will be full"]);
+    let (live, counts) =
+        (project.start(&format!("{insert} {create}")), || project.column("SELECT n FROM t ORDER BY d"));
+    eventually(|| counts() == json!([2, 1, 9, 2]));
+    let statuses = || project.column("SELECT status FROM system.dynamic_partitions ORDER BY `partition`");
+    assert_eq!((statuses(), status(&project)), (json!(["active", "mode fixed", "held", "active"]), json!(["held"])));
+    project.run(&format!("ALTER DYNAMIC TABLE t SET (auto_refresh_mode = 'auto'); {} {insert}", refresh(3, "")));
+    eventually(|| counts() == json!([3, 3, 3, 3]));
+    project.run("ALTER DYNAMIC TABLE t SET (auto_refresh_partition_active_time = '1 ms')");
+    assert_eq!(statuses(), Value::from(vec!["inactive"; 4]));
+    live.stop();
+}
+
+#[test]
+fn checkpoints_cascade_through_a_diamond_that_never_mixes_versions() {
+    let project = Project::new();
+    project.append(EVENTS, numbered(0..1));
+    let upstream =
+        |name, query| format!("CREATE DYNAMIC TABLE IF NOT EXISTS {name} WITH (freshness = upstream) AS {query};");
+    let tables = [
+        upstream("odd", "SELECT count(*) AS n FROM t WHERE id % 2 = 1"),
+        upstream("even", "SELECT count(*) AS n FROM t WHERE id % 2 = 0"),
+        upstream("sides", "SELECT odd.n + even.n AS n, (SELECT count(*) FROM t) AS direct FROM odd, even"),
+    ];
+    let script = sync("'errors.mode' = 'fail'") + &tables.concat();
+    project.run(&script);
+    let (live, sides) = (project.start(&script), || project.rows("SELECT * FROM sides")[0].clone());
+    for start in (1..60).step_by(2) {
+        project.append(EVENTS, numbered(start..start + 2));
+        let row = sides();
+        assert!(row[0] == row[1] && row[0].as_u64().unwrap() % 2 == 1, "{row}");
+    }
+    eventually(|| sides() == json!([61, 61]));
+    live.stop();
+    project.append(EVENTS, numbered(61..62));
+    project.run(&sync("'errors.mode' = 'fail'"));
+    assert_eq!(sides(), json!([62, 62]));
+    assert_eq!(project.count("system.refresh_history WHERE mode = 'full' OR status = 'failed'"), 3);
+}
