@@ -32,7 +32,7 @@ def factor(text: str) -> float:
 
 
 def parse_arguments() -> argparse.Namespace:
-    listing = "\n".join(f"  {name:<14}{case.summary}" for name, case in CASES.items())
+    listing = "\n".join(f"  {name:<16}{case.summary}" for name, case in CASES.items())
     parser = argparse.ArgumentParser(
         prog="bench/run",
         description=__doc__,
@@ -44,7 +44,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--binary", type=Path, default=binary, metavar="PATH", help="default: target/release/freshet")
     parser.add_argument("--rows", type=positive, default=4_000_000, metavar="N", help="clicks; default: %(default)s")
     parser.add_argument(
-        "--scale", type=factor, default=1.0, metavar="X", help="multiplies the sizes of upsert, orders, keys, commits"
+        "--scale", type=factor, default=1.0, metavar="X", help="multiplies the sizes of all cases but the clicks"
     )
     parser.add_argument("--repeat", type=positive, default=3, metavar="N", help="runs per job; default: %(default)s")
     parser.add_argument("--only", action="append", choices=ENGINES, help="run only this engine; may be repeated")

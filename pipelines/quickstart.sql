@@ -10,3 +10,9 @@ CREATE TABLE IF NOT EXISTS orders (PRIMARY KEY (id) NOT ENFORCED) AS TABLE shard
 SELECT * FROM orders ORDER BY _db_name, id;
 
 SELECT change, column_name, old_type, new_type FROM system.schema_history WHERE table_name = 'orders' ORDER BY id;
+
+-- A dynamic table follows each commit of the pipeline, and reads only the rows that it changed.
+CREATE DYNAMIC TABLE IF NOT EXISTS revenue WITH (freshness = 'upstream') AS
+SELECT state, count(*) AS orders, sum(total) AS total FROM orders GROUP BY state;
+
+SELECT * FROM revenue ORDER BY state;

@@ -6,11 +6,9 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     TableRef,
-    store::{Store, json, to_json},
+    store::{HISTORY_MICROS, Store, json, to_json},
 };
 use crate::dynamic::{definition::DynamicTable, modes::Mode};
-
-const HISTORY_MICROS: i64 = 30 * 86_400 * 1_000_000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]

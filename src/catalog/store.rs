@@ -44,6 +44,8 @@ const MIGRATIONS: [&str; 3] = [
 ",
 ];
 
+pub(super) const HISTORY_MICROS: i64 = 30 * 86_400 * 1_000_000;
+
 /// A statement, with all that its meaning depends on.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct StoredStatement {
@@ -275,7 +277,7 @@ impl Store {
         self.change("DELETE FROM pipelines WHERE key = ?", [name.to_lowercase()])
     }
 
-    /// Records changes once, however often they come under the same `delivery`.
+    /// Records changes once, however often they come under the same `delivery`, and forgets those that are too old.
     pub fn add_history(
         &self,
         delivery: Option<&str>,
@@ -298,6 +300,8 @@ impl Store {
                     ],
                 )?;
             }
+            let oldest = chrono::Utc::now().timestamp_micros() - HISTORY_MICROS;
+            transaction.execute("DELETE FROM schema_history WHERE change ->> 'at_micros' < ?", [oldest])?;
             transaction.commit()
         })
     }

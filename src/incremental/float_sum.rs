@@ -1,6 +1,6 @@
 //! A sum of floats that is rounded only when it is read, so that a value which came and went leaves no trace.
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use arrow::{
     array::{ArrayRef, AsArray, Float64Array},
@@ -116,8 +116,10 @@ fn function(name: &str, takes: Vec<DataType>) -> AggregateUDF {
     create_udaf(name, takes, gives, Volatility::Immutable, Arc::new(|_| Ok(Box::new(Sum::default()))), state)
 }
 
+/// Always the same one, so that two calls on one argument are equal.
 pub fn of_floats() -> AggregateUDF {
-    function("exact_sum", vec![DataType::Float64])
+    static FUNCTION: LazyLock<AggregateUDF> = LazyLock::new(|| function("exact_sum", vec![DataType::Float64]));
+    FUNCTION.clone()
 }
 
 pub fn of_sums(sum: Expr, weight: Expr) -> Expr {

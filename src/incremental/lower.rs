@@ -302,8 +302,13 @@ impl Lowering {
 
     /// Where only the keys matter, they are counted, so that the right side changes only when one comes or goes.
     fn existence(&mut self, mut join: Join) -> Result<Arc<Node>> {
-        if join.filter.is_none() && !join.on.is_empty() {
-            join.right = self.distinct(join.right, join.on.iter().map(|(_, key)| key.clone()).collect())?;
+        join.filter.take_if(|filter| *filter == lit(true));
+        if join.filter.is_none() {
+            let mut keys = Lowered { node: join.right, names: join.on.iter().map(|(_, key)| key.clone()).collect() };
+            if keys.names.is_empty() {
+                keys = self.project(keys.node, vec![lit(true)])?;
+            }
+            join.right = self.distinct(keys.node, keys.names)?;
         }
         Ok(self.join(join))
     }

@@ -2,6 +2,7 @@
 
 mod errors;
 mod functions;
+mod membership;
 mod multisets;
 pub mod parameters;
 mod planners;
@@ -218,7 +219,10 @@ impl Planner {
         let statement = Statement::Statement(Box::new(ast::Statement::Query(parsed)));
         let plan = self.context.state().statement_to_plan(statement).await.map_err(|cause| explain_in(query, cause))?;
         parameters::read_by(&plan).map_err(|error| error.at(query.find(parameters::FUNCTION)))?;
-        Ok(Planned::new(multisets::count_copies(plan).map_err(explain)?, &query.aliases()))
+        Ok(Planned::new(
+            multisets::count_copies(plan).and_then(membership::spell_out).map_err(explain)?,
+            &query.aliases(),
+        ))
     }
 
     /// A view's result as a table, given a plan for each of its query's leaves.

@@ -31,11 +31,23 @@ fn the_clicks_example_flattens_its_events_and_rejects_one() {
 }
 
 #[test]
+fn the_daily_job_backfills_and_is_incremental_when_run_again() {
+    let project = Project::new();
+    for mode in ["full", "incremental"] {
+        let outcome = project.call(&["run", "--once", "--format", "csv", &example("daily.sql")]);
+        assert_mentions(
+            &outcome.out,
+            &[&format!("day = '2026-01-02',{mode},"), "month,visits\n2025-12,40\n2026-01,3\n"],
+        );
+    }
+}
+
+#[test]
 fn every_example_is_run_by_a_test() {
     let files = fs::read_dir(example("")).unwrap().map(|entry| entry.unwrap().file_name().into_string().unwrap());
     let mut examples: Vec<_> = files.filter(|name| name.ends_with(".sql")).collect();
     examples.sort();
-    assert_eq!(examples, ["clicks.sql", "kafka.sql", "quickstart.sql"]);
+    assert_eq!(examples, ["clicks.sql", "daily.sql", "kafka.sql", "quickstart.sql"]);
 }
 
 #[test]

@@ -14,7 +14,7 @@ use parquet::{arrow::ArrowWriter, basic::Compression, file::metadata::ParquetMet
 use crate::{Store, encoding, exact_path, partition, store_error};
 
 /// For a table's files.
-pub const PAGE_ROWS: usize = 20_000;
+pub const PAGE_ROWS: usize = 16_384;
 const TARGET_FILE_SIZE: usize = 256 << 20;
 /// What a row group may take in memory. A larger one is no faster to write or to read.
 const ROW_GROUP_MEMORY: usize = 16 << 20;
