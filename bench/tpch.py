@@ -59,9 +59,7 @@ class Workload:
         self.duck = duckdb.connect(config={"threads": CORES, "autoinstall_known_extensions": False})
         self.duck.execute("SET enable_progress_bar = false")
         lines = literal(self._generated / "lineitem.parquet")
-        keys: list[int] = (
-            self.duck.sql(f"SELECT DISTINCT l_orderkey FROM {lines} ORDER BY 1").pl().to_series().to_list()
-        )
+        keys = [key for (key,) in self.duck.sql(f"SELECT DISTINCT l_orderkey FROM {lines} ORDER BY 1").fetchall()]
         count = orders * rounds
         picked = random.Random(1).sample(keys[count:-count], 2 * count)
         self.rounds = [

@@ -96,8 +96,11 @@ impl Store {
         })
     }
 
+    /// Without the rows that only mark a round over all partitions.
     pub fn refreshes(&self) -> Result<Vec<RefreshRun>> {
-        self.select("SELECT id, run FROM refresh_history ORDER BY id", run_of)
+        let mut runs = self.select("SELECT id, run FROM refresh_history ORDER BY id", run_of)?;
+        runs.retain(|run| run.mode.is_some() || run.error.is_some());
+        Ok(runs)
     }
 
     /// The last run of each partition of a table, oldest first.

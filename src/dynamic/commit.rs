@@ -121,7 +121,7 @@ impl Update {
             let (mut found, mut unused) = (self.find(table).await?, Vec::new());
             match &*self.key {
                 PARTITION_LIST => ledger.set(self.key.clone(), Some(self.entry.clone())),
-                _ => unused = ledger.replace(self.entry.clone()),
+                _ => unused = ledger.replace(self.entry.clone(), self.columns != based_on),
             }
             let (removed, version) = (found.count, table.version());
             let change = Transaction {
@@ -131,7 +131,14 @@ impl Update {
                 compression: self.compression,
                 ..Transaction::new("REFRESH", &based_on)
             };
-            match ledger.commit(table, change).await? {
+            let outcome = ledger.commit(table, change).await.map_err(|error| {
+                match self.columns == based_on || error.is_transient() {
+                    true => error,
+                    false => error
+                        .hint("the query's columns have changed; TRUNCATE the table, and refresh each partition again"),
+                }
+            });
+            match outcome? {
                 Outcome::Committed => break (ledger, removed, unused),
                 Outcome::Fenced => fenced_at = Some(version),
             }

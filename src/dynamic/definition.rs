@@ -59,6 +59,8 @@ pub struct DynamicTable {
     pub reason: Option<String>,
     /// Goes up whenever the mode is set, which undoes the modes that statements have fixed.
     pub epoch: u64,
+    /// Goes up with each `OR REPLACE` that changes something, after which a refresh is full.
+    pub revision: u64,
     pub is_suspended: bool,
 }
 

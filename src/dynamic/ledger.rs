@@ -28,7 +28,7 @@ pub const PARTITION_LIST: &str = "partitions";
 pub struct Entry {
     pub scope: Scope,
     pub arguments: Arguments,
-    /// A digest of the query's text.
+    /// A digest of the query's text and the definition's revision.
     pub query: String,
     /// A digest of the plan that the state is for. In full mode there is neither.
     pub plan: Option<String>,
@@ -39,8 +39,8 @@ pub struct Entry {
     pub fixed: Option<(Mode, u64)>,
     /// Whether something other than a refresh has changed its rows.
     pub is_held: bool,
-    /// Whether a part of it has been refreshed on its own.
-    pub is_overtaken: bool,
+    /// What the refresh of another scope did to it, after which its own next one is full.
+    pub spoiled: Option<String>,
     pub activated_at_micros: i64,
     /// `None` if its rows were only ever inserted.
     pub refreshed_at_micros: Option<i64>,
@@ -120,37 +120,34 @@ impl Ledger {
         self.scopes().filter(|entry| entry.scope.overlaps(scope))
     }
 
-    /// The oldest version of each source, by its id, that some entry goes on from.
-    pub fn oldest_versions(&self) -> BTreeMap<&str, u64> {
-        let mut oldest = BTreeMap::new();
+    /// The oldest version of each source that some entry goes on from.
+    pub fn oldest_versions(&self) -> Origins {
+        let mut oldest = Origins::new();
         for source in self.entries.values().flat_map(|entry| &entry.sources) {
-            oldest
-                .entry(&*source.id)
-                .and_modify(|version| *version = source.version.min(*version))
-                .or_insert(source.version);
+            let own = oldest.entry(source.id.clone()).or_insert_with(|| source.clone());
+            own.version = own.version.min(source.version);
         }
         oldest
     }
 
-    /// Why schedules and cascades leave a scope alone.
-    pub fn why_unscheduled(
-        &self,
-        scope: &Scope,
-        table: &DynamicTable,
-        active_time: Option<Duration>,
-    ) -> Option<&'static str> {
-        let is_active = |entry: &Entry| {
+    /// Why schedules and cascades leave a scope alone. They do not overwrite a part that is to stay, either.
+    pub fn why_unscheduled(&self, scope: &Scope, table: &DynamicTable) -> Option<&'static str> {
+        let (own, within) = (self.entry(&scope.key()), || self.scopes().filter(|entry| scope.contains(&entry.scope)));
+        let is_inactive = |entry: &Entry| {
             let age = Duration::from_micros((now_micros() - entry.activated_at_micros).max(0) as u64);
-            entry.scope.0.is_empty() || active_time.is_none_or(|limit| age < limit)
+            !scope.0.is_empty()
+                && table.settings().is_ok_and(|settings| settings.active_time.is_some_and(|limit| age >= limit))
         };
-        let is_fixed = |entry: &Entry| !entry.scope.0.is_empty() && entry.fixed_mode(table).is_some();
-        // A scope that overlaps just one that is off the schedule would overwrite it, or be part of it.
-        if self.overlapping(scope).any(|entry| entry.is_held && scope.contains(&entry.scope)) {
+        if within().any(|entry| entry.is_held) {
             Some("held")
-        } else if self.overlapping(scope).any(|entry| is_fixed(entry) && scope.contains(&entry.scope)) {
+        } else if within().any(|entry| !entry.scope.0.is_empty() && entry.fixed_mode(table).is_some()) {
             Some("mode fixed")
+        } else if !table.parameters.iter().all(|key| own.is_some_and(|own| own.arguments.contains_key(key))) {
+            Some("needs parameters")
+        } else if own.is_some_and(|own| within().any(|part| part.arguments != own.arguments)) {
+            Some("split")
         } else {
-            self.entry(&scope.key()).is_some_and(|entry| !is_active(entry)).then_some("inactive")
+            own.is_some_and(is_inactive).then_some("inactive")
         }
     }
 
@@ -163,14 +160,22 @@ impl Ledger {
     }
 
     /// Takes a scope's new entry in place of those within it, and returns the keys whose state is of no more use.
-    pub fn replace(&mut self, entry: Entry) -> Vec<String> {
-        let others: Vec<_> =
-            self.overlapping(&entry.scope).filter(|other| other.scope != entry.scope).cloned().collect();
+    pub fn replace(&mut self, entry: Entry, changes_columns: bool) -> Vec<String> {
+        let is_affected =
+            |other: &&Entry| other.scope != entry.scope && (changes_columns || other.scope.overlaps(&entry.scope));
         let mut gone = Vec::new();
-        for other in others {
+        for other in self.scopes().filter(is_affected).cloned().collect::<Vec<_>>() {
             let (key, is_within) = (other.scope.key(), entry.scope.contains(&other.scope));
+            let why = if changes_columns {
+                "the table's columns have changed"
+            } else {
+                "a part of it was refreshed on its own"
+            };
             gone.extend(is_within.then(|| key.clone()));
-            self.set(key, (!is_within).then(|| Entry { is_overtaken: true, state: StateFiles::default(), ..other }));
+            self.set(
+                key,
+                (!is_within).then(|| Entry { spoiled: Some(why.into()), state: StateFiles::default(), ..other }),
+            );
         }
         self.set(entry.scope.key(), Some(entry));
         gone

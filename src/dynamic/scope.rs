@@ -10,14 +10,11 @@ use std::{
 
 use arrow::{
     array::{ArrayRef, StringArray},
-    datatypes::{DataType, FieldRef},
+    datatypes::{DataType, FieldRef, Fields},
 };
 use datafusion::{
-    common::{
-        ScalarValue,
-        tree_node::{TreeNode, TreeNodeRecursion},
-    },
-    logical_expr::{BinaryExpr, Expr, LogicalPlan, Operator, lit, utils::split_conjunction},
+    common::ScalarValue,
+    logical_expr::{Expr, LogicalPlan, lit},
 };
 use freshet_api::{
     Error, Result,
@@ -51,6 +48,21 @@ fn typed(text: Option<&str>, data_type: &DataType, zone: &Zone) -> Result<ArrayR
 impl Partitioning {
     pub fn of(table: &Definition) -> Self {
         Self(table.partition_by.iter().filter_map(|name| Some(types::find(&table.columns, name)?.1.clone())).collect())
+    }
+
+    /// Those of `table` once it has other columns. A value must keep its spelling, by which its partition is known.
+    pub fn under(table: &Definition, columns: &Fields) -> Result<Self> {
+        let new = |old: &FieldRef| {
+            let is_alike =
+                |new: &DataType| new == old.data_type() || (new.is_integer() && old.data_type().is_integer());
+            let found = types::find(columns, old.name()).filter(|(_, new)| is_alike(new.data_type()));
+            found.map(|(_, new)| Arc::clone(new)).ok_or_else(|| {
+                let (name, data_type) = (old.name(), types::name(old.data_type()));
+                Error::new(format!("the query does not give the partition column `{name}` as {data_type}"))
+                    .hint("CAST it to that type, or drop the table and create it anew")
+            })
+        };
+        Self::of(table).0.iter().map(new).collect::<Result<_>>().map(Self)
     }
 
     pub fn scope_of_clause(&self, clause: Option<&[PartitionColumn]>, zone: &Zone) -> Result<Scope> {
@@ -119,7 +131,7 @@ impl Partitioning {
     pub fn check_arguments(&self, scope: &Scope, plan: &LogicalPlan, arguments: &Arguments, zone: &Zone) -> Result<()> {
         for (field, named) in self.0.iter().zip(&scope.0) {
             let position = plan.schema().index_of_column_by_name(None, field.name());
-            for key in position.map(|position| equated(plan, position)).unwrap_or_default() {
+            for key in position.map(|position| parameters::equated_with(plan, position)).unwrap_or_default() {
                 let Some(text) = arguments.get(&key) else { continue };
                 // A value of another form is for the query to convert, and its rows are checked all the same.
                 let Ok(value) = typed(Some(text), field.data_type(), zone) else { continue };
@@ -134,64 +146,6 @@ impl Partitioning {
             }
         }
         Ok(())
-    }
-}
-
-fn without_casts(value: &Expr) -> &Expr {
-    match value {
-        Expr::Alias(alias) => without_casts(&alias.expr),
-        Expr::Cast(cast) => without_casts(&cast.expr),
-        Expr::TryCast(cast) => without_casts(&cast.expr),
-        other => other,
-    }
-}
-
-/// The parameters that a column of `plan` equals in all of its rows.
-fn equated(plan: &LogicalPlan, position: usize) -> Vec<String> {
-    let origin = |input: &LogicalPlan, value: &Expr| {
-        let from = value.clone().unalias().try_as_col().and_then(|from| input.schema().maybe_index_of_column(from));
-        from.map_or_else(|| parameters::key_of(without_casts(value)).into_iter().collect(), |from| equated(input, from))
-    };
-    let from_condition = |condition: &Expr| {
-        let key = |own: &Expr, other: &Expr| {
-            let is_own = plan.schema().maybe_index_of_column(own.try_as_col()?) == Some(position);
-            parameters::key_of(without_casts(other)).filter(|_| is_own)
-        };
-        let keys = split_conjunction(condition).into_iter().filter_map(|part| match part {
-            Expr::BinaryExpr(BinaryExpr { left, op: Operator::Eq, right }) => key(left, right).or(key(right, left)),
-            _ => None,
-        });
-        keys.collect::<Vec<_>>()
-    };
-    match plan {
-        LogicalPlan::Projection(projection) => origin(&projection.input, &projection.expr[position]),
-        LogicalPlan::Filter(filter) => [from_condition(&filter.predicate), equated(&filter.input, position)].concat(),
-        LogicalPlan::Aggregate(groups) => {
-            groups.group_expr.get(position).map(|key| origin(&groups.input, key)).unwrap_or_default()
-        }
-        LogicalPlan::Union(union) => {
-            let each = union.inputs.iter().map(|input| equated(input, position));
-            each.reduce(|all, own| all.into_iter().filter(|key| own.contains(key)).collect()).unwrap_or_default()
-        }
-        LogicalPlan::SubqueryAlias(alias) => equated(&alias.input, position),
-        LogicalPlan::Join(_)
-        | LogicalPlan::Window(_)
-        | LogicalPlan::Sort(_)
-        | LogicalPlan::Limit(_)
-        | LogicalPlan::Distinct(_) => {
-            let (own, mut keys) = (Expr::Column(plan.schema().qualified_field(position).into()), Vec::new());
-            let _ = plan.apply_children(|input| {
-                keys.extend(origin(input, &own));
-                Ok(TreeNodeRecursion::Continue)
-            });
-            if let LogicalPlan::Join(join) = plan
-                && !join.join_type.is_outer()
-            {
-                keys.extend(join.filter.iter().flat_map(from_condition));
-            }
-            keys
-        }
-        _ => Vec::new(),
     }
 }
 

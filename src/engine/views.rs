@@ -58,7 +58,9 @@ impl Session {
                 .at(written.span()));
         }
         self.plan_view(&mut self.planner()?, &view).await?;
-        self.warehouse.store.put_view(&name, &self.store_statement(place))
+        let statement = self.store_statement(place);
+        self.check_view_for_cycle(&name, &statement).map_err(|error| error.at(written.span()))?;
+        self.warehouse.store.put_view(&name, &statement)
     }
 
     /// Whether a bound query reads a table or view of the warehouse, through any views.

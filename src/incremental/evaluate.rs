@@ -70,7 +70,7 @@ impl Relation {
 }
 
 impl Change {
-    fn held(rows: RecordBatch) -> Self {
+    pub(super) fn held(rows: RecordBatch) -> Self {
         Self { removes: weights::weights(&rows).iter().any(|weight| *weight < 0), rows: Relation::Held(rows) }
     }
 

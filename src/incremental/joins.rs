@@ -64,7 +64,12 @@ impl Evaluation<'_> {
         if let Some(left) = left {
             terms.push(term(self.probe(join, &left, When::After, output).await?, &left));
         }
-        Change::sum(terms)
+        // A removed left row meets each new right row once in each term, and later steps could fail on that pair.
+        let has_phantoms = terms.len() == 2 && terms[1].removes;
+        match Change::sum(terms)? {
+            Some(change) if has_phantoms => Ok(Some(Change::held(weights::net(change.rows.hold(self.runner).await?)?))),
+            change => Ok(change),
+        }
     }
 
     /// Each old left row that matches a changed right row is joined both ways, and the old result is taken back.

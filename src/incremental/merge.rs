@@ -5,7 +5,6 @@ use datafusion::{
     common::ScalarValue,
     functions_aggregate::{
         count::{count, count_udaf},
-        min_max::{max, min},
         sum::{sum, sum_udaf},
     },
     logical_expr::{AggregateUDF, Case, Expr, LogicalPlan, cast, expr::AggregateFunction, lit},
@@ -16,6 +15,7 @@ use super::{
     float_sum,
     plans::{self, WEIGHT, column},
 };
+use crate::query::extremes;
 
 /// Whether a group has lost its least or greatest value, so that its parts cannot tell the next one.
 pub const IS_LOST: &str = "#lost";
@@ -49,7 +49,7 @@ pub fn when(condition: Expr, then: Expr, otherwise: Option<Expr>) -> Expr {
 pub fn is_mergeable(call: &AggregateFunction, argument: &DataType) -> bool {
     match call.func.name() {
         "count" => !call.params.distinct || call.params.args.len() == 1,
-        "sum" => matches!(argument, DataType::Int64 | DataType::Float64 | DataType::Decimal128(..)),
+        "sum" => matches!(argument, DataType::Int64 | DataType::UInt64 | DataType::Float64 | DataType::Decimal128(..)),
         "avg" => matches!(argument, DataType::Float64 | DataType::Decimal128(..)),
         "min" | "max" | "bool_and" | "bool_or" => !argument.is_nested() && !argument.is_null(),
         _ => false,
@@ -74,6 +74,11 @@ impl Merge {
 
     /// Adds the parts of a mergeable call, and returns its result in terms of them.
     pub fn add(&mut self, call: &AggregateFunction, argument: &DataType, result: &DataType) -> Expr {
+        if call.func.name() == "sum" && *argument == DataType::UInt64 {
+            let mut signed = call.clone();
+            signed.params.args = call.params.args.iter().map(|value| cast(value.clone(), DataType::Int64)).collect();
+            return cast(self.add(&signed, &DataType::Int64, &DataType::Int64), result.clone());
+        }
         let with = |function: &AggregateUDF| {
             let (arguments, filter) = (call.params.args.clone(), call.params.filter.clone());
             let function = function.clone().into();
@@ -85,15 +90,21 @@ impl Merge {
             _ => {}
         }
         let values = self.part(with(&count_udaf()), Merging::Add);
-        let (total, divisor) = match argument {
+        let total = match argument {
             _ if call.func.name() == "count" => return values,
-            DataType::Float64 => {
-                (float_sum::rounded(self.part(with(&float_sum::of_floats()), Merging::AddExactly)), DataType::Float64)
-            }
-            _ => (self.part(with(&sum_udaf()), Merging::Add), DataType::Decimal128(20, 0)),
+            DataType::Float64 => float_sum::rounded(self.part(with(&float_sum::of_floats()), Merging::AddExactly)),
+            _ => self.part(with(&sum_udaf()), Merging::Add),
         };
-        let is_mean = call.func.name() == "avg";
-        let value = if is_mean { cast(total / cast(values.clone(), divisor), result.clone()) } else { total };
+        let value = match argument {
+            _ if call.func.name() == "sum" => total,
+            // Dividing first adds four digits, for which 128 bits may have no room.
+            DataType::Decimal128(_, scale) => {
+                let mean =
+                    cast(total, DataType::Decimal256(60, *scale)) / cast(values.clone(), DataType::Decimal256(20, 0));
+                cast(mean, result.clone())
+            }
+            _ => total / cast(values.clone(), DataType::Float64),
+        };
         when(values.gt(lit(0i64)), value, None)
     }
 
@@ -126,7 +137,7 @@ impl Merge {
                 Merging::AddExactly => float_sum::of_sums(part, column(WEIGHT)),
                 Merging::Least | Merging::Greatest => {
                     let (is_least, removed) = (*merging == Merging::Least, format!("removed {name}"));
-                    let extreme = if is_least { min } else { max };
+                    let extreme = |value| if is_least { extremes::min() } else { extremes::max() }.call(vec![value]);
                     values.push(extreme(when(is_removed.clone(), part.clone(), None)).alias(&removed));
                     let compare = if is_least { Expr::lt_eq } else { Expr::gt_eq };
                     is_lost = is_lost.or(compare(column(&removed), part.clone()).is_true());

@@ -1,5 +1,5 @@
 //! `IN (subquery)` where its NULLs matter. DataFusion gets them right only for a whole condition of a `WHERE`, and
-//! for `NOT IN` only if the subquery stands alone.
+//! for `NOT IN` only if the subquery stands alone. It takes neither `IN` nor `EXISTS` in a select list.
 
 use std::sync::Arc;
 
@@ -8,9 +8,11 @@ use datafusion::{
         Result, ScalarValue,
         tree_node::{Transformed, TransformedResult, TreeNode},
     },
+    functions_aggregate::count::count,
     logical_expr::{
-        Expr, ExprSchemable, Filter, LogicalPlan, LogicalPlanBuilder, Subquery,
+        Expr, ExprSchemable, Filter, LogicalPlan, LogicalPlanBuilder, Projection, Subquery,
         expr::{Exists, InSubquery},
+        expr_rewriter::NamePreserver,
         lit,
         utils::{conjunction, split_conjunction_owned},
     },
@@ -21,33 +23,59 @@ use super::column;
 const CANDIDATE: &str = "#candidate";
 
 pub fn spell_out(plan: LogicalPlan) -> Result<LogicalPlan> {
-    let rewritten = plan.transform_up_with_subqueries(|plan| {
-        let LogicalPlan::Filter(filter) = &plan else { return Ok(Transformed::no(plan)) };
-        let condition = |condition: Expr| match &condition {
-            Expr::InSubquery(test) if !test.negated || test.subquery.outer_ref_columns.is_empty() => {
-                Ok(Transformed::no(condition))
-            }
-            Expr::InSubquery(test) => {
-                cases(test, &filter.input).map(|[is_in, is_unknown]| Transformed::yes((!is_in).and(!is_unknown)))
-            }
-            _ => condition.transform_up(|part| match &part {
-                Expr::InSubquery(test) => {
-                    let [is_in, is_unknown] = cases(test, &filter.input)?;
-                    let is_in = is_in.or(is_unknown.and(lit(ScalarValue::Boolean(None))));
-                    Ok(Transformed::yes(if test.negated { !is_in } else { is_in }))
-                }
-                _ => Ok(Transformed::no(part)),
-            }),
-        };
-        let conditions =
-            split_conjunction_owned(filter.predicate.clone()).into_iter().map(condition).collect::<Result<Vec<_>>>()?;
-        let is_changed = conditions.iter().any(|condition| condition.transformed);
-        match conjunction(conditions.into_iter().map(|condition| condition.data)).filter(|_| is_changed) {
-            Some(all) => Filter::try_new(all, Arc::clone(&filter.input)).map(LogicalPlan::Filter).map(Transformed::yes),
-            None => Ok(Transformed::no(plan)),
+    let rewritten = plan.transform_up_with_subqueries(|plan| match &plan {
+        LogicalPlan::Filter(Filter { predicate, input, .. }) if has_test(predicate)? => {
+            let conditions = split_conjunction_owned(predicate.clone()).into_iter().map(|part| condition(part, input));
+            let all = conjunction(conditions.collect::<Result<Vec<_>>>()?).unwrap_or(lit(true));
+            Filter::try_new(all, Arc::clone(input)).map(LogicalPlan::Filter).map(Transformed::yes)
         }
+        LogicalPlan::Projection(Projection { expr: values, input, .. })
+            if values.iter().any(|value| has_test(value).unwrap_or(false)) =>
+        {
+            let names = NamePreserver::new_for_projection();
+            let value = |value: &Expr| Ok(names.save(value).restore(counted(with_nulls(value.clone(), input)?)?));
+            let values = values.iter().map(value).collect::<Result<_>>()?;
+            Projection::try_new(values, Arc::clone(input)).map(LogicalPlan::Projection).map(Transformed::yes)
+        }
+        _ => Ok(Transformed::no(plan)),
     });
     rewritten.data()
+}
+
+fn has_test(value: &Expr) -> Result<bool> {
+    value.exists(|part| Ok(matches!(part, Expr::InSubquery(_) | Expr::Exists(_))))
+}
+
+fn condition(condition: Expr, outer: &LogicalPlan) -> Result<Expr> {
+    match &condition {
+        Expr::InSubquery(test) if !test.negated => Ok(condition),
+        Expr::InSubquery(test) if test.subquery.outer_ref_columns.is_empty() && test.expr.any_column_refs() => {
+            Ok(condition)
+        }
+        Expr::InSubquery(test) => cases(test, outer).map(|[is_in, is_unknown]| (!is_in).and(!is_unknown)),
+        _ => with_nulls(condition, outer),
+    }
+}
+
+fn with_nulls(value: Expr, outer: &LogicalPlan) -> Result<Expr> {
+    let spelled = value.transform_up(|part| {
+        let Expr::InSubquery(test) = &part else { return Ok(Transformed::no(part)) };
+        let [is_in, is_unknown] = cases(test, outer)?;
+        let is_in = is_in.or(is_unknown.and(lit(ScalarValue::Boolean(None))));
+        Ok(Transformed::yes(if test.negated { !is_in } else { is_in }))
+    });
+    spelled.data()
+}
+
+/// Only a scalar subquery can stand in a select list.
+fn counted(value: Expr) -> Result<Expr> {
+    let spelled = value.transform_up(|part| {
+        let Expr::Exists(Exists { subquery, negated }) = part else { return Ok(Transformed::no(part)) };
+        let rows = LogicalPlanBuilder::from(subquery.subquery).aggregate(Vec::<Expr>::new(), [count(lit(1i64))])?;
+        let rows = Expr::ScalarSubquery(Subquery { subquery: Arc::new(rows.build()?), ..subquery });
+        Ok(Transformed::yes(if negated { rows.eq(lit(0i64)) } else { rows.gt(lit(0i64)) }))
+    });
+    spelled.data()
 }
 
 /// Whether the value is among the candidates, and whether a NULL on either side leaves that open.

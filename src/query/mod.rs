@@ -9,6 +9,7 @@ mod planners;
 mod rewrite;
 mod spelling;
 mod unnest;
+mod using;
 
 use std::sync::{
     Arc,
@@ -42,8 +43,8 @@ use freshet_api::{
 
 use parking_lot::Mutex;
 
-pub use self::errors::explain;
 use self::errors::explain_in;
+pub use self::{errors::explain, functions::extremes};
 use crate::sql::{Expression, Query, Spellings, View};
 
 /// For each thread. Planning recurses through an expression, which may be as long as a statement.
@@ -123,6 +124,9 @@ impl Planner {
         state.add_analyzer_rule(Arc::new(planners::CastsInZone(zone.clone())));
         for function in functions::all(zone, each_chunk) {
             state.register_udf(Arc::new(function)).map_err(explain)?;
+        }
+        for function in [extremes::min(), extremes::max()] {
+            state.register_udaf(Arc::new(function)).map_err(explain)?;
         }
         Ok(Self {
             context: SessionContext::new_with_state(state),
@@ -217,12 +221,17 @@ impl Planner {
         let mut parsed = query.respelled(&mut self.spellings.lock())?;
         rewrite::query(&mut parsed, &registered, for_insert).map_err(|error| error.at(query.span()))?;
         let statement = Statement::Statement(Box::new(ast::Statement::Query(parsed)));
-        let plan = self.context.state().statement_to_plan(statement).await.map_err(|cause| explain_in(query, cause))?;
+        let state = self.context.state();
+        let plan = state.statement_to_plan(statement).await.map_err(|cause| explain_in(query, cause))?;
         parameters::read_by(&plan).map_err(|error| error.at(query.find(parameters::FUNCTION)))?;
-        Ok(Planned::new(
-            multisets::count_copies(plan).and_then(membership::spell_out).map_err(explain)?,
-            &query.aliases(),
-        ))
+        let plan = multisets::count_copies(plan).and_then(membership::spell_out).map_err(explain)?;
+        // Until then, a CASE or a UNION has the type of its first branch.
+        let coerced = state.analyzer().execute_and_check(plan.clone(), state.config_options(), |_, _| {});
+        let (coerced, planned) =
+            (coerced.map_err(|cause| explain_in(query, cause))?, Planned::new(plan, &query.aliases()));
+        let columns = planned.columns.iter().zip(coerced.schema().fields());
+        let columns = columns.map(|(own, coerced)| types::nullable(own.name(), coerced.data_type().clone())).collect();
+        Ok(Planned { columns, ..planned })
     }
 
     /// A view's result as a table, given a plan for each of its query's leaves.

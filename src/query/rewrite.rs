@@ -79,6 +79,7 @@ impl VisitorMut for Rewriter<'_> {
             return refuse("SELECT INTO");
         }
         name_nested_fields(select);
+        super::using::merge_keys(select).map_or_else(ControlFlow::Break, ControlFlow::Continue)?;
         unnest::nest_joins(&mut select.from);
         ControlFlow::Continue(())
     }

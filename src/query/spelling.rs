@@ -61,7 +61,7 @@ pub fn respell(expr: &mut Expr) {
     }
 }
 
-fn fill(template: &str, arguments: &[Expr]) -> Option<Expr> {
+pub(super) fn fill(template: &str, arguments: &[Expr]) -> Option<Expr> {
     let mut expr = Parser::new(&GenericDialect).try_with_sql(template).ok()?.parse_expr().ok()?;
     let _ = visit_expressions_mut(&mut expr, |part| {
         if let Expr::Value(literal) = part

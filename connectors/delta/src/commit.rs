@@ -40,6 +40,8 @@ pub struct Transaction<'a> {
     pub fence: Option<Fence<'a>>,
     /// Replaces the table's options.
     pub options: Option<&'a BTreeMap<String, String>>,
+    /// Replaces the table's comment.
+    pub comment: Option<&'a Option<String>>,
     /// For rewritten files.
     pub compression: Compression,
 }
@@ -57,6 +59,7 @@ impl<'a> Transaction<'a> {
             changes_rows: true,
             fence: None,
             options: None,
+            comment: None,
             compression: Compression::SNAPPY,
         }
     }
@@ -179,6 +182,7 @@ impl Table {
             metadata.set_columns(change.columns).map_err(|error| self.about(error))?;
         }
         change.options.into_iter().try_for_each(|options| metadata.set_options(options))?;
+        change.comment.into_iter().for_each(|comment| metadata.description.clone_from(comment));
         if has_vectors {
             protocol = protocol.with_feature(DELETION_VECTORS);
             metadata.configuration.insert(VECTORS_PROPERTY.into(), "true".into());

@@ -2,7 +2,12 @@
 
 use freshet_api::{Error, Result};
 
-use crate::{catalog::TableRef, dynamic::commit::keep_marks, engine::Session, sql::ast::Name};
+use crate::{
+    catalog::TableRef,
+    dynamic::{commit::keep_marks, ledger::Ledger},
+    engine::Session,
+    sql::ast::Name,
+};
 
 impl Session {
     /// After a statement has changed a table's rows. The log already shows that, so a failure here loses nothing.
@@ -13,6 +18,9 @@ impl Session {
                 return Ok(());
             }
             let Ok(mut table) = self.open_dynamic(&definition).await else { return Ok(()) };
+            if !Ledger::read(&mut table).await?.scopes().any(|entry| entry.is_held) {
+                return Ok(());
+            }
             let what =
                 if table.definition().partition_by.is_empty() { "it" } else { "each partition that was touched" };
             tracing::warn!(

@@ -53,7 +53,7 @@ pub(super) struct Bound {
     /// Those that the table is to have.
     pub columns: Fields,
     pub sources: Vec<Pinned>,
-    /// All the columns of each source of the warehouse, by its key.
+    /// The columns that each source of the warehouse shows, by its key.
     pub source_columns: BTreeMap<String, Vec<String>>,
     pub parameters: BTreeSet<String>,
     /// A source whose changes are not known.
@@ -125,7 +125,8 @@ impl Session {
         }
     }
 
-    /// The sources show only the columns that they had when the query was given, unless it then lacks one.
+    /// The sources show only the columns that they had when the query was given, unless one of those is gone, or
+    /// a view now needs another.
     pub(super) async fn bind_dynamic(
         &self,
         definition: &DynamicTable,
@@ -172,11 +173,10 @@ impl Session {
             let label = source_label(&pinned.name.to_string(), number);
             let all = planner.scan(&label, Arc::new(DeltaScan::new(pinned.table.clone(), false).await?))?;
             let names: Vec<_> = columns.iter().map(|column| column.name().clone()).collect();
-            let frozen = definition.source_columns.get(&key).unwrap_or(&names);
-            let shown: Vec<_> =
-                frozen.iter().filter(|name| types::has_name(&names, name)).map(String::as_str).collect();
-            views.push(planner.select(all, &shown)?);
-            source_columns.insert(key, names);
+            let is_whole = |frozen: &&Vec<String>| frozen.iter().all(|name| types::has_name(&names, name));
+            let shown = definition.source_columns.get(&key).filter(is_whole).unwrap_or(&names).clone();
+            views.push(planner.select(all, &shown.iter().map(String::as_str).collect::<Vec<_>>())?);
+            source_columns.insert(key, shown);
             sources.extend((number == sources.len()).then_some(pinned));
         }
         let Planned { plan, mut columns } = planner.plan(query, views, !definition.column_names.is_empty()).await?;

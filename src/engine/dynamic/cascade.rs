@@ -7,15 +7,17 @@ use freshet_api::Result;
 use super::{
     bind::Cut,
     job::{Request, Target},
+    refresh::new_run,
 };
 use crate::{
     catalog::{
         TableRef,
-        refreshes::{Status, Trigger},
+        refreshes::{RefreshRun, Status, Trigger},
     },
     dynamic::{
         definition::{DynamicTable, Freshness},
         ledger::{Entry, Ledger},
+        now_micros,
         scope::Scope,
     },
     engine::Session,
@@ -44,8 +46,8 @@ impl Session {
             arguments: None,
             resource: resource.clone(),
         };
-        let (ledger, active_time) = (Ledger::read(&mut table).await?, definition.settings()?.active_time);
-        let is_active = |entry: &&Entry| ledger.why_unscheduled(&entry.scope, definition, active_time).is_none();
+        let (ledger, round) = (Ledger::read(&mut table).await?, new_run(definition));
+        let is_active = |entry: &&Entry| ledger.why_unscheduled(&entry.scope, definition).is_none();
         let active: Vec<_> = ledger.scopes().filter(is_active).map(|entry| entry.scope.clone()).collect();
         let is_outermost = |scope: &&Scope| !active.iter().any(|other| other != *scope && other.contains(scope));
         let mut scopes: Vec<_> = active.iter().filter(is_outermost).cloned().collect();
@@ -75,6 +77,12 @@ impl Session {
                 Ok(None) => {}
                 Err(error) => outcome = outcome.and(Err(error)),
             }
+        }
+        // Runs that find a partition unchanged are not recorded, so one row stands for the whole round.
+        if outcome.is_ok() && has_run && !table.definition().partition_by.is_empty() {
+            let duration_ms = (now_micros() - round.started_at_micros).max(0) as u64 / 1000;
+            let round = RefreshRun { trigger, duration_ms, computing_resource: resource.name.clone(), ..round };
+            self.warehouse.store.add_refresh(&definition.table_id, &round)?;
         }
         outcome.map(|()| has_run)
     }

@@ -1,22 +1,24 @@
-//! `CREATE`, `ALTER` and `DROP DYNAMIC TABLE`.
+//! `CREATE DYNAMIC TABLE`.
 
-use std::collections::{BTreeMap, HashSet};
+use std::{
+    collections::{BTreeMap, HashSet},
+    sync::Arc,
+};
 
-use freshet_api::{Error, Options, Result, error::some_of, options::Entry};
+use freshet_api::{Error, Options, Result, options::Entry};
 use freshet_delta::Policy;
 use freshet_storage::COMPRESSION;
 
-use super::bind::{Bound, Cut};
+use super::{
+    alter::check_new_columns,
+    bind::{Bound, Cut},
+};
 use crate::{
-    catalog::{
-        TableRef,
-        warehouse::{Stored, check_name},
-    },
+    catalog::{TableRef, store::StoredStatement, warehouse::check_name},
     dynamic::{
         definition::{DynamicTable, MODE, RESOURCE, TABLE_OPTIONS},
         ledger::Ledger,
         modes::Mode,
-        origins::reader_name,
         resource::SERVERLESS,
     },
     engine::{
@@ -24,17 +26,16 @@ use crate::{
         create_table::{self, is_partitioned_by, names_of},
         resolve::Existing,
         session::{Place, Report},
-        show::spec_of,
     },
     query::parameters::Arguments,
     sql::{
         Query,
-        ast::{CreateDynamic, DynamicAction, IfExists, Name, TableSpec},
+        ast::{CreateDynamic, IfExists},
     },
 };
 
 /// The options of the refreshes, and those of the Delta table.
-fn split_options(options: &Options) -> Result<(Options, Options)> {
+pub(super) fn split_options(options: &Options) -> Result<(Options, Options)> {
     options.check_known(&[TABLE_OPTIONS, freshet_delta::OPTIONS, &[&COMPRESSION]])?;
     let is_own = |entry: &&Entry| TABLE_OPTIONS.iter().any(|spec| spec.key == entry.key);
     let delta = options.iter().filter(|entry| !is_own(entry)).cloned().collect();
@@ -43,7 +44,7 @@ fn split_options(options: &Options) -> Result<(Options, Options)> {
 
 impl Session {
     /// Plans the query, and notes in `definition` what follows from it. Returns the plan for people too.
-    async fn settle(&self, definition: &mut DynamicTable, query: &Query) -> Result<(Bound, String)> {
+    pub(super) async fn settle(&self, definition: &mut DynamicTable, query: &Query) -> Result<(Bound, String)> {
         let (settings, resource) = (definition.settings()?, self.resource_named(SERVERLESS)?);
         if let Some(name) = &settings.resource {
             self.resource_named(name).map_err(|error| error.at(definition.options.span_of(&RESOURCE)))?;
@@ -73,6 +74,20 @@ impl Session {
             None => optimized.display_indent().to_string(),
         };
         Ok((bound, plan))
+    }
+
+    /// Fails if a dynamic table would read itself once a view has this statement.
+    pub(in crate::engine) fn check_view_for_cycle(&self, view: &TableRef, statement: &StoredStatement) -> Result<()> {
+        let tables = self.warehouse.store.dynamic_tables()?;
+        if tables.is_empty() {
+            return Ok(());
+        }
+        let trial = Self { warehouse: Arc::new(self.warehouse.rehearsal()?), ..self.clone() };
+        trial.warehouse.store.put_view(view, statement)?;
+        let check = |table: &DynamicTable| {
+            trial.recall_query(table).map_or(Ok(()), |(session, query)| session.check_for_cycle(&table.name, &query))
+        };
+        tables.iter().try_for_each(check).map_err(Error::without_span)
     }
 
     fn check_for_cycle(&self, name: &TableRef, query: &Query) -> Result<()> {
@@ -111,6 +126,7 @@ impl Session {
             mode: Mode::Full,
             reason: None,
             epoch: 0,
+            revision: 0,
             is_suspended: false,
         };
         let (bound, plan) = self.settle(&mut definition, &query).await?;
@@ -148,10 +164,11 @@ impl Session {
         };
         definition.table_id = stored.table.as_ref().map(|table| table.id().into()).unwrap_or_default();
         let (mut is_new, is_alike) = (true, is_partitioned_by(&stored.definition, &spec.partition_by));
+        let is_same_table =
+            (&stored.definition.options, &stored.definition.comment) == (&wanted.options, &wanted.comment);
         match earlier {
-            Some(earlier) if is_alike && self.is_unchanged(&earlier, &definition, &query) => {
+            Some(earlier) if is_alike && is_same_table && self.is_unchanged(&earlier, &definition, &query) => {
                 (definition, is_new) = (earlier, false);
-                self.redefine_table(stored, &spec, if_exists == IfExists::Replace).await?;
             }
             Some(earlier) if if_exists == IfExists::Keep => {
                 tracing::warn!(
@@ -165,8 +182,12 @@ impl Session {
                     .at(written.span()));
             }
             earlier => {
-                definition.epoch = earlier.map_or(0, |earlier| earlier.epoch + 1);
-                self.redefine_table(stored, &spec, true).await?;
+                if let Some(earlier) = earlier {
+                    (definition.epoch, definition.revision) = (earlier.epoch + 1, earlier.revision + 1);
+                    definition.is_suspended = earlier.is_suspended;
+                }
+                check_new_columns(&name, &stored.definition, &bound.columns)?;
+                self.redefine_table(stored, &spec).await?;
                 self.warehouse.store.put_dynamic_table(&definition)?;
             }
         }
@@ -190,75 +211,5 @@ impl Session {
         earlier.column_names == wanted.column_names
             && earlier.options.reads_like(&wanted.options)
             && self.recall_query(earlier).is_ok_and(is_same_query)
-    }
-
-    /// Gives the Delta table the options of `spec`. Its columns change with the next refresh.
-    async fn redefine_table(&self, stored: Stored, spec: &TableSpec, may_change: bool) -> Result<()> {
-        let options = spec.options.iter().map(|entry| (entry.key.clone(), entry.value.clone())).collect();
-        let is_due = may_change && stored.definition.options != options && !self.warehouse.is_rehearsal();
-        let Some(mut table) = stored.table.filter(|_| is_due) else { return Ok(()) };
-        loop {
-            let columns = table.columns().clone();
-            let change = freshet_delta::Transaction::new("SET TBLPROPERTIES", &columns);
-            let change = freshet_delta::Transaction { options: Some(&options), ..change };
-            if table.commit(change).await? == freshet_api::sink::Outcome::Committed {
-                return Ok(());
-            }
-        }
-    }
-
-    pub(super) async fn alter_dynamic(&self, name: &Name, action: DynamicAction, place: &Place) -> Result<()> {
-        let (mut definition, stored) = self.dynamic_named(name).await?;
-        let is_new = matches!(action, DynamicAction::Redefine(_));
-        match action {
-            DynamicAction::Suspend(is_suspended) => definition.is_suspended = is_suspended,
-            DynamicAction::Set(options) => {
-                let ((own, delta), mut spec) = (split_options(&options)?, spec_of(&stored.definition));
-                definition.options = definition.options.overridden_by(&own);
-                if let Some(resource) = definition.settings()?.resource {
-                    self.resource_named(&resource).map_err(|error| error.at(own.span_of(&RESOURCE)))?;
-                }
-                if own.entry(MODE.key).is_some() {
-                    let (session, query) = self.recall_query(&definition)?;
-                    session.settle(&mut definition, &query).await.map_err(Error::without_span)?;
-                    definition.epoch += 1;
-                }
-                spec.options = spec.options.overridden_by(&delta);
-                self.redefine_table(stored, &spec, true).await?;
-            }
-            DynamicAction::Redefine(query) => {
-                (definition.statement, definition.source_columns) = (self.store_statement(place), BTreeMap::new());
-                let (bound, _) = self.settle(&mut definition, &self.bind(*query)?).await?;
-                create_table::definition(&spec_of(&stored.definition), bound.columns, &[])?;
-            }
-        }
-        self.warehouse.store.put_dynamic_table(&definition)?;
-        if self.warehouse.is_rehearsal() || !(is_new || self.shared.live) {
-            return Ok(());
-        }
-        self.activate(definition, is_new).await
-    }
-
-    /// Before any table or view is dropped.
-    pub(in crate::engine) async fn forget_dynamic(&self, dropped: &TableRef) -> Result<()> {
-        let (own, others): (Vec<_>, Vec<_>) =
-            self.warehouse.store.dynamic_tables()?.into_iter().partition(|table| table.name.key() == dropped.key());
-        let reads = |table: &&DynamicTable| self.sources_of(table).iter().any(|source| source.key() == dropped.key());
-        let readers: Vec<_> = others.iter().filter(reads).map(|table| &table.name).collect();
-        if !readers.is_empty() {
-            tracing::warn!(
-                "`{dropped}` is read by the dynamic tables {}, which keep their rows and cannot refresh until it exists again",
-                some_of(readers)
-            );
-        }
-        for definition in own {
-            for source in self.sources_of(&definition).iter().filter(|_| !self.warehouse.is_rehearsal()) {
-                if let Ok(Some(Stored { table: Some(source), .. })) = self.warehouse.open_table(source).await {
-                    source.unpin(&reader_name(&definition.table_id)).await?;
-                }
-            }
-            self.warehouse.store.remove_dynamic_table(dropped)?;
-        }
-        Ok(())
     }
 }

@@ -1,5 +1,6 @@
 //! The statements on dynamic tables.
 
+mod alter;
 mod backfill;
 mod bind;
 mod cascade;
@@ -21,6 +22,9 @@ use crate::{
     dynamic::definition::DynamicTable,
     sql::ast::{DynamicStatement, Name, ObjectKind},
 };
+
+/// Held by whoever reads, changes and writes back a definition.
+const DEFINITION_LOCK: &str = "definition";
 
 impl Session {
     pub(super) async fn dynamic(&mut self, statement: DynamicStatement, place: &Place) -> Result<Option<Rows>> {
@@ -64,6 +68,12 @@ impl Session {
             Error::new(format!("`{table}` is not a dynamic table")).hint("SHOW DYNAMIC TABLES lists those that are")
         });
         Ok((definition.map_err(|error| error.at(name.span()))?, stored))
+    }
+
+    fn current_definition(&self, earlier: &DynamicTable) -> Result<DynamicTable> {
+        let current =
+            self.warehouse.store.dynamic_table(&earlier.name)?.filter(|current| current.table_id == earlier.table_id);
+        current.ok_or_else(|| Error::new(format!("the table `{}` was dropped meanwhile", earlier.name)))
     }
 
     async fn open_dynamic(&self, definition: &DynamicTable) -> Result<Table> {

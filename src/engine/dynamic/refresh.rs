@@ -116,7 +116,7 @@ impl Session {
     }
 }
 
-fn new_run(definition: &DynamicTable) -> RefreshRun {
+pub(super) fn new_run(definition: &DynamicTable) -> RefreshRun {
     RefreshRun {
         id: 0,
         name: definition.name.to_string(),

@@ -39,9 +39,10 @@ fn backoff(interval: Duration, failures: u32) -> Duration {
 impl Session {
     /// After a table has been created or changed, or with `is_new` false, named again.
     pub(super) async fn activate(&self, definition: DynamicTable, is_new: bool) -> Result<()> {
-        let Some(freshness) = definition.trigger() else { return Ok(()) };
+        let Some(freshness) = definition.settings()?.freshness else { return Ok(()) };
         let trigger = if is_new { Trigger::Create } else { Trigger::Schedule };
-        let is_due = is_new || self.time_until_due(&definition, freshness)?.is_zero();
+        let is_due =
+            definition.trigger().is_some() && (is_new || self.time_until_due(&definition, freshness)?.is_zero());
         if !self.shared.live {
             return if is_due { self.refresh_and_cascade(&definition, trigger).await } else { Ok(()) };
         }
@@ -72,13 +73,12 @@ impl Session {
 
     fn time_until_due(&self, definition: &DynamicTable, freshness: Freshness) -> Result<Duration> {
         let Freshness::Every(interval) = freshness else { return Ok(Duration::ZERO) };
-        let mut runs = self.warehouse.store.last_refreshes(&definition.table_id)?;
-        runs.retain(|run| run.error.is_none());
-        let age = |run: &crate::catalog::refreshes::RefreshRun| (now_micros() - run.started_at_micros).max(0) as u64;
-        Ok(runs.iter().map(age).max().map_or(Duration::ZERO, |age| interval.saturating_sub(Duration::from_micros(age))))
+        let runs = self.warehouse.store.last_refreshes(&definition.table_id)?;
+        let last = runs.iter().find(|run| run.partition.is_none() && run.error.is_none());
+        let age = last.map(|run| Duration::from_micros((now_micros() - run.started_at_micros).max(0) as u64));
+        Ok(age.map_or(Duration::ZERO, |age| interval.saturating_sub(age)))
     }
 
-    /// A failure downstream shows with that table, and is none of this one.
     async fn refresh_and_cascade(&self, definition: &DynamicTable, trigger: Trigger) -> Result<()> {
         let mut cut = Cut::default();
         match self.refresh_active(definition, trigger, &mut cut).await? {
@@ -87,7 +87,7 @@ impl Session {
         }
     }
 
-    /// Runs until the table is dropped, or has no interval any more.
+    /// Runs until the table is dropped.
     async fn keep_schedule(&self, first: &DynamicTable, mut failures: u32) {
         let mut last_start = Instant::now();
         if let Some(freshness @ Freshness::Every(interval)) = first.trigger()
@@ -102,13 +102,14 @@ impl Session {
                 continue;
             };
             let Some(definition) = found.filter(|found| found.table_id == first.table_id) else { return };
-            let Ok(Some(Freshness::Every(interval))) = definition.settings().map(|settings| settings.freshness) else {
-                return;
+            let Some(Freshness::Every(interval)) = definition.trigger() else {
+                tokio::time::sleep(POLL).await;
+                continue;
             };
             let wait =
                 if failures == 0 { interval } else { backoff(interval, failures) }.saturating_sub(last_start.elapsed());
-            if !wait.is_zero() || definition.trigger().is_none() {
-                tokio::time::sleep(if wait.is_zero() { POLL } else { wait.min(POLL) }).await;
+            if !wait.is_zero() {
+                tokio::time::sleep(wait.min(POLL)).await;
                 continue;
             }
             last_start = Instant::now();

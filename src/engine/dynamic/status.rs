@@ -67,13 +67,15 @@ pub(in crate::engine) fn runs_table(runs: &[RefreshRun]) -> Result<RecordBatch> 
 }
 
 impl Standing {
-    /// The last run that failed or waited, unless its scope has been refreshed since.
+    /// The last run that failed or waited, unless one that covers its partition has succeeded since.
     fn trouble(&self) -> Option<&RefreshRun> {
-        let latest = self.scopes.iter().filter_map(|(entry, _)| entry.refreshed_at_micros).max();
-        let is_past = |run: &RefreshRun| {
-            run.partition.is_none() && latest > Some(run.started_at_micros + run.duration_ms as i64 * 1000)
+        let covers = |later: &RefreshRun, run: &RefreshRun| match (&later.partition, &run.partition) {
+            (Some(outer), Some(inner)) => inner.starts_with(&format!("{outer}, ")),
+            _ => false,
         };
-        self.last_runs.iter().rfind(|run| run.status != Status::Succeeded && !is_past(run))
+        let successes = || self.last_runs.iter().filter(|run| run.status == Status::Succeeded);
+        let is_mended = |run: &RefreshRun| successes().any(|later| later.id > run.id && covers(later, run));
+        self.last_runs.iter().rfind(|run| run.status != Status::Succeeded && !is_mended(run))
     }
 
     fn status(&self) -> &'static str {
@@ -89,10 +91,12 @@ impl Standing {
     }
 
     /// When a scope was last found to match its sources. A run that changes nothing is only in the history.
-    fn checked_at(&self, entry: &Entry) -> Option<i64> {
+    fn checked_at(&self, (entry, why_unscheduled): &(Entry, Option<&str>)) -> Option<i64> {
         let partition = Partitioning::of(&self.stored).show(&entry.scope);
-        let run = self.last_runs.iter().find(|run| run.partition == partition && run.status == Status::Succeeded);
-        entry.refreshed_at_micros.map(|at| at.max(run.map_or(0, |run| run.started_at_micros)))
+        let covers =
+            |run: &&RefreshRun| run.partition == partition || (run.partition.is_none() && why_unscheduled.is_none());
+        let runs = self.last_runs.iter().filter(covers).filter(|run| run.status == Status::Succeeded);
+        entry.refreshed_at_micros.map(|at| runs.map(|run| run.started_at_micros).fold(at, i64::max))
     }
 }
 
@@ -111,7 +115,7 @@ fn tables_table(rows: &[Standing]) -> Result<RecordBatch> {
         ("partitioned_by", texts(rows, |row| joined(&row.stored.partition_by))),
         ("parameters", texts(rows, |row| joined(&row.definition.parameters))),
         ("computing_resource", texts(rows, |row| row.definition.scheduled_resource().ok())),
-        ("last_refresh", instants(rows, |row| row.scopes.iter().filter_map(|(entry, _)| row.checked_at(entry)).max())),
+        ("last_refresh", instants(rows, |row| row.scopes.iter().filter_map(|scope| row.checked_at(scope)).max())),
     ])
 }
 
@@ -123,10 +127,8 @@ impl Session {
             Standing { definition, stored: Definition::default(), scopes: Vec::new(), last_runs, damage: None };
         let read = async {
             let mut table = self.open_dynamic(&standing.definition).await?;
-            let (ledger, active_time) = (Ledger::read(&mut table).await?, standing.definition.settings()?.active_time);
-            let scope = |entry: &Entry| {
-                (entry.clone(), ledger.why_unscheduled(&entry.scope, &standing.definition, active_time))
-            };
+            let ledger = Ledger::read(&mut table).await?;
+            let scope = |entry: &Entry| (entry.clone(), ledger.why_unscheduled(&entry.scope, &standing.definition));
             Ok::<_, freshet_api::Error>((table.definition(), ledger.scopes().map(scope).collect()))
         };
         match read.await {
@@ -151,7 +153,7 @@ impl Session {
     pub(in crate::engine) async fn dynamic_partitions_rows(&self) -> Result<RecordBatch> {
         let tables = self.standings().await?;
         let rows: Vec<_> =
-            tables.iter().flat_map(|table| table.scopes.iter().map(move |(entry, why)| (table, entry, *why))).collect();
+            tables.iter().flat_map(|table| table.scopes.iter().map(move |scope| (table, &scope.0, scope))).collect();
         let versions = |entry: &Entry| {
             let versions = entry.sources.iter().map(|source| (source.name.to_string(), source.version.into()));
             serde_json::Value::Object(versions.collect()).to_string()
@@ -167,10 +169,10 @@ impl Session {
                     word(entry.fixed_mode(&table.definition).unwrap_or(table.definition.mode))
                 }),
             ),
-            ("status", texts(&rows, |(.., why)| Some(why.unwrap_or("active")))),
+            ("status", texts(&rows, |(.., (_, why))| Some(why.unwrap_or("active")))),
             ("source_versions", texts(&rows, |(_, entry, _)| Some(versions(entry)))),
-            ("last_refresh", instants(&rows, |(table, entry, _)| table.checked_at(entry))),
-            ("staleness_ms", numbers(&rows, |(table, entry, _)| table.checked_at(entry).map(age))),
+            ("last_refresh", instants(&rows, |(table, _, scope)| table.checked_at(scope))),
+            ("staleness_ms", numbers(&rows, |(table, _, scope)| table.checked_at(scope).map(age))),
             ("state_bytes", numbers(&rows, |(_, entry, _)| Some(entry.state.size()))),
         ])
     }

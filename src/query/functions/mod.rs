@@ -1,5 +1,6 @@
 //! The Flink and Hive functions that DataFusion lacks, or has with another meaning.
 
+pub mod extremes;
 mod java_pattern;
 mod json;
 mod text;

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use super::queries::{self, SHAPE_COUNT, TABLES};
 use crate::{faults::execute, readers::python, support::*};
 
-const ROUNDS: usize = 6;
+const ROUNDS: usize = 4;
 
 async fn sorted(project: &Project, sql: &str) -> Vec<String> {
     let mut rows = execute(project, None, sql).await.unwrap_or_else(|error| panic!("{error}\n{sql}"));

@@ -5,7 +5,7 @@ use crate::support::Dice;
 pub const TABLES: [&str; 3] = ["l", "r", "m"];
 
 /// `$a` and `$b` stand for relations.
-const SHAPES: [&str; 37] = [
+const SHAPES: [&str; 43] = [
     "SELECT k, v + 1 AS v, s FROM $a a WHERE v > 1 OR s = 'x'",
     "SELECT v AS k, coalesce(k, 0) AS v, upper(s) AS s FROM $a a",
     "SELECT k, v, s FROM $a a UNION ALL SELECT k, v, s FROM $b b",
@@ -42,6 +42,12 @@ const SHAPES: [&str; 37] = [
     "SELECT k, bit_or(v) AS v, string_agg(s, '' ORDER BY s) AS s FROM $a a GROUP BY k",
     "SELECT k, v, s FROM (SELECT *, row_number() OVER (PARTITION BY k ORDER BY v DESC NULLS LAST, s NULLS LAST) AS n FROM $a a) x WHERE n <= 2",
     "SELECT CAST(rank() OVER (PARTITION BY s ORDER BY v NULLS LAST) AS BIGINT) AS k, CAST(sum(v) OVER (PARTITION BY k % 2) AS BIGINT) AS v, s FROM $a a",
+    "SELECT k, v, s FROM (SELECT * FROM (SELECT k, v FROM $a a) z LEFT JOIN (SELECT k, s FROM $b b) y USING (k)) x",
+    "SELECT k, a.v, b.s FROM $a a RIGHT JOIN $b b USING (k) WHERE k IS DISTINCT FROM 2",
+    "SELECT k, count(a.k) AS v, max(b.s) AS s FROM $a a FULL JOIN $b b USING (k) GROUP BY k",
+    "SELECT * FROM $a a WHERE 1 NOT IN (SELECT k FROM $b b WHERE v = 1)",
+    "SELECT k, CASE WHEN EXISTS (SELECT 1 FROM $b b WHERE b.k = a.v) THEN v ELSE 9 END AS v, s FROM $a a",
+    "SELECT k, CAST(v IN (SELECT k FROM $b b WHERE v > 3) AS BIGINT) AS v, s FROM $a a",
     "SELECT k, unnest([v, k]) AS v, s FROM $a a",
 ];
 

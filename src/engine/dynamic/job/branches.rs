@@ -6,27 +6,32 @@ use super::Job;
 use crate::{
     catalog::refreshes::Status,
     dynamic::{definition::Freshness, ledger::Entry, origins::SourceVersion},
-    engine::{Session, dynamic::bind::Pinned},
+    engine::{
+        Session,
+        dynamic::bind::{Cut, Pinned},
+    },
     sql::Query,
 };
 
 impl Job {
+    /// Adds the sources to the cut that the cascade shares, and returns the one that this job reads.
     pub(super) async fn pin_sources(
         &mut self,
         session: &Session,
         query: &Query,
         earlier: Option<&Entry>,
-    ) -> Result<()> {
+    ) -> Result<Cut> {
         let read_before = earlier.map_or(&[][..], |entry| &entry.sources);
         let is_behind = |id: &str, version: u64| read_before.iter().any(|then| then.id == id && then.version > version);
         // Another process may have taken this scope past the cut.
         self.cut.0.retain(|_, pinned| !is_behind(pinned.table.id(), pinned.table.version()));
-        if self.definition.settings()?.freshness != Some(Freshness::Upstream) {
-            return Ok(());
-        }
         let mut sources = Vec::new();
         for used in query.leaves() {
             sources.extend(session.source(used, &mut self.cut).await?.ok());
+        }
+        let mut own = self.cut.clone();
+        if self.definition.settings()?.freshness != Some(Freshness::Upstream) {
+            return Ok(own);
         }
         let origins = sources.iter().flat_map(|branch| branch.origins.values().map(move |origin| (branch, origin)));
         for (branch, origin) in origins.collect::<Vec<_>>() {
@@ -44,7 +49,7 @@ impl Job {
                         Some(table) => {
                             // Its own origins are then among those of the branch.
                             let pinned = Pinned { table, origins: Default::default(), name: other.name.clone() };
-                            self.cut.0.insert(other.name.key(), pinned);
+                            own.0.insert(other.name.key(), pinned);
                         }
                         None if self.has_same_rows(origin, other.table.version()).await? => {}
                         None => return Err(self.wait_for(branch, other, origin)),
@@ -52,7 +57,7 @@ impl Job {
                 }
             }
         }
-        Ok(())
+        Ok(own)
     }
 
     async fn has_same_rows(&self, origin: &SourceVersion, later: u64) -> Result<bool> {

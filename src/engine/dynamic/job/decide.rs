@@ -55,18 +55,14 @@ impl Job {
         let mut arguments =
             self.request.arguments.clone().or(earlier.map(|entry| entry.arguments.clone())).unwrap_or_default();
         let (session, query) = self.session.recall_query(&self.definition)?;
-        self.pin_sources(&session, &query, earlier).await?;
+        let mut cut = self.pin_sources(&session, &query, earlier).await?;
         let bound =
-            session.bind_dynamic(&self.definition, &query, &arguments, &self.request.resource, &mut self.cut).await?;
+            session.bind_dynamic(&self.definition, &query, &arguments, &self.request.resource, &mut cut).await?;
         arguments.retain(|key, _| bound.parameters.contains(key));
         if let Some(key) = bound.parameters.iter().find(|key| is_run && !arguments.contains_key(*key)) {
             return Err(parameters::unset(key));
         }
-        let partitioning = Partitioning::of(&Definition { columns: bound.columns.clone(), ..table.clone() });
-        if partitioning.0.len() < table.partition_by.len() {
-            return Err(Error::new("the query no longer gives all partition columns")
-                .hint("ALTER DYNAMIC TABLE .. AS a query that does"));
-        }
+        let partitioning = Partitioning::under(table, &bound.columns)?;
         partitioning.check_arguments(&self.scope, &bound.plan, &arguments, &session.settings.zone()?)?;
         let optimized = bound.planner.optimize(&self.restricted(&bound, &partitioning)?, &query)?;
         let (root, obstacle) = match (mode, bound.lower(&optimized)) {
@@ -83,7 +79,7 @@ impl Job {
         let entry = Entry {
             scope: self.scope.clone(),
             arguments,
-            query: digest(&query.normalized()),
+            query: digest(&format!("{} {}", self.definition.revision, query.normalized())),
             plan: root.as_ref().map(|root| digest(&root.signature(&bound.source_names()))),
             origins: bound.sources.iter().flat_map(|source| source.origins.clone()).chain(own).collect(),
             sources: versions,
@@ -126,7 +122,7 @@ impl Job {
             _ if self.request.overwrite => "REFRESH OVERWRITE",
             Some(earlier) if earlier.is_held => "its rows were changed by another statement",
             None => "it is the first refresh",
-            Some(earlier) if earlier.is_overtaken => "a part of it was refreshed on its own",
+            Some(Entry { spoiled: Some(why), .. }) => why,
             Some(earlier) if earlier.query != next.query => "the query has changed",
             Some(earlier) if earlier.plan.is_none() => "the last refresh kept no state",
             Some(earlier) => {

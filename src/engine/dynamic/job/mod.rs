@@ -10,7 +10,7 @@ use freshet_api::Result;
 use freshet_delta::{Table, Upkeep};
 
 use self::decide::Decision;
-use super::bind::Cut;
+use super::{DEFINITION_LOCK, bind::Cut};
 use crate::{
     catalog::refreshes::{RefreshRun, Trigger},
     dynamic::{
@@ -82,9 +82,12 @@ impl Job {
         loop {
             table.hold().await?;
             let ledger = Ledger::read(&mut table).await?;
-            let active_time = self.definition.settings()?.active_time;
-            let is_scheduled = !self.is_manual() && self.request.target != Target::PartitionList;
-            if is_scheduled && ledger.why_unscheduled(&self.scope, &self.definition, active_time).is_some() {
+            // It may have changed while this job waited.
+            self.definition = self.session.current_definition(&self.definition)?;
+            let is_off = self.definition.trigger().is_none()
+                || (self.request.target != Target::PartitionList
+                    && ledger.why_unscheduled(&self.scope, &self.definition).is_some());
+            if is_off && !self.is_manual() {
                 self.run.mode = None;
                 return Ok(());
             }
@@ -111,7 +114,7 @@ impl Job {
                 Err(error) => Err(error),
             };
             match committed {
-                // The terms of a change pair rows that never stood together, so they can fail where the query would not.
+                // A join's condition meets rows that never stood together, so it can fail where the query would not.
                 Err(error) if is_incremental && (error.is_missing_file() || !error.is_transient()) => {
                     decision.reason = Some(format!("the incremental run failed: {}", error.message()));
                 }
@@ -120,16 +123,31 @@ impl Job {
         };
         let Some((after, removed)) = committed else { return Ok(false) };
         self.run.rows_deleted = removed;
-        let (before, after, reader) = (ledger.oldest_versions(), after.oldest_versions(), reader_name(table.id()));
-        let moved = decision.bound.sources.iter().filter_map(|source| {
-            let version = after.get(source.table.id()).filter(|version| before.get(source.table.id()) != Some(version));
-            Some(source.table.pin(&reader, *version?))
-        });
-        // Without its pin, a later refresh may find the history gone, and is then full.
-        for error in futures::future::join_all(moved.collect::<Vec<_>>()).await.into_iter().filter_map(Result::err) {
+        if let Err(error) = self.note_sources(table, [ledger, &after], decision).await {
             tracing::warn!("{}: {}", self.run.name, error.message());
         }
         Ok(true)
+    }
+
+    /// Moves the pins, and notes the columns that `*` now stands for. Without either, a later refresh is at worst full.
+    async fn note_sources(&self, table: &Table, ledgers: [&Ledger; 2], decision: &Decision) -> Result<()> {
+        let ([before, after], reader) = (ledgers.map(Ledger::oldest_versions), reader_name(table.id()));
+        let moved = decision.bound.sources.iter().filter_map(|source| {
+            let oldest = after.get(source.table.id()).filter(|oldest| before.get(&oldest.id) != Some(oldest))?;
+            Some(source.table.pin(&reader, oldest.version))
+        });
+        futures::future::try_join_all(moved.collect::<Vec<_>>()).await?;
+        let unread: Vec<_> = before.into_values().filter(|source| !after.contains_key(&source.id)).collect();
+        self.session.unpin(&unread, &reader).await?;
+        if decision.bound.source_columns != self.definition.source_columns {
+            let _lock = scope::lock(table, DEFINITION_LOCK, false).await?;
+            let current = self.session.current_definition(&self.definition)?;
+            if current.statement.text == self.definition.statement.text {
+                let source_columns = decision.bound.source_columns.clone();
+                self.session.warehouse.store.put_dynamic_table(&DynamicTable { source_columns, ..current })?;
+            }
+        }
+        Ok(())
     }
 
     pub async fn explain(&mut self, report: &mut Report) -> Result<()> {
