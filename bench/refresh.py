@@ -25,6 +25,8 @@ _SINGLE_TABLE = [1, 6]
 # They read neither orders nor their lines, so nothing changes for them.
 _UNTOUCHED = [2, 11, 16]
 _GROWTH = 10
+# With less, a full refresh of Q18 spills, which would flatter the incremental one.
+_MEMORY_LIMIT = "4GiB"
 _WAREHOUSE = OUTPUT / "warehouse"
 
 
@@ -70,6 +72,7 @@ class _Trial:
 
     def _freshet(self, sql: str) -> list[dict[str, Any]]:
         command = [str(self._binary), "sql", "--warehouse", str(_WAREHOUSE), "--format", "json"]
+        command += ["--memory-limit", _MEMORY_LIMIT]
         script = f"SET 'execution.runtime-mode' = 'batch'; {sql}"
         done = subprocess.run(command, input=script, capture_output=True, text=True, check=False)
         if done.returncode != 0:

@@ -52,15 +52,19 @@ fn run_of(row: &Row) -> rusqlite::Result<RefreshRun> {
     Ok(RefreshRun { id: row.get(0)?, ..json(row, 1)? })
 }
 
+fn table_of(row: &Row) -> rusqlite::Result<DynamicTable> {
+    Ok(DynamicTable { name: TableRef { database: row.get(0)?, table: row.get(1)? }, ..json(row, 2)? })
+}
+
 impl Store {
     pub fn dynamic_tables(&self) -> Result<Vec<DynamicTable>> {
-        self.select("SELECT database, name, definition FROM dynamic_tables ORDER BY key", |row| {
-            Ok(DynamicTable { name: TableRef { database: row.get(0)?, table: row.get(1)? }, ..json(row, 2)? })
-        })
+        self.select("SELECT database, name, definition FROM dynamic_tables ORDER BY key", table_of)
     }
 
     pub fn dynamic_table(&self, name: &TableRef) -> Result<Option<DynamicTable>> {
-        Ok(self.dynamic_tables()?.into_iter().find(|table| table.name.key() == name.key()))
+        Ok(self
+            .select_by("SELECT database, name, definition FROM dynamic_tables WHERE key = ?", [name.key()], table_of)?
+            .pop())
     }
 
     pub fn put_dynamic_table(&self, table: &DynamicTable) -> Result<()> {
@@ -107,6 +111,6 @@ impl Store {
     pub fn last_refreshes(&self, table_id: &str) -> Result<Vec<RefreshRun>> {
         let sql = "SELECT id, run FROM refresh_history
                    WHERE id IN (SELECT max(id) FROM refresh_history WHERE table_id = ? GROUP BY partition_name) ORDER BY id";
-        self.with(|connection| connection.prepare(sql)?.query_map([table_id], run_of)?.collect())
+        self.select_by(sql, [table_id], run_of)
     }
 }

@@ -79,6 +79,8 @@ pub struct Store {
     path: PathBuf,
     /// Takes the file's place where nothing may be written.
     scratch: Option<Mutex<Connection>>,
+    /// A connection that holds no lock, with the inode that it was opened on.
+    idle: Mutex<Option<(u64, Connection)>>,
 }
 
 pub(super) fn json<T: DeserializeOwned>(row: &Row, index: usize) -> rusqlite::Result<T> {
@@ -93,7 +95,7 @@ pub(super) fn to_json(value: &impl Serialize) -> Result<String> {
 impl Store {
     /// The file appears with the first write.
     pub fn open(folder: &Path) -> Result<Self> {
-        let store = Self { path: folder.join("catalog.db"), scratch: None };
+        let store = Self { path: folder.join("catalog.db"), scratch: None, idle: Mutex::default() };
         store.catalogs().map(|_| store)
     }
 
@@ -101,7 +103,7 @@ impl Store {
     pub fn scratch_copy(&self) -> Result<Self> {
         let mut connection = Connection::open_in_memory().map_err(|cause| self.error(cause))?;
         self.migrate(&mut connection)?;
-        let copy = Self { path: self.path.clone(), scratch: Some(Mutex::new(connection)) };
+        let copy = Self { path: self.path.clone(), scratch: Some(Mutex::new(connection)), idle: Mutex::default() };
         self.catalogs()?.iter().try_for_each(|(name, options)| copy.put_catalog(name, options))?;
         self.declared_tables()?.iter().try_for_each(|(name, spec)| copy.put_declared_table(name, spec))?;
         self.views()?.iter().try_for_each(|(name, statement)| copy.put_view(name, statement))?;
@@ -143,7 +145,7 @@ impl Store {
         transaction.commit().map_err(failed)
     }
 
-    /// A connection lasts one operation, so that other processes are never kept out for long.
+    /// A lock lasts one operation, so that other processes are never kept out for long.
     pub(super) fn with<T>(&self, work: impl FnOnce(&mut Connection) -> rusqlite::Result<T>) -> Result<T> {
         let failed = |cause| self.error(cause);
         if let Some(scratch) = &self.scratch {
@@ -152,12 +154,20 @@ impl Store {
         if !self.path.exists() {
             self.create_file().map_err(|cause| Error::io(format_args!("create `{}`", self.path.display()), &cause))?;
         }
-        let mut connection =
-            Connection::open_with_flags(&self.path, OpenFlags::SQLITE_OPEN_READ_WRITE).map_err(failed)?;
-        connection.busy_timeout(Duration::from_secs(30)).map_err(failed)?;
-        connection.pragma_update(None, "synchronous", "EXTRA").map_err(failed)?;
+        let inode =
+            fs::metadata(&self.path).map(|about| std::os::unix::fs::MetadataExt::ino(&about)).unwrap_or_default();
+        let idle = self.idle.lock().take().filter(|(opened_on, _)| *opened_on == inode);
+        let mut connection = idle.map_or_else(|| self.connect(), |(_, connection)| Ok(connection)).map_err(failed)?;
         self.migrate(&mut connection)?;
-        work(&mut connection).map_err(failed)
+        let result = work(&mut connection).map_err(failed)?;
+        *self.idle.lock() = Some((inode, connection));
+        Ok(result)
+    }
+
+    fn connect(&self) -> rusqlite::Result<Connection> {
+        let connection = Connection::open_with_flags(&self.path, OpenFlags::SQLITE_OPEN_READ_WRITE)?;
+        connection.busy_timeout(Duration::from_secs(30))?;
+        connection.pragma_update(None, "synchronous", "EXTRA").map(|()| connection)
     }
 
     /// Only its owner may read it, since a definition may hold a password.
@@ -170,10 +180,19 @@ impl Store {
     }
 
     pub(super) fn select<T>(&self, sql: &str, read: impl Fn(&Row) -> rusqlite::Result<T>) -> Result<Vec<T>> {
+        self.select_by(sql, [], read)
+    }
+
+    pub(super) fn select_by<T>(
+        &self,
+        sql: &str,
+        values: impl Params,
+        read: impl Fn(&Row) -> rusqlite::Result<T>,
+    ) -> Result<Vec<T>> {
         if self.scratch.is_none() && !self.path.exists() {
             return Ok(Vec::new());
         }
-        self.with(|connection| connection.prepare(sql)?.query_map([], read)?.collect())
+        self.with(|connection| connection.prepare(sql)?.query_map(values, read)?.collect())
     }
 
     pub(super) fn change(&self, sql: &str, values: impl Params) -> Result<()> {

@@ -79,6 +79,11 @@ fn folders(parent: &Path) -> Result<Vec<String>> {
     Ok(names.filter(|name| check_name(name).is_ok()).collect())
 }
 
+fn has_log(table: &Path) -> bool {
+    let mut entries = fs::read_dir(table.join("_delta_log")).into_iter().flatten().flatten();
+    entries.any(|entry| entry.file_name().as_encoded_bytes().first().is_some_and(u8::is_ascii_digit))
+}
+
 /// The one of `names` that `wanted` means: itself, or else one that differs in case.
 pub fn pick<'a>(names: impl IntoIterator<Item = &'a String>, wanted: &str) -> Option<&'a String> {
     names.into_iter().filter(|name| same_name(name, wanted)).min_by_key(|name| (*name != wanted, *name))
@@ -149,11 +154,7 @@ impl Warehouse {
     /// The Delta tables, the declared ones and the views.
     pub fn tables(&self, database: &str) -> Result<Vec<String>> {
         let folder = self.root.join(database);
-        let has_log = |name: &String| {
-            let mut entries = fs::read_dir(folder.join(name).join("_delta_log")).into_iter().flatten().flatten();
-            entries.any(|entry| entry.file_name().as_encoded_bytes().first().is_some_and(u8::is_ascii_digit))
-        };
-        let mut names: Vec<_> = folders(&folder)?.into_iter().filter(has_log).collect();
+        let mut names: Vec<_> = folders(&folder)?.into_iter().filter(|name| has_log(&folder.join(name))).collect();
         for (table, planned) in
             self.rehearsal.iter().flat_map(|rehearsal| rehearsal.lock().tables.clone().into_values())
         {
@@ -171,6 +172,11 @@ impl Warehouse {
 
     /// `table` in the spelling that it has if it exists.
     pub fn table_ref(&self, database: &str, table: &str) -> Result<TableRef> {
+        let written = TableRef { database: database.into(), table: table.into() };
+        // Listing a database opens each of its tables' logs.
+        if !self.is_rehearsal() && self.folder(&written).is_ok_and(|folder| has_log(&folder)) {
+            return Ok(written);
+        }
         let existing = self.tables(database)?;
         Ok(TableRef { database: database.into(), table: pick(&existing, table).map_or(table, String::as_str).into() })
     }

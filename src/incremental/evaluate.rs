@@ -11,8 +11,9 @@ use datafusion::logical_expr::{Cast, Expr, LogicalPlan};
 use freshet_api::Result;
 use freshet_delta::Batches;
 use futures::{FutureExt, StreamExt, future::BoxFuture};
+use parking_lot::Mutex;
 
-use super::{Kind, Node, Rule, Runner, Source, State, StateFiles, Step, merge::Merge, plans, weights};
+use super::{Kind, Node, Rule, Runner, Scan, Source, State, StateFiles, Step, merge::Merge, plans, weights};
 use crate::scan::Keys;
 
 /// The most changed rows for which plans run on one core.
@@ -44,6 +45,8 @@ pub struct Evaluation<'a> {
     state: State,
     /// The changes that are held, without what cancels out.
     netted: HashMap<usize, Option<RecordBatch>>,
+    /// What was looked up in each scan. The two terms of a join often ask a third table for the same keys.
+    found: Mutex<Vec<(usize, When, Keys, Relation)>>,
 }
 
 impl Relation {
@@ -121,7 +124,7 @@ impl Step {
 impl<'a> Evaluation<'a> {
     /// Builds all state from the sources as they are. `store` is that of an empty state.
     pub async fn from_scratch(root: &Node, sources: &'a [Source], state: State, runner: &'a Runner) -> Result<Self> {
-        let mut this = Self { runner, sources, state, netted: HashMap::new() };
+        let mut this = Self { runner, sources, state, netted: HashMap::new(), found: Mutex::default() };
         for node in root.bottom_up() {
             if let Kind::Stored { input, keys, rule } = &node.kind {
                 let rows = rule.apply(this.rows(input, When::After, None).await?.plan()?, keys)?;
@@ -136,7 +139,7 @@ impl<'a> Evaluation<'a> {
         if sources.iter().map(Source::changed_rows).sum::<u64>() <= SMALL_CHANGE {
             runner.run_plans_on_one_core();
         }
-        Self { runner, sources, state, netted: HashMap::new() }
+        Self { runner, sources, state, netted: HashMap::new(), found: Mutex::default() }
     }
 
     /// All rows of the result. After [`Evaluation::resume`], its change must have been asked for.
@@ -257,9 +260,7 @@ impl<'a> Evaluation<'a> {
                 return weights::concat(&node.columns, &[]).map(Relation::Held);
             }
             let plan = match &node.kind {
-                Kind::Scan(scan) => {
-                    return self.sources[scan.source].rows(scan, &node.columns, when, keys, self.runner).await;
-                }
+                Kind::Scan(scan) => return self.scanned_rows(node, scan, when, keys).await,
                 Kind::Constant(plan) => plan.clone(),
                 Kind::Step(input, step) => {
                     let keys = keys.and_then(|keys| step.keys_of_input(input, keys));
@@ -278,6 +279,38 @@ impl<'a> Evaluation<'a> {
             Ok(Relation::Planned(plan))
         }
         .boxed()
+    }
+
+    async fn scanned_rows(&self, node: &Node, scan: &Scan, when: When, keys: Option<Keys>) -> Result<Relation> {
+        let source = &self.sources[scan.source];
+        let when = if source.changed_rows() == 0 { When::After } else { when };
+        for (id, then, earlier, rows) in self.found.lock().iter() {
+            if let Some(keys) = keys.as_ref().filter(|_| (*id, *then) == (node.id, when))
+                && earlier.cover(keys)?
+            {
+                return Ok(rows.clone());
+            }
+        }
+        let rows = source.rows(scan, &node.columns, when, keys.clone(), self.runner).await?;
+        self.found.lock().extend(keys.map(|keys| (node.id, when, keys, rows.clone())));
+        Ok(rows)
+    }
+
+    /// Roughly how many rows a node has, and whether any come from state, of whose size DataFusion knows nothing.
+    pub(super) fn size(&self, node: &Node) -> (u64, bool) {
+        let mut sizes = HashMap::<usize, (u64, bool)>::new();
+        for node in node.bottom_up() {
+            let inputs = node.inputs().into_iter().map(|input| sizes[&input.id]);
+            let (rows, has_state) = inputs.fold((0, false), |all, own| (all.0.max(own.0), all.1 || own.1));
+            let size = match &node.kind {
+                Kind::Scan(scan) => (self.sources[scan.source].row_count, false),
+                Kind::Stored { .. } => (self.state.row_count(node), true),
+                Kind::Step(_, Step::Filter(_)) => (rows / 5, has_state),
+                _ => (rows, has_state),
+            };
+            sizes.insert(node.id, size);
+        }
+        sizes[&node.id]
     }
 
     async fn stored_rows(&self, node: &Node, rule: &Rule, when: When, keys: Option<Keys>) -> Result<Relation> {

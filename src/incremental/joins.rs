@@ -124,6 +124,13 @@ impl Evaluation<'_> {
         if is_narrowed {
             return self.probe(&join, &left.hold(self.runner).await?, when, output).await;
         }
-        join.apply(join.kind, left.plan()?, self.rows(&join.right, when, None).await?.plan()?, output)
+        let (left, right) = (left.plan()?, self.rows(&join.right, when, None).await?.plan()?);
+        // The left side is the one that is held in memory.
+        let ((left_rows, left_has_state), (right_rows, right_has_state)) =
+            (self.size(&join.left), self.size(&join.right));
+        match (left_has_state || right_has_state) && right_rows < left_rows {
+            true => join.clone().swapped().apply(join.kind.swap(), right, left, output),
+            false => join.apply(join.kind, left, right, output),
+        }
     }
 }

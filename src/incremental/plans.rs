@@ -124,7 +124,9 @@ impl Join {
         let joined = logical_expr::Join::try_new(left, right, on, filter, kind, JoinConstraint::On, self.nulls, false);
         let joined = LogicalPlan::Join(joined.map_err(explain)?);
         let mut values: Vec<_> = each(output).chain(weight_of(&joined)).collect();
-        if let (JoinType::LeftMark, Some(mark), Some(name)) = (kind, joined.schema().columns().pop(), output.last()) {
+        if let (JoinType::LeftMark | JoinType::RightMark, Some(mark), Some(name)) =
+            (kind, joined.schema().columns().pop(), output.last())
+        {
             values[output.len() - 1] = Expr::Column(mark).alias(name.name());
         }
         project(joined, values)

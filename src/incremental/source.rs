@@ -18,6 +18,7 @@ use crate::scan::{DeltaScan, Keys, Lookup, candidates};
 
 pub struct Source {
     pub table: Table,
+    pub row_count: u64,
     /// The table as the last refresh read it, and what has changed since.
     pub earlier: Option<(Table, Changes)>,
 }
@@ -32,6 +33,14 @@ pub(super) fn source_number(label: &str) -> Option<usize> {
 }
 
 impl Source {
+    pub async fn new(mut table: Table) -> Result<Self> {
+        let mut row_count = 0;
+        for file in table.files().await? {
+            row_count += table.row_count(&file).await?.saturating_sub(file.deleted_count());
+        }
+        Ok(Self { table, row_count, earlier: None })
+    }
+
     pub fn changed_rows(&self) -> u64 {
         self.earlier.as_ref().map_or(0, |(_, changes)| changes.row_count())
     }

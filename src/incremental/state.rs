@@ -81,6 +81,10 @@ impl State {
         self.files.0.get(&node.id).map_or(&[], Vec::as_slice)
     }
 
+    pub(super) fn row_count(&self, node: &Node) -> u64 {
+        self.runs(node).iter().flatten().map(|file| file.rows).sum()
+    }
+
     async fn write(&self, mut batches: Batches, columns: &Fields) -> Result<Run> {
         let (store, compression) = (Arc::clone(&self.store), Compression::SNAPPY);
         let layout = Layout { store, partition_by: Vec::new(), compression, page_rows: PAGE_ROWS, stats: |_, _| None };

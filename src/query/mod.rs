@@ -44,7 +44,10 @@ use freshet_api::{
 use parking_lot::Mutex;
 
 use self::errors::explain_in;
-pub use self::{errors::explain, functions::extremes};
+pub use self::{
+    errors::{explain, is_out_of_memory},
+    functions::extremes,
+};
 use crate::sql::{Expression, Query, Spellings, View};
 
 /// For each thread. Planning recurses through an expression, which may be as long as a statement.
@@ -145,6 +148,16 @@ impl Planner {
     pub fn with_parallelism(self, cores: usize) -> Self {
         self.context.state_ref().write().config_mut().options_mut().execution.target_partitions = cores;
         self
+    }
+
+    /// Has joins sort their sides, which is slower, but spills. Returns whether they did not already.
+    pub fn join_by_sorting(&self) -> bool {
+        let state = self.context.state_ref();
+        let mut state = state.write();
+        let options = state.config_mut().options_mut();
+        // DataFusion sorts only for joins that it can partition.
+        options.execution.target_partitions = options.execution.target_partitions.max(2);
+        std::mem::take(&mut options.optimizer.prefer_hash_join)
     }
 
     /// A table as queries see it: each name in the query's one spelling, and instants in the session's zone.

@@ -55,6 +55,15 @@ impl Keys {
         Some(Self(self.0.into_iter().filter_map(column).collect())).filter(|keys| keys.width() > 0)
     }
 
+    /// Whether each of `other` is one of these, in the same columns.
+    pub fn cover(&self, other: &Self) -> Result<bool> {
+        if !self.0.iter().map(|(name, _)| name).eq(other.0.iter().map(|(name, _)| name)) {
+            return Ok(false);
+        }
+        let rows = RecordBatch::try_from_iter(other.0.iter().cloned())?;
+        Ok(self.select(&rows)?.num_rows() == rows.num_rows())
+    }
+
     pub fn select(&self, rows: &RecordBatch) -> Result<RecordBatch> {
         Ok(filter_record_batch(rows, &Matcher::new(self, rows.schema_ref().fields())?.matches(rows)?)?)
     }

@@ -107,6 +107,8 @@ impl Session {
             let ledger = Ledger::read(&mut table).await?;
             origins.extend(ledger.entry(&Scope::default().key()).into_iter().flat_map(|entry| entry.origins.clone()));
         }
+        // Listed once, for all clones.
+        table.files().await?;
         Ok(Pinned { name, table, origins })
     }
 

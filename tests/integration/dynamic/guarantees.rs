@@ -113,6 +113,18 @@ fn a_refresh_beyond_its_memory_spills_or_changes_nothing() {
 }
 
 #[test]
+fn a_join_beyond_its_memory_sorts() {
+    let project = Project::new();
+    project.run(&format!(
+        "{BATCH} CREATE TABLE big AS SELECT value AS id, repeat(CAST(value AS STRING), 300) AS text FROM range(60000);
+         CREATE WAREHOUSE small WITH (memory = '80 MiB');
+         CREATE DYNAMIC TABLE t WITH (computing_resource = small) AS SELECT count(*) AS n FROM big a JOIN big b ON a.id = b.id AND a.text = b.text"
+    ));
+    assert!(refresh(&project, "")[3].as_u64().unwrap() > 120_000);
+    assert_eq!(project.column("SELECT n FROM t"), json!([60_000]));
+}
+
+#[test]
 fn kills_and_overlapping_refreshes_beside_a_writer_leave_each_row_once() {
     let project = Project::new();
     project.run(

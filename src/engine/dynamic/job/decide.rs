@@ -88,8 +88,10 @@ impl Job {
             refreshed_at_micros: Some(now),
             ..Entry::default()
         };
-        let sources =
-            bound.sources.iter().map(|source| Source { table: source.table.clone(), earlier: None }).collect();
+        let mut sources = Vec::new();
+        for source in &bound.sources {
+            sources.push(Source::new(source.table.clone()).await?);
+        }
         let mut decision = Decision { bound, optimized, mode, root, sources, entry, reason: obstacle };
         if decision.reason.is_none() {
             let has_part = ledger.is_some_and(|ledger| {
@@ -140,7 +142,7 @@ impl Job {
         earlier: &Entry,
         table: &Definition,
     ) -> Result<Option<String>> {
-        let (mut changed, mut total) = (0, 0);
+        let mut changed = 0;
         for (number, (source, now)) in decision.sources.iter_mut().zip(&decision.entry.sources).enumerate() {
             let name = &now.name;
             let Some(then) = earlier.sources.iter().find(|then| then.id == now.id && then.version <= now.version)
@@ -177,13 +179,7 @@ impl Job {
         if changed <= LARGE_CHANGE || self.definition.settings()?.mode.is_some() || decision.entry.fixed.is_some() {
             return Ok(None);
         }
-        for source in &mut decision.sources {
-            let files = source.table.files().await?;
-            total += files
-                .iter()
-                .map(|file| file.row_count().unwrap_or(u32::MAX.into()) - file.deleted_count())
-                .sum::<u64>();
-        }
+        let total: u64 = decision.sources.iter().map(|source| source.row_count).sum();
         Ok((changed >= total)
             .then(|| format!("{changed} rows changed, and the sources hold {total}, so recomputing is cheaper")))
     }

@@ -22,7 +22,7 @@ use crate::{
         scope::{self, Partitioning, Scope},
     },
     engine::{Session, session::Report},
-    query::parameters::Arguments,
+    query::{is_out_of_memory, parameters::Arguments},
 };
 
 #[derive(Clone, PartialEq)]
@@ -118,6 +118,7 @@ impl Job {
                 Err(error) if is_incremental && (error.is_missing_file() || !error.is_transient()) => {
                     decision.reason = Some(format!("the incremental run failed: {}", error.message()));
                 }
+                Err(error) if is_out_of_memory(&error) && decision.bound.planner.join_by_sorting() => {}
                 committed => break committed?,
             }
         };
