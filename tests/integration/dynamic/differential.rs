@@ -53,25 +53,31 @@ async fn follow(numbers: std::ops::Range<usize>) -> Vec<Value> {
     steps
 }
 
-async fn compare_with_duckdb(numbers: std::ops::Range<usize>) {
+/// Planning recurses through a query, so it gets a stack like the program's.
+fn run(numbers: std::ops::Range<usize>) -> Vec<Value> {
+    let runtime = tokio::runtime::Builder::new_multi_thread().thread_stack_size(64 << 20).enable_all().build().unwrap();
+    runtime.block_on(runtime.spawn(follow(numbers))).unwrap()
+}
+
+fn compare_with_duckdb(numbers: std::ops::Range<usize>) {
     let project = Project::new();
-    project.write("steps.json", json!(follow(numbers).await).to_string());
+    project.write("steps.json", json!(run(numbers)).to_string());
     assert_eq!(python("replay_in_duckdb.py", &[&project.path("steps.json")]), "");
 }
 
-#[tokio::test(flavor = "multi_thread")]
-async fn nested_operators_equal_a_fresh_run() {
-    follow(SHAPE_COUNT..2 * SHAPE_COUNT).await;
+#[test]
+fn nested_operators_equal_a_fresh_run() {
+    run(SHAPE_COUNT..2 * SHAPE_COUNT);
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[test]
 #[ignore = "needs DuckDB; run scripts/test"]
-async fn each_operator_equals_duckdb() {
-    compare_with_duckdb(0..SHAPE_COUNT).await;
+fn each_operator_equals_duckdb() {
+    compare_with_duckdb(0..SHAPE_COUNT);
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[test]
 #[ignore = "needs DuckDB; run scripts/test"]
-async fn deeply_nested_operators_equal_duckdb() {
-    compare_with_duckdb(2 * SHAPE_COUNT..3 * SHAPE_COUNT).await;
+fn deeply_nested_operators_equal_duckdb() {
+    compare_with_duckdb(2 * SHAPE_COUNT..3 * SHAPE_COUNT);
 }
