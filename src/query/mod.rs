@@ -154,6 +154,8 @@ impl Planner {
     pub fn join_by_sorting(&self) -> bool {
         let state = self.context.state_ref();
         let mut state = state.write();
+        // A sort holds a few batches, and a reserve for merging them.
+        *state.config_mut() = state.config().clone().with_batch_size(1024).with_sort_spill_reservation_bytes(4 << 20);
         let options = state.config_mut().options_mut();
         // DataFusion sorts only for joins that it can partition.
         options.execution.target_partitions = options.execution.target_partitions.max(2);

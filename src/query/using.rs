@@ -1,5 +1,6 @@
 //! The key of an outer join with `USING` is that of whichever side has a row. DataFusion always takes one side's: for a
-//! bare name the left, and for `*` that of the table whose name comes first.
+//! bare name the left, and for `*` that of the table whose name comes first. In a subquery, it even takes a bare key for
+//! the outer query's column of that name.
 
 use std::ops::ControlFlow;
 
@@ -11,10 +12,18 @@ use freshet_api::{Error, Result};
 
 use super::spelling::fill;
 
+struct Key {
+    name: Ident,
+    /// In it, the bare name is the left side's column.
+    value: Expr,
+    is_outer: bool,
+    /// Whether it is always the column that a further `USING` would take.
+    is_leftmost: bool,
+}
+
 #[derive(Default)]
 struct MergedKeys {
-    /// Each with its value, in which the bare name is the left side's column.
-    keys: Vec<(Ident, Expr)>,
+    keys: Vec<Key>,
     has_wildcard: bool,
     /// Of subqueries, whose names are their own.
     depth: usize,
@@ -36,7 +45,7 @@ fn name_of(table: &TableFactor) -> Option<Ident> {
 
 impl MergedKeys {
     fn value(&self, name: &Ident) -> Option<&Expr> {
-        self.keys.iter().find(|(key, _)| key.value == name.value).map(|(_, value)| value)
+        self.keys.iter().find(|key| key.name.value == name.value).map(|key| &key.value)
     }
 
     fn collect(&mut self, from: &TableWithJoins) -> Result<()> {
@@ -45,7 +54,7 @@ impl MergedKeys {
                 self.collect(table_with_joins)?;
             }
         }
-        for join in &from.joins {
+        for (position, join) in from.joins.iter().enumerate() {
             let (constraint, template) = match &join.join_operator {
                 JoinOperator::Join(constraint) | JoinOperator::Inner(constraint) => (constraint, None),
                 JoinOperator::Left(constraint) | JoinOperator::LeftOuter(constraint) => (constraint, Some("$1")),
@@ -60,19 +69,22 @@ impl MergedKeys {
                 }
                 _ => continue,
             };
-            for key in names.iter().filter_map(|name| name.0.last()?.as_ident()) {
-                let left = Expr::Identifier(key.clone());
-                if self.value(key).is_some_and(|value| *value != left) {
-                    return Err(unsupported(&format!("USING ({key}) after a RIGHT or FULL JOIN on that column")));
+            for name in names.iter().filter_map(|name| name.0.last()?.as_ident()) {
+                let column = |table| Some(Expr::CompoundIdentifier(vec![name_of(table)?, name.clone()]));
+                let earlier = self.keys.extract_if(.., |key| key.name.value == name.value).next();
+                if earlier.as_ref().is_some_and(|key| !key.is_leftmost) {
+                    return Err(unsupported(&format!("USING ({name}) after a RIGHT or FULL JOIN on that column")));
                 }
-                let value = match template {
-                    None => continue,
-                    Some("$1") => Some(left),
-                    Some(template) => name_of(&join.relation)
-                        .and_then(|table| fill(template, &[left, Expr::CompoundIdentifier(vec![table, key.clone()])])),
+                let is_outer = template.is_some() || earlier.as_ref().is_some_and(|key| key.is_outer);
+                let left = column(&from.relation).filter(|_| position == 0).or(earlier.map(|key| key.value));
+                let (left, is_leftmost) =
+                    (left.unwrap_or(Expr::Identifier(name.clone())), matches!(template, None | Some("$1")));
+                let value = match template.filter(|_| !is_leftmost) {
+                    None => Some(left),
+                    Some(template) => column(&join.relation).and_then(|right| fill(template, &[left, right])),
                 };
-                self.keys.retain(|(other, _)| other.value != key.value);
-                self.keys.push((key.clone(), value.ok_or_else(|| unsupported("USING with a side that has no name"))?));
+                let value = value.ok_or_else(|| unsupported("USING with a side that has no name"))?;
+                self.keys.push(Key { name: name.clone(), value, is_outer, is_leftmost });
             }
         }
         Ok(())
@@ -111,12 +123,12 @@ pub fn merge_keys(select: &mut ast::Select) -> Result<()> {
     }
     for item in &mut select.projection {
         match item {
-            SelectItem::UnnamedExpr(Expr::Identifier(name)) if merged.value(name).is_some() => {
+            SelectItem::UnnamedExpr(Expr::Identifier(name)) if matches!(merged.value(name), Some(Expr::Nested(_))) => {
                 *item = SelectItem::ExprWithAlias { expr: Expr::Identifier(name.clone()), alias: name.clone() };
             }
-            SelectItem::Wildcard(options) => {
+            SelectItem::Wildcard(options) if merged.keys.iter().any(|key| key.is_outer) => {
                 let replaced = &mut options.opt_replace.get_or_insert(ReplaceSelectItem { items: Vec::new() }).items;
-                for (key, _) in &merged.keys {
+                for key in merged.keys.iter().filter(|key| key.is_outer).map(|key| &key.name) {
                     if replaced.iter().all(|element| element.column_name.value != key.value) {
                         let (expr, column_name) = (Expr::Identifier(key.clone()), key.clone());
                         replaced.push(Box::new(ReplaceSelectElement { expr, column_name, as_keyword: true }));
