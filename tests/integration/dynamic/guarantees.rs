@@ -116,12 +116,12 @@ fn a_refresh_beyond_its_memory_spills_or_changes_nothing() {
 fn a_join_beyond_its_memory_sorts() {
     let project = Project::new();
     project.run(&format!(
-        "{BATCH} CREATE TABLE big AS SELECT value AS id, repeat(CAST(value AS STRING), 300) AS text FROM range(60000);
-         CREATE WAREHOUSE small WITH (memory = '80 MiB');
+        "{BATCH} CREATE TABLE big AS SELECT value AS id, repeat(CAST(value AS STRING), 40) AS text FROM range(400000);
+         CREATE WAREHOUSE small WITH (parallelism = 2, memory = '90 MiB');
          CREATE DYNAMIC TABLE t WITH (computing_resource = small) AS SELECT count(*) AS n FROM big a JOIN big b ON a.id = b.id AND a.text = b.text"
     ));
-    assert!(refresh(&project, "")[3].as_u64().unwrap() > 120_000);
-    assert_eq!(project.column("SELECT n FROM t"), json!([60_000]));
+    assert!(refresh(&project, "")[3].as_u64().unwrap() > 800_000);
+    assert_eq!(project.column("SELECT n FROM t"), json!([400_000]));
 }
 
 #[test]
