@@ -22,7 +22,7 @@ use crate::{
 /// A file that no commit names may be on its way into one, until it is this old.
 const ORPHAN_AGE: Duration = Duration::from_secs(7 * 86_400);
 
-/// Where a dynamic table keeps its definition and state, which its refreshes clean up themselves.
+/// Where a dynamic table keeps its locks and state, which its refreshes clean up themselves.
 pub const REFRESH_FOLDER: &str = "_dynamic";
 
 #[derive(Clone, Copy, Default)]
