@@ -48,6 +48,13 @@ pub struct Update {
     pub parallelism: usize,
 }
 
+/// An entry whose rows and state still stand at later versions of its sources.
+pub struct Idle {
+    pub key: String,
+    pub earlier: Entry,
+    pub next: Entry,
+}
+
 /// Fences a commit unless the table is at this version.
 pub(super) struct Unmoved(pub u64);
 
@@ -100,10 +107,8 @@ impl Update {
         if let Removal::Rows(rows) = &self.removal {
             return find_rows(table, files, rows, self.parallelism).await;
         }
-        for file in files {
-            found.count += table.row_count(&file).await? - file.deleted_count();
-            found.rows.push((file.path, Doom::WholeFile));
-        }
+        found.count = table.live_count(&files).await?;
+        found.rows.extend(files.into_iter().map(|file| (file.path, Doom::WholeFile)));
         Ok(found)
     }
 
@@ -184,13 +189,23 @@ async fn find_rows(table: &Table, files: Vec<DataFile>, rows: &RecordBatch, para
 
 /// Commits the marks of rows that something other than a refresh has changed, which the log keeps only for a time.
 pub async fn keep_marks(table: &mut Table) -> Result<()> {
+    commit_ledger(table, "HOLD", &[]).await.map(drop)
+}
+
+/// Moves idle entries on, all in one commit, unless something has happened to them since. Returns the ledger.
+pub async fn commit_ledger(table: &mut Table, operation: &'static str, idle: &[Idle]) -> Result<Ledger> {
     let _lock = scope::lock(table, COMMIT_LOCK, false).await?;
     loop {
         let (mut ledger, columns) = (Ledger::read(table).await?, table.columns().clone());
+        for Idle { key, earlier, next } in idle {
+            if ledger.entry(key) == Some(earlier) {
+                ledger.set(key.clone(), Some(next.clone()));
+            }
+        }
         if !ledger.has_changes()
-            || ledger.commit(table, Transaction::new("HOLD", &columns)).await? == Outcome::Committed
+            || ledger.commit(table, Transaction::new(operation, &columns)).await? == Outcome::Committed
         {
-            return Ok(());
+            return Ok(ledger);
         }
     }
 }

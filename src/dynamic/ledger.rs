@@ -20,6 +20,7 @@ use super::{
 use crate::{incremental::StateFiles, query::parameters::Arguments};
 
 const FORMAT: u32 = 1;
+const HELD: &str = "held";
 const PROGRESS_KEY: &str = "(dynamic)";
 /// The key of the entry whose result is the list of partitions that the query has rows for.
 pub const PARTITION_LIST: &str = "partitions";
@@ -121,13 +122,29 @@ impl Ledger {
     }
 
     /// The oldest version of each source that some entry goes on from.
-    pub fn oldest_versions(&self) -> Origins {
-        let mut oldest = Origins::new();
+    pub fn oldest_versions(&self) -> BTreeMap<String, SourceVersion> {
+        let mut oldest = BTreeMap::<String, SourceVersion>::new();
         for source in self.entries.values().flat_map(|entry| &entry.sources) {
             let own = oldest.entry(source.id.clone()).or_insert_with(|| source.clone());
             own.version = own.version.min(source.version);
         }
         oldest
+    }
+
+    /// Where the table's rows come from. A partition that no schedule will come back to is finished, like a backfill,
+    /// and counts only if it was the last to be refreshed.
+    pub fn origins(&self, table: &DynamicTable) -> Origins {
+        let is_kept_up = |entry: &&Entry| {
+            let is_finished = || !matches!(self.why_unscheduled(&entry.scope, table), None | Some(HELD));
+            entry.scope.0.is_empty() || (table.settings().is_ok_and(|own| own.freshness.is_some()) && !is_finished())
+        };
+        let latest = self.scopes().max_by_key(|entry| entry.refreshed_at_micros);
+        let entries = self.scopes().filter(is_kept_up).chain(latest);
+        let mut origins: Origins = entries.flat_map(|entry| entry.origins.0.values().cloned()).collect();
+        for origin in origins.0.values_mut().filter(|origin| origin.oldest.version < origin.newest) {
+            origin.met_in.get_or_insert_with(|| table.table_id.clone());
+        }
+        origins
     }
 
     /// Why schedules and cascades leave a scope alone. They do not overwrite a part that is to stay, either.
@@ -139,7 +156,7 @@ impl Ledger {
                 && table.settings().is_ok_and(|settings| settings.active_time.is_some_and(|limit| age >= limit))
         };
         if within().any(|entry| entry.is_held) {
-            Some("held")
+            Some(HELD)
         } else if within().any(|entry| !entry.scope.0.is_empty() && entry.fixed_mode(table).is_some()) {
             Some("mode fixed")
         } else if !table.parameters.iter().all(|key| own.is_some_and(|own| own.arguments.contains_key(key))) {

@@ -41,7 +41,8 @@ pub struct Scope(pub Vec<Option<String>>);
 /// A table's partition columns, in their order.
 pub struct Partitioning(pub Vec<FieldRef>);
 
-fn typed(text: Option<&str>, data_type: &DataType, zone: &Zone) -> Result<ArrayRef, String> {
+/// A partition's value as a statement gives it.
+pub fn typed(text: Option<&str>, data_type: &DataType, zone: &Zone) -> Result<ArrayRef, String> {
     convert::array(&(Arc::new(StringArray::from(vec![text])) as ArrayRef), data_type, zone)
 }
 

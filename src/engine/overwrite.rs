@@ -3,19 +3,22 @@
 use std::{collections::HashSet, sync::Arc};
 
 use arrow::{
-    array::{ArrayRef, RecordBatch, StringArray, UInt32Array},
+    array::{ArrayRef, RecordBatch, UInt32Array},
     datatypes::FieldRef,
 };
 use freshet_api::{
     Error, Result,
     error::some_of,
     sink::StagedFile,
-    types::{self, Zone, convert},
+    types::{self, Zone},
 };
 use freshet_delta::{DataFile, Definition};
 use freshet_storage::partition;
 
-use crate::sql::ast::PartitionColumn;
+use crate::{
+    dynamic::scope::{Partitioning, typed},
+    sql::ast::PartitionColumn,
+};
 
 pub(super) struct Overwrite {
     /// The table's partition columns, each with its one value if the statement gives it.
@@ -24,17 +27,14 @@ pub(super) struct Overwrite {
 
 impl Overwrite {
     pub fn new(table: &Definition, clause: &[PartitionColumn], zone: &Zone) -> Result<Self> {
-        let fields = table.partition_by.iter().filter_map(|name| types::find(&table.columns, name));
-        let mut columns: Vec<_> = fields.map(|(_, field)| (Arc::clone(field), None)).collect();
+        let mut columns: Vec<_> = Partitioning::of(table).0.into_iter().map(|field| (field, None)).collect();
         for PartitionColumn { name, value } in clause {
             let Some((field, slot @ None)) = columns.iter_mut().find(|(field, _)| name.is(field.name())) else {
                 return Err(Error::new(format!("`{name}` is no partition column, or is given twice"))
                     .hint(format!("the partition columns are {}", some_of(&table.partition_by)))
                     .at(name.span));
             };
-            let typed = |text: &Option<String>| {
-                convert::array(&(Arc::new(StringArray::from(vec![text.clone()])) as ArrayRef), field.data_type(), zone)
-            };
+            let typed = |text: &Option<String>| typed(text.as_deref(), field.data_type(), zone);
             *slot = value.as_ref().map(typed).transpose().map_err(|why| Error::new(why).at(name.span))?;
         }
         Ok(Self { columns })
@@ -57,11 +57,8 @@ impl Overwrite {
     /// Those of `files` that are in a partition that was `written`, or in the one that the statement names in full.
     /// A table without partitions is that one.
     pub fn replaced(&self, files: Vec<DataFile>, written: &[StagedFile]) -> Result<Vec<DataFile>> {
-        // Other writers spell some values in their own way.
-        let spelled = |values: &std::collections::BTreeMap<String, Option<String>>| {
-            let value = |(field, _): &(FieldRef, _)| partition::text(&partition::value_of(values, field)?, 0);
-            self.columns.iter().map(value).collect::<Result<partition::Values>>()
-        };
+        let partitioning = Partitioning(self.columns.iter().map(|(field, _)| Arc::clone(field)).collect());
+        let spelled = |values| partitioning.scope_of_file(values).map(|scope| scope.0);
         let mut partitions: HashSet<_> = written.iter().map(|file| spelled(&file.partition)).collect::<Result<_>>()?;
         let named = self
             .columns
@@ -71,7 +68,8 @@ impl Overwrite {
         partitions.extend(named.transpose()?);
         let mut replaced = Vec::new();
         for file in files {
-            replaced.extend(partitions.contains(&spelled(&file.partition_values)?).then_some(file));
+            replaced
+                .extend(partitions.contains(&partitioning.scope_of_file(&file.partition_values)?.0).then_some(file));
         }
         Ok(replaced)
     }

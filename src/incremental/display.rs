@@ -2,7 +2,7 @@
 
 use std::{collections::HashSet, fmt};
 
-use super::{Join, Kind, Node, Rule, Step};
+use super::{Join, Kind, Node, Rule, StateFiles, Step};
 
 fn list(items: impl IntoIterator<Item = impl ToString>) -> String {
     items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", ")
@@ -48,6 +48,7 @@ impl Node {
                 Kind::Step(_, step) => step.to_string(),
                 Kind::Union(_) => "union".into(),
                 Kind::Join(join) => join.to_string(),
+                Kind::Twofold { .. } => "follow the first, and read the second".into(),
                 Kind::Stored { keys, rule, .. } => match rule {
                     Rule::Copy => format!("keep a copy by ({})", list(keys)),
                     Rule::Merge(merge) => format!("merge by ({}): {}", list(keys), list(merge.values())),
@@ -62,8 +63,18 @@ impl Node {
 
     /// All that the meaning of stored state depends on, beside the query's text.
     pub fn signature(&self, sources: &[String]) -> String {
+        let indexes = self.possible_indexes();
         let stored = self.bottom_up().into_iter().filter(|node| matches!(node.kind, Kind::Stored { .. }));
+        let stored = stored.chain(indexes.iter().map(|index| &*index.copy));
         let layout = |node: &Node| format!("{} {}", node.id, list(node.columns.iter().map(|field| field.data_type())));
-        format!("{}\n{}", self.describe(sources), list(stored.map(layout)))
+        let orders = list(indexes.iter().map(|index| index.keys.join(" ")));
+        format!("{}\n{}\n{orders}", self.describe(sources), list(stored.map(layout)))
+    }
+
+    /// The indexes that `state` has for the joins.
+    pub fn describe_indexes(&self, state: &StateFiles) -> Vec<String> {
+        let kept = self.possible_indexes().into_iter().filter(|index| state.has(&index.copy));
+        let columns = |node: &Node| list(node.columns.iter().map(|field| field.name()));
+        kept.map(|index| format!("({}) by ({})", columns(&index.input), list(&index.keys))).collect()
     }
 }

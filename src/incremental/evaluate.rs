@@ -13,7 +13,10 @@ use freshet_delta::Batches;
 use futures::{FutureExt, StreamExt, future::BoxFuture};
 use parking_lot::Mutex;
 
-use super::{Kind, Node, Rule, Runner, Scan, Source, State, StateFiles, Step, merge::Merge, plans, weights};
+use super::{
+    Kind, MANY_ROWS, Node, Rule, Runner, Scan, Source, State, StateFiles, Step, indexes::Index, merge::Merge, plans,
+    weights,
+};
 use crate::scan::Keys;
 
 /// The most changed rows for which plans run on one core.
@@ -41,8 +44,10 @@ pub struct Change {
 /// One refresh of one query.
 pub struct Evaluation<'a> {
     pub runner: &'a Runner,
-    sources: &'a [Source],
-    state: State,
+    pub(super) sources: &'a [Source],
+    pub(super) state: State,
+    /// All that the plan could have. The state has those that are kept.
+    pub(super) indexes: Vec<Index>,
     /// The changes that are held, without what cancels out.
     netted: HashMap<usize, Option<RecordBatch>>,
     /// What was looked up in each scan. The two terms of a join often ask a third table for the same keys.
@@ -74,7 +79,7 @@ impl Relation {
 
 impl Change {
     pub(super) fn held(rows: RecordBatch) -> Self {
-        Self { removes: weights::weights(&rows).iter().any(|weight| *weight < 0), rows: Relation::Held(rows) }
+        Self { removes: weights::removes(&rows), rows: Relation::Held(rows) }
     }
 
     pub(super) fn sum(terms: Vec<Self>) -> Result<Option<Self>> {
@@ -97,7 +102,7 @@ impl Rule {
 
 impl Step {
     /// The keys that the input is to be asked for, as far as they pass through unchanged.
-    fn keys_of_input(&self, input: &Node, keys: Keys) -> Option<Keys> {
+    pub(super) fn keys_of_input(&self, input: &Node, keys: Keys) -> Option<Keys> {
         keys.translate(|name| {
             let origin = match self {
                 Self::Project(values) => {
@@ -122,24 +127,30 @@ impl Step {
 }
 
 impl<'a> Evaluation<'a> {
+    fn new(root: &Node, sources: &'a [Source], state: State, runner: &'a Runner) -> Self {
+        let indexes = root.possible_indexes();
+        Self { runner, sources, state, indexes, netted: HashMap::new(), found: Mutex::default() }
+    }
+
     /// Builds all state from the sources as they are. `store` is that of an empty state.
     pub async fn from_scratch(root: &Node, sources: &'a [Source], state: State, runner: &'a Runner) -> Result<Self> {
-        let mut this = Self { runner, sources, state, netted: HashMap::new(), found: Mutex::default() };
+        let mut this = Self::new(root, sources, state, runner);
         for node in root.bottom_up() {
             if let Kind::Stored { input, keys, rule } = &node.kind {
                 let rows = rule.apply(this.rows(input, When::After, None).await?.plan()?, keys)?;
                 this.state.fill(node, keys, rows, runner).await?;
             }
         }
+        this.add_indexes(true).await?;
         Ok(this)
     }
 
     /// Goes on from `state`, which was built from the earlier version of each source.
-    pub fn resume(sources: &'a [Source], state: State, runner: &'a mut Runner) -> Self {
+    pub fn resume(root: &Node, sources: &'a [Source], state: State, runner: &'a mut Runner) -> Self {
         if sources.iter().map(Source::changed_rows).sum::<u64>() <= SMALL_CHANGE {
             runner.run_plans_on_one_core();
         }
-        Self { runner, sources, state, netted: HashMap::new(), found: Mutex::default() }
+        Self::new(root, sources, state, runner)
     }
 
     /// All rows of the result. After [`Evaluation::resume`], its change must have been asked for.
@@ -147,14 +158,55 @@ impl<'a> Evaluation<'a> {
         self.rows(root, When::After, None).await
     }
 
+    fn change_of_state(&self, node: &Node) -> Option<&RecordBatch> {
+        let followed = match &node.kind {
+            Kind::Stored { input, rule: Rule::Copy, .. } => input,
+            _ => node,
+        };
+        self.netted.get(&followed.id)?.as_ref()
+    }
+
+    /// The rows of the sources that a run from scratch would read, if this one has read nearly as many again, and
+    /// they are many.
+    pub async fn rescanned(&self, root: &Node) -> Result<Option<u64>> {
+        let (read, mut reach) = (self.read_beside_the_change(), vec![0; self.sources.len()]);
+        if read <= MANY_ROWS {
+            return Ok(None);
+        }
+        for node in root.bottom_up() {
+            if let Kind::Scan(scan) = &node.kind {
+                let own = self.sources[scan.source].lookup_cost(scan, &node.columns, None, self.runner).await?;
+                reach[scan.source] = own.of.max(reach[scan.source]);
+            }
+        }
+        Ok(Some(reach.iter().sum()).filter(|all| self.runner.rows_read() >= all / 10 * 9))
+    }
+
+    fn read_beside_the_change(&self) -> u64 {
+        self.runner.rows_read().saturating_sub(self.sources.iter().map(Source::changed_rows).sum())
+    }
+
     /// Writes what has changed in the state.
-    pub async fn finish(self, root: &Node) -> Result<StateFiles> {
-        let changes = root.bottom_up().into_iter().filter_map(|node| match &node.kind {
-            Kind::Stored { keys, .. } => Some((node, &keys[..], self.netted.get(&node.id)?.clone()?)),
+    pub async fn store(&mut self, root: &Node) -> Result<()> {
+        let indexes: Vec<_> = self.kept_indexes().map(|index| Arc::clone(&index.copy)).collect();
+        let nodes = root.bottom_up().into_iter().chain(indexes.iter().map(|copy| &**copy));
+        let changes = nodes.filter_map(|node| match &node.kind {
+            Kind::Stored { keys, .. } => Some((node, &keys[..], self.change_of_state(node)?.clone())),
             _ => None,
         });
         let changes = changes.collect();
-        self.state.changed(changes, self.runner).await
+        self.state.apply(changes, self.runner).await?;
+        self.netted.clear();
+        Ok(())
+    }
+
+    /// After [`Evaluation::store`]. A run that followed a change and has read much builds the indexes that it lacked.
+    pub async fn finish(mut self, was_resumed: bool) -> Result<StateFiles> {
+        let all: u64 = self.sources.iter().map(|source| source.row_count).sum();
+        if was_resumed && self.read_beside_the_change() > MANY_ROWS.max(all / 4) {
+            self.add_indexes(false).await?;
+        }
+        Ok(self.state.files)
     }
 
     /// `None` if nothing changed.
@@ -177,6 +229,7 @@ impl<'a> Evaluation<'a> {
                     }
                     Change::sum(terms)
                 }
+                Kind::Twofold { change, .. } => self.change(change).await,
                 Kind::Join(join) => self.change_of_join(join, &node.columns).await,
                 Kind::Stored { input, keys, rule } => {
                     let change = match rule {
@@ -274,7 +327,8 @@ impl<'a> Evaluation<'a> {
                     plans::union(plans)?
                 }
                 Kind::Join(join) => self.rows_of_join(join, &node.columns, when, keys).await?,
-                Kind::Stored { rule, .. } => return self.stored_rows(node, rule, when, keys).await,
+                Kind::Twofold { rows, .. } => return self.rows(rows, when, keys).await,
+                Kind::Stored { .. } => return self.stored_rows(node, when, keys).await,
             };
             Ok(Relation::Planned(plan))
         }
@@ -305,6 +359,7 @@ impl<'a> Evaluation<'a> {
             let size = match &node.kind {
                 Kind::Scan(scan) => (self.sources[scan.source].row_count, false),
                 Kind::Stored { .. } => (self.state.row_count(node), true),
+                Kind::Twofold { rows, .. } => sizes[&rows.id],
                 Kind::Step(_, Step::Filter(_)) => (rows / 5, has_state),
                 _ => (rows, has_state),
             };
@@ -313,12 +368,13 @@ impl<'a> Evaluation<'a> {
         sizes[&node.id]
     }
 
-    async fn stored_rows(&self, node: &Node, rule: &Rule, when: When, keys: Option<Keys>) -> Result<Relation> {
-        let change = self.netted.get(&node.id).and_then(Option::as_ref).filter(|_| when == When::After);
+    pub(super) async fn stored_rows(&self, node: &Node, when: When, keys: Option<Keys>) -> Result<Relation> {
+        let change = self.change_of_state(node).filter(|_| when == When::After);
         if let (None, None, Some(plan)) = (&keys, change, self.state.plain_rows(node)?) {
             return Ok(Relation::Planned(plan));
         }
-        let rows = self.state.rows(node, keys.as_ref(), matches!(rule, Rule::Copy), self.runner).await?;
+        let is_copy = matches!(node.kind, Kind::Stored { rule: Rule::Copy, .. });
+        let rows = self.state.rows(node, keys.as_ref(), is_copy, self.runner).await?;
         Ok(Relation::Held(match (change, keys) {
             (None, _) => rows,
             (Some(change), None) => weights::apply(&rows, change, false)?,

@@ -1,4 +1,4 @@
-//! The rules of joins. They keep no state: the other side is looked up by the keys of the change.
+//! The rules of joins. The other side is looked up by the keys of the change.
 
 use std::sync::Arc;
 
@@ -31,6 +31,20 @@ impl Join {
         self.nulls == NullEquality::NullEqualsNull
     }
 
+    /// The join with the side that has more of the keys' columns on the left, and the keys of that side.
+    pub(super) fn entered_by(&self, keys: Option<Keys>) -> (Self, Option<Keys>) {
+        let within =
+            |side: &Node| keys.clone()?.translate(|name| side.columns.find(name).map(|(_, field)| field.clone()));
+        let left = within(&self.left);
+        // A row that is padded has only NULLs on the right, so other keys there are those of an inner join.
+        let right = within(&self.right).filter(|keys| self.kind == JoinType::Inner || !keys.has_nulls());
+        let width = |keys: &Option<Keys>| keys.as_ref().map_or(0, Keys::width);
+        match width(&right) > width(&left) {
+            true => (Self { kind: JoinType::Inner, ..self.clone() }.swapped(), right),
+            false => (self.clone(), left),
+        }
+    }
+
     /// The keys of the right rows that can match some left rows.
     fn partners(&self, left: &RecordBatch) -> Result<Option<Keys>> {
         let (own, other): (Vec<_>, Vec<_>) = self.on.iter().cloned().unzip();
@@ -43,16 +57,14 @@ impl Join {
 impl Evaluation<'_> {
     /// Joins some left rows, or a change of them, with the right side.
     async fn probe(&self, join: &Join, left: &RecordBatch, when: When, output: &Fields) -> Result<LogicalPlan> {
-        let right = self.rows(&join.right, when, join.partners(left)?).await?;
+        let right = self.rows_of_side(&join.right, when, join.partners(left)?).await?;
         join.apply(join.kind, plans::of_rows(left)?, right.plan()?, output)
     }
 
     pub(super) async fn change_of_join(&mut self, join: &Join, output: &Fields) -> Result<Option<Change>> {
         let (left, right) = (self.netted_change(&join.left).await?, self.netted_change(&join.right).await?);
-        let term = |plan, change: &RecordBatch| Change {
-            rows: Relation::Planned(plan),
-            removes: weights::weights(change).iter().any(|weight| *weight < 0),
-        };
+        let term =
+            |plan, change: &RecordBatch| Change { rows: Relation::Planned(plan), removes: weights::removes(change) };
         let mut terms = Vec::new();
         match right {
             Some(right) if join.kind != JoinType::Inner => return self.rejoin(join, left, &right, output).await,
@@ -90,7 +102,7 @@ impl Evaluation<'_> {
         if both.num_rows() == 0 {
             return Ok(None);
         }
-        let after = self.rows(&join.right, When::After, join.partners(&both)?).await?.hold(self.runner).await?;
+        let after = self.rows_of_side(&join.right, When::After, join.partners(&both)?).await?.hold(self.runner).await?;
         let before = weights::apply(&after, right_change, true)?;
         let term = |(left, right): (RecordBatch, RecordBatch)| {
             let plan = join.apply(join.kind, plans::of_rows(&left)?, plans::of_rows(&right)?, output)?;
@@ -101,7 +113,7 @@ impl Evaluation<'_> {
         )
     }
 
-    /// Starts from the side that has more of the keys' columns, and looks the other up by what that gives.
+    /// Looks one side up by the keys, and the other by what that gives.
     pub(super) async fn rows_of_join(
         &self,
         join: &Join,
@@ -109,22 +121,13 @@ impl Evaluation<'_> {
         when: When,
         keys: Option<Keys>,
     ) -> Result<LogicalPlan> {
-        let within =
-            |side: &Node| keys.clone()?.translate(|name| side.columns.find(name).map(|(_, field)| field.clone()));
-        let left = within(&join.left);
-        // A row that is padded has only NULLs on the right, so other keys there are those of an inner join.
-        let right = within(&join.right).filter(|keys| join.kind == JoinType::Inner || !keys.has_nulls());
-        let width = |keys: &Option<Keys>| keys.as_ref().map_or(0, Keys::width);
-        let (join, keys) = match width(&right) > width(&left) {
-            true => (Join { kind: JoinType::Inner, ..join.clone() }.swapped(), right),
-            false => (join.clone(), left),
-        };
+        let (join, keys) = join.entered_by(keys);
         let is_narrowed = keys.is_some();
-        let left = self.rows(&join.left, when, keys).await?;
+        let left = self.rows_of_side(&join.left, when, keys).await?;
         if is_narrowed {
             return self.probe(&join, &left.hold(self.runner).await?, when, output).await;
         }
-        let (left, right) = (left.plan()?, self.rows(&join.right, when, None).await?.plan()?);
+        let (left, right) = (left.plan()?, self.rows_of_side(&join.right, when, None).await?.plan()?);
         // The left side is the one that is held in memory.
         let ((left_rows, left_has_state), (right_rows, right_has_state)) =
             (self.size(&join.left), self.size(&join.right));

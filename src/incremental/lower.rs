@@ -52,7 +52,7 @@ pub fn lower(plan: &LogicalPlan) -> Result<Arc<Node>> {
     Ok(lowering.renamed(node, &names)?.node)
 }
 
-fn check_storable(data_type: &DataType) -> Result<()> {
+pub(super) fn check_storable(data_type: &DataType) -> Result<()> {
     match data_type {
         DataType::Interval(_) | DataType::Duration(_) | DataType::Union(..) => {
             Err(Error::new("an interval cannot be kept as state"))
@@ -286,8 +286,9 @@ impl Lowering {
         let join = Join { left: left_side.node, right: right_side.node, kind, on, filter, nulls };
         let (node, mut names) = match kind {
             _ if plan.null_aware => (self.not_in(join)?, left.names),
-            JoinType::Inner | JoinType::Left => (self.join(join), both.names),
-            JoinType::Right => (self.join(join.swapped()), both.names),
+            JoinType::Inner => (self.join(join), both.names),
+            JoinType::Left => (self.left_join(join)?, both.names),
+            JoinType::Right => (self.left_join(join.swapped())?, both.names),
             JoinType::Full => return self.full_join(join, &both.names, &plan.schema),
             JoinType::LeftSemi | JoinType::LeftAnti | JoinType::LeftMark => (self.existence(join)?, left.names),
             JoinType::RightSemi | JoinType::RightAnti | JoinType::RightMark => {
@@ -311,6 +312,26 @@ impl Lowering {
             join.right = self.distinct(keys.node, keys.names)?;
         }
         Ok(self.join(join))
+    }
+
+    /// Where the keys alone say whether a left row has a match, their counts spare a change the other matches.
+    fn left_join(&mut self, join: Join) -> Result<Arc<Node>> {
+        let rows = self.join(join.clone());
+        let has_groups = join.right.bottom_up().iter().any(|node| matches!(node.kind, Kind::Stored { .. }));
+        let can_count = join.right.columns.iter().all(|field| check_storable(field.data_type()).is_ok());
+        if join.filter.is_some() || join.on.is_empty() || has_groups || !can_count {
+            return Ok(rows);
+        }
+        let null = |field: &arrow::datatypes::FieldRef| {
+            Ok(lit(ScalarValue::try_from(field.data_type()).map_err(explain)?).alias(field.name()))
+        };
+        let padded = plans::each(&join.left.columns).map(Ok).chain(join.right.columns.iter().map(null));
+        let padded = Step::Project(padded.collect::<Result<_>>()?);
+        let matched = self.join(Join { kind: JoinType::Inner, ..join.clone() });
+        let unmatched = self.existence(Join { kind: JoinType::LeftAnti, ..join })?;
+        let both = Kind::Union(vec![matched, self.step(unmatched, padded)?]);
+        let change = self.node(rows.columns.clone(), both);
+        Ok(self.node(rows.columns.clone(), Kind::Twofold { rows, change }))
     }
 
     /// A left join, and the right rows that match nothing.

@@ -7,6 +7,7 @@ mod aggregates;
 mod display;
 mod evaluate;
 mod float_sum;
+mod indexes;
 mod joins;
 mod lower;
 mod merge;
@@ -28,7 +29,7 @@ pub use self::{
     evaluate::Evaluation,
     lower::{check_repeatable, lower},
     runner::Runner,
-    source::{Source, source_label},
+    source::{MANY_ROWS, Source, source_label},
     state::{State, StateFiles},
 };
 use self::{evaluate::Relation, merge::Merge};
@@ -47,6 +48,11 @@ enum Kind {
     Step(Arc<Node>, Step),
     Union(Vec<Arc<Node>>),
     Join(Join),
+    /// Two plans for the same rows. One is cheaper to read, and the other to follow.
+    Twofold {
+        rows: Arc<Node>,
+        change: Arc<Node>,
+    },
     /// Keeps its rows as state, in the order of `keys`.
     Stored {
         input: Arc<Node>,
@@ -99,6 +105,7 @@ impl Node {
             Kind::Step(input, _) | Kind::Stored { input, .. } => vec![input],
             Kind::Union(inputs) => inputs.iter().collect(),
             Kind::Join(join) => vec![&join.left, &join.right],
+            Kind::Twofold { rows, change } => vec![change, rows],
         }
     }
 

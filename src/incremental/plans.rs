@@ -85,6 +85,10 @@ pub fn filter(plan: LogicalPlan, condition: Expr) -> Result<LogicalPlan> {
     Filter::try_new(condition, Arc::new(plan)).map(LogicalPlan::Filter).map_err(explain)
 }
 
+pub fn limit(plan: LogicalPlan, rows: usize) -> Result<LogicalPlan> {
+    LogicalPlanBuilder::from(plan).limit(0, Some(rows)).and_then(LogicalPlanBuilder::build).map_err(explain)
+}
+
 pub fn aggregate(plan: LogicalPlan, keys: Vec<Expr>, values: Vec<Expr>) -> Result<LogicalPlan> {
     Aggregate::try_new(Arc::new(plan), keys, values).map(LogicalPlan::Aggregate).map_err(explain)
 }

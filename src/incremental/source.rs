@@ -5,6 +5,7 @@ use std::sync::{Arc, atomic::Ordering};
 use arrow::datatypes::Fields;
 use freshet_api::{Error, Result, types};
 use freshet_delta::{Changes, DataFile, Slice, Table};
+use freshet_storage::read::Pick;
 use futures::{StreamExt, TryStreamExt};
 
 use super::{
@@ -15,6 +16,22 @@ use super::{
     weights,
 };
 use crate::scan::{DeltaScan, Keys, Lookup, candidates};
+
+/// Reading fewer rows than this costs a refresh next to nothing.
+pub const MANY_ROWS: u64 = 100_000;
+
+/// Of the rows in the files that a scan's filters leave, how many a lookup of a few keys decodes.
+#[derive(Default)]
+pub(super) struct LookupCost {
+    pub read: u64,
+    pub of: u64,
+}
+
+impl LookupCost {
+    pub fn whole(rows: u64) -> Self {
+        Self { read: rows, of: rows }
+    }
+}
 
 pub struct Source {
     pub table: Table,
@@ -32,12 +49,18 @@ pub(super) fn source_number(label: &str) -> Option<usize> {
     label.rsplit_once(" #source")?.1.parse().ok()
 }
 
+impl Scan {
+    async fn files(&self, table: &mut Table, runner: &Runner) -> Result<Vec<DataFile>> {
+        let files = table.files().await?;
+        let passes = candidates(&runner.session, table, &files, &self.filters);
+        Ok(files.into_iter().zip(passes).filter_map(|(file, passes)| passes.then_some(file)).collect())
+    }
+}
+
 impl Source {
     pub async fn new(mut table: Table) -> Result<Self> {
-        let mut row_count = 0;
-        for file in table.files().await? {
-            row_count += table.row_count(&file).await?.saturating_sub(file.deleted_count());
-        }
+        let files = table.files().await?;
+        let row_count = table.live_count(&files).await?;
         Ok(Self { table, row_count, earlier: None })
     }
 
@@ -87,6 +110,27 @@ impl Source {
         Ok(Some(Change { rows: Relation::Planned(streamed(&plans::with_weight(columns), pieces)?), removes }))
     }
 
+    /// Only the columns of `keys` count. The values that are tried are some of the table's own.
+    pub(super) async fn lookup_cost(
+        &self,
+        scan: &Scan,
+        columns: &Fields,
+        keys: Option<Keys>,
+        runner: &Runner,
+    ) -> Result<LookupCost> {
+        let mut table = self.table.clone();
+        let files = scan.files(&mut table, runner).await?;
+        let of = table.live_count(&files).await?;
+        let largest = files.iter().max_by_key(|file| file.size).filter(|_| of > MANY_ROWS);
+        let Some((keys, file)) = keys.zip(largest) else { return Ok(LookupCost::whole(of)) };
+        let length = table.row_count(file).await?;
+        let pick = Pick::Only(Arc::new([1, 3, 5].map(|sixths| (length * sixths / 6) as u32).into()));
+        let sample = table.few_rows(&Slice { file: file.clone(), pick }, &scan.columns).await?;
+        let sample = Keys::of(&runner.collect(sample, columns).await?, &keys.names())?.unwrap_or(keys);
+        let lookup = Lookup::new(&sample.without_nulls()?, columns, runner.parallelism)?;
+        Ok(LookupCost { read: lookup.cost_in_table(&table, &files, &scan.columns).await?, of })
+    }
+
     pub(super) async fn rows(
         &self,
         scan: &Scan,
@@ -108,9 +152,7 @@ impl Source {
                 plans::scan(Arc::new(DeltaScan::new(table, false).await?), Some(projection), scan.filters.clone())?;
             return plans::recast(all, columns).map(Relation::Planned);
         };
-        let files = table.files().await?;
-        let passes = candidates(&runner.session, &table, &files, &scan.filters);
-        let files = files.into_iter().zip(passes).filter_map(|(file, passes)| passes.then_some(file)).collect();
+        let files = scan.files(&mut table, runner).await?;
         let lookup = Lookup::new(&keys, columns, runner.parallelism)?.counting(&runner.read_outside_plans);
         let found = lookup.in_table(table, files, &scan.columns).await?.map_ok(|found| found.rows);
         runner.collect(found.boxed(), columns).await.map(Relation::Held)

@@ -71,6 +71,10 @@ fn read(store: &Store, files: Vec<File>, columns: &Fields) -> Batches {
 }
 
 impl StateFiles {
+    pub(super) fn has(&self, node: &Node) -> bool {
+        self.0.contains_key(&node.id)
+    }
+
     pub fn size(&self) -> u64 {
         self.0.values().flatten().flatten().map(|file| file.size).sum()
     }
@@ -143,19 +147,15 @@ impl State {
         Ok(runs)
     }
 
-    /// The files that hold the state with these changes of some nodes, each with its keys.
-    pub(super) async fn changed(
-        &self,
-        changes: Vec<(&Node, &[String], RecordBatch)>,
-        runner: &Runner,
-    ) -> Result<StateFiles> {
-        let mut writes = Vec::new();
+    /// Takes in these changes of some nodes, each with its keys.
+    pub(super) async fn apply(&mut self, changes: Vec<(&Node, &[String], RecordBatch)>, runner: &Runner) -> Result<()> {
+        let (this, mut writes) = (&*self, Vec::new());
         for (node, keys, change) in changes {
-            writes.push(async move { Ok::<_, Error>((node.id, self.appended(node, keys, change, runner).await?)) });
+            writes.push(async move { Ok::<_, Error>((node.id, this.appended(node, keys, change, runner).await?)) });
         }
-        let mut files = self.files.clone();
-        files.0.extend(futures::future::try_join_all(writes).await?);
-        Ok(files)
+        let written = futures::future::try_join_all(writes).await?;
+        self.files.0.extend(written);
+        Ok(())
     }
 
     /// All of a node's rows without holding them, if no run takes any back.
@@ -189,7 +189,7 @@ impl State {
             }
         };
         let rows = weights::net(runner.collect(batches, &columns).await?)?;
-        if weights::weights(&rows).iter().any(|weight| *weight < 0) {
+        if weights::removes(&rows) {
             return Err(Error::new("the stored state does not match the sources"));
         }
         weights::without_weights(&rows)

@@ -34,6 +34,10 @@ pub fn weights(change: &RecordBatch) -> &[i64] {
     change.column(change.num_columns() - 1).as_primitive::<Int64Type>().values()
 }
 
+pub fn removes(change: &RecordBatch) -> bool {
+    weights(change).iter().any(|weight| *weight < 0)
+}
+
 pub fn without_weights(change: &RecordBatch) -> Result<RecordBatch> {
     Ok(change.project(&(0..change.num_columns() - 1).collect::<Vec<_>>())?)
 }

@@ -8,12 +8,6 @@ use freshet_api::{
 
 use crate::sql::Query;
 
-const OUT_OF_MEMORY: &str = "the query needs more memory than it may have";
-
-pub fn is_out_of_memory(error: &Error) -> bool {
-    error.message().contains(OUT_OF_MEMORY)
-}
-
 pub fn explain(cause: DataFusionError) -> Error {
     translate(&cause).0
 }
@@ -78,9 +72,8 @@ fn translate(cause: &DataFusionError) -> (Error, Option<String>) {
             let hint = takes.map_or("CAST its arguments".into(), |forms| format!("it takes {forms}"));
             return (Error::new(format!("the function `{name}` cannot take ({given}")).hint(hint), Some(name.into()));
         }
-        DataFusionError::ResourcesExhausted(_) => {
-            Error::new(OUT_OF_MEMORY).hint("raise --memory-limit, or the `memory` of the computing resource")
-        }
+        DataFusionError::ResourcesExhausted(_) => Error::out_of_memory("the query needs more memory than it may have")
+            .hint("raise --memory-limit, or the `memory` of the computing resource"),
         DataFusionError::NotImplemented(_) => Error::new(format!("not supported: {message}")),
         _ if let Some((_, rest)) = message.split_once("Object at location ") => Error::missing_file(format!(
             "cannot read a data file: `{}` is missing",

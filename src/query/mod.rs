@@ -44,10 +44,7 @@ use freshet_api::{
 use parking_lot::Mutex;
 
 use self::errors::explain_in;
-pub use self::{
-    errors::{explain, is_out_of_memory},
-    functions::extremes,
-};
+pub use self::{errors::explain, functions::extremes};
 use crate::sql::{Expression, Query, Spellings, View};
 
 /// For each thread. Planning recurses through an expression, which may be as long as a statement.

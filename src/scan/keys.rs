@@ -28,6 +28,10 @@ impl Keys {
         self.0.iter().all(|(_, values)| values.is_empty())
     }
 
+    pub fn names(&self) -> Vec<String> {
+        self.0.iter().map(|(name, _)| name.clone()).collect()
+    }
+
     pub fn width(&self) -> usize {
         self.0.len()
     }

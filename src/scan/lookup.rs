@@ -121,9 +121,19 @@ impl Lookup {
         files: Vec<DataFile>,
         stored: &Fields,
     ) -> Result<BoxStream<'static, Result<Found>>> {
+        let pieces = self.pieces(&table, &files, stored).await?;
+        Ok(self.read_all(pieces))
+    }
+
+    /// How many rows [`Lookup::in_table`] would decode.
+    pub async fn cost_in_table(&self, table: &Table, files: &[DataFile], stored: &Fields) -> Result<u64> {
+        Ok(self.pieces(table, files, stored).await?.iter().map(|piece| piece.numbers.len()).sum())
+    }
+
+    async fn pieces(&self, table: &Table, files: &[DataFile], stored: &Fields) -> Result<Vec<Piece>> {
         let (mut passes, mut pieces) = (vec![true; files.len()], Vec::new());
         let (columns, partition_by) = (types::relaxed(table.columns()), table.definition().partition_by);
-        let bounds = FileBounds::new(&columns, &partition_by, &files);
+        let bounds = FileBounds::new(&columns, &partition_by, files);
         for (index, values) in &self.matcher.ordered {
             let own = bounds.of(stored[*index].name()).and_then(|bounds| may_hold(values, &bounds));
             passes.iter_mut().zip(own.unwrap_or_default()).for_each(|(passes, own)| *passes &= own);
@@ -138,7 +148,7 @@ impl Lookup {
                 pieces.push(Piece { file: index, numbers, batches: table.rows_in(reader.clone(), &slice, stored, 0)? });
             }
         }
-        Ok(self.read_all(pieces))
+        Ok(pieces)
     }
 
     /// In files, each a path and a size, that have exactly the lookup's columns.

@@ -31,6 +31,7 @@ struct Report {
     place: Option<String>,
     transient: bool,
     missing_file: bool,
+    out_of_memory: bool,
 }
 
 impl Error {
@@ -50,6 +51,13 @@ impl Error {
     pub fn missing_file(message: impl Into<String>) -> Self {
         let mut error = Self::new(message).hint("restore it from a backup");
         error.0.missing_file = true;
+        error
+    }
+
+    /// Work that does not fit in its memory, and might in another form.
+    pub fn out_of_memory(message: impl Into<String>) -> Self {
+        let mut error = Self::new(message);
+        error.0.out_of_memory = true;
         error
     }
 
@@ -123,6 +131,10 @@ impl Error {
 
     pub fn is_missing_file(&self) -> bool {
         self.0.missing_file
+    }
+
+    pub fn is_out_of_memory(&self) -> bool {
+        self.0.out_of_memory
     }
 
     pub fn is_transient(&self) -> bool {

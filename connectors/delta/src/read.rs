@@ -39,6 +39,15 @@ impl Table {
         }
     }
 
+    /// Without the deleted ones.
+    pub async fn live_count(&self, files: &[DataFile]) -> Result<u64> {
+        let mut count = 0;
+        for file in files {
+            count += self.row_count(file).await?.saturating_sub(file.deleted_count());
+        }
+        Ok(count)
+    }
+
     /// A slice's rows after the first `skipped`, with exactly `columns`, all nullable.
     pub async fn rows(&self, slice: &Slice, columns: &Fields, skipped: u64) -> Result<Batches> {
         self.rows_in(Reader::open(self.store(), &slice.file.path, slice.file.size).await?, slice, columns, skipped)

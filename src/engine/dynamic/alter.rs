@@ -12,7 +12,7 @@ use crate::{
     dynamic::{
         definition::{DynamicTable, MODE, RESOURCE},
         ledger::Ledger,
-        origins::{SourceVersion, reader_name},
+        origins::reader_name,
         scope::{self, Partitioning},
     },
     engine::{Session, create_table, session::Place, settings::Settings, show::spec_of},
@@ -89,17 +89,6 @@ impl Session {
             return Ok(());
         }
         self.activate(definition, is_new).await
-    }
-
-    pub(super) async fn unpin(&self, sources: &[SourceVersion], reader: &str) -> Result<()> {
-        for source in sources {
-            if let Ok(Some(Stored { table: Some(table), .. })) = self.warehouse.open_table(&source.name).await
-                && table.id() == source.id
-            {
-                table.unpin(reader).await?;
-            }
-        }
-        Ok(())
     }
 
     /// Before any table or view is dropped.

@@ -33,9 +33,8 @@ impl Session {
 
     /// `refused` reads like "a pipeline cannot write to it".
     pub(in crate::engine) async fn refuse_if_dynamic(&self, name: &TableRef, refused: &str, cure: &str) -> Result<()> {
-        let Some(definition) = self.warehouse.store.dynamic_table(name)? else { return Ok(()) };
         match self.warehouse.open_table(name).await? {
-            Some(stored) if stored.table.as_ref().is_none_or(|table| table.id() == definition.table_id) => {
+            Some(stored) if self.dynamic_definition(name, stored.table.as_ref())?.is_some() => {
                 Err(Error::new(format!("`{name}` is a dynamic table, so {refused}")).hint(cure))
             }
             _ => Ok(()),

@@ -17,7 +17,6 @@ use crate::{
         ledger::Ledger,
         origins::{Origins, SourceVersion},
         resource::Resource,
-        scope::Scope,
     },
     engine::{Session, resolve::Relation, select::Reading},
     incremental::{self, Node, plans, source_label},
@@ -38,7 +37,7 @@ use crate::{
 pub(super) struct Pinned {
     pub name: TableRef,
     pub table: Table,
-    /// Where its rows come from, if it is a dynamic table without partitions.
+    /// Where its rows come from, if it is a dynamic table.
     pub origins: Origins,
 }
 
@@ -102,10 +101,11 @@ impl Session {
     }
 
     pub(super) async fn pin(&self, name: TableRef, mut table: Table) -> Result<Pinned> {
-        let mut origins = Origins::new();
-        if table.folder().join(freshet_delta::REFRESH_FOLDER).is_dir() && table.definition().partition_by.is_empty() {
-            let ledger = Ledger::read(&mut table).await?;
-            origins.extend(ledger.entry(&Scope::default().key()).into_iter().flat_map(|entry| entry.origins.clone()));
+        let mut origins = Origins::default();
+        if table.folder().join(freshet_delta::REFRESH_FOLDER).is_dir()
+            && let Some(definition) = self.dynamic_definition(&name, Some(&table))?
+        {
+            origins = Ledger::read(&mut table).await?.origins(&definition);
         }
         // Listed once, for all clones.
         table.files().await?;

@@ -3,11 +3,12 @@
 use std::collections::HashSet;
 
 use freshet_api::Result;
+use freshet_delta::Upkeep;
 
 use super::{
     bind::Cut,
     job::{Request, Target},
-    refresh::new_run,
+    refresh::{Round, new_run},
 };
 use crate::{
     catalog::{
@@ -15,6 +16,7 @@ use crate::{
         refreshes::{RefreshRun, Status, Trigger},
     },
     dynamic::{
+        commit::commit_ledger,
         definition::{DynamicTable, Freshness},
         ledger::{Entry, Ledger},
         now_micros,
@@ -46,7 +48,8 @@ impl Session {
             arguments: None,
             resource: resource.clone(),
         };
-        let (ledger, round) = (Ledger::read(&mut table).await?, new_run(definition));
+        let (ledger, whole) = (Ledger::read(&mut table).await?, new_run(definition));
+        let mut round = Round { cut: std::mem::take(cut), ..Round::default() };
         let is_active = |entry: &&Entry| ledger.why_unscheduled(&entry.scope, definition).is_none();
         let active: Vec<_> = ledger.scopes().filter(is_active).map(|entry| entry.scope.clone()).collect();
         let is_outermost = |scope: &&Scope| !active.iter().any(|other| other != *scope && other.contains(scope));
@@ -55,14 +58,14 @@ impl Session {
         if definition.parameters.is_empty() {
             let mut found = vec![Scope::default()];
             if !table.definition().partition_by.is_empty() {
-                let listing = self.run_job(definition, request(Target::PartitionList), cut).await;
-                (found, outcome) = (listing.0, listing.1.map(drop));
+                outcome = self.run_job(definition, request(Target::PartitionList), &mut round).await.map(drop);
+                found = std::mem::take(&mut round.listed);
             }
             found.sort();
             scopes.extend(found.into_iter().filter(|scope| ledger.overlapping(scope).next().is_none()));
         }
         for scope in scopes {
-            match self.run_job(definition, request(Target::Rows(scope)), cut).await.1 {
+            match self.run_job(definition, request(Target::Rows(scope)), &mut round).await {
                 Ok(Some(run)) if run.status == Status::Waiting => {
                     tracing::warn!("{}: waiting: {}", run.name, run.error.unwrap_or_default());
                 }
@@ -78,11 +81,19 @@ impl Session {
                 Err(error) => outcome = outcome.and(Err(error)),
             }
         }
+        *cut = round.cut;
+        if !round.idle.is_empty() {
+            let mut upkeep = Upkeep::new(table.version(), false);
+            let after = commit_ledger(&mut table, "REFRESH", &round.idle).await?;
+            self.move_pins(&table, [&ledger, &after], cut).await?;
+            upkeep.after_commit(&mut table).await;
+            upkeep.wait().await;
+        }
         // Runs that find a partition unchanged are not recorded, so one row stands for the whole round.
         if outcome.is_ok() && has_run && !table.definition().partition_by.is_empty() {
-            let duration_ms = (now_micros() - round.started_at_micros).max(0) as u64 / 1000;
-            let round = RefreshRun { trigger, duration_ms, computing_resource: resource.name.clone(), ..round };
-            self.warehouse.store.add_refresh(&definition.table_id, &round)?;
+            let duration_ms = (now_micros() - whole.started_at_micros).max(0) as u64 / 1000;
+            let whole = RefreshRun { trigger, duration_ms, computing_resource: resource.name.clone(), ..whole };
+            self.warehouse.store.add_refresh(&definition.table_id, &whole)?;
         }
         outcome.map(|()| has_run)
     }

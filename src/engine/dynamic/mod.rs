@@ -9,6 +9,7 @@ mod job;
 mod refresh;
 mod resources;
 mod schedule;
+mod sources;
 mod status;
 mod verify;
 
@@ -77,8 +78,7 @@ impl Session {
     }
 
     async fn open_dynamic(&self, definition: &DynamicTable) -> Result<Table> {
-        let table = self.warehouse.open_table(&definition.name).await?.and_then(|stored| stored.table);
-        table.filter(|table| table.id() == definition.table_id).ok_or_else(|| {
+        self.open_same(&definition.name, &definition.table_id).await?.ok_or_else(|| {
             Error::new(format!("the files of the dynamic table `{}` are gone", definition.name)).hint("create it again")
         })
     }

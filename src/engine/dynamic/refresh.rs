@@ -12,6 +12,7 @@ use super::{
 use crate::{
     catalog::refreshes::{RefreshRun, Status, Trigger},
     dynamic::{
+        commit::Idle,
         definition::{CASCADING, DynamicTable, REFRESH_MODE, REFRESH_OPTIONS, RESOURCE},
         modes::Mode,
         now_micros,
@@ -25,6 +26,15 @@ use crate::{
 
 /// The first columns of the history, after its id, are those that `REFRESH` returns.
 const RETURNED_COLUMNS: std::ops::Range<usize> = 1..10;
+
+/// What the jobs of one table share, and leave for its end.
+#[derive(Default)]
+pub(super) struct Round {
+    pub cut: Cut,
+    /// The partitions that the query has rows for.
+    pub listed: Vec<Scope>,
+    pub idle: Vec<Idle>,
+}
 
 impl Session {
     /// Unless it is `complete`, a statement may leave out its partition, and its parameters need not be set.
@@ -55,33 +65,32 @@ impl Session {
     }
 
     pub(super) async fn refresh(&self, statement: &Refresh) -> Result<Rows> {
-        let ((definition, request, cascades), mut cut) = (self.refresh_request(statement, true).await?, Cut::default());
-        let run = self.run_job(&definition, request, &mut cut).await.1?;
+        let ((definition, request, cascades), mut round) =
+            (self.refresh_request(statement, true).await?, Round::default());
+        let run = self.run_job(&definition, request, &mut round).await?;
         let run = run.ok_or_else(|| Error::internal("a manual refresh that did not run"))?;
         let row = runs_table(&[run])?.project(&RETURNED_COLUMNS.collect::<Vec<_>>())?;
         // The refresh itself stands, so its row comes before the failure of a table downstream.
-        let cascade = if cascades { self.trigger_downstream(definition.name, cut).await } else { Ok(()) };
+        let cascade = if cascades { self.trigger_downstream(definition.name, round.cut).await } else { Ok(()) };
         Ok(Rows::of_batch(row).followed_by(cascade))
     }
 
-    /// Runs a job on its resource, and records it. Returns the partitions that it lists, if it is to, and its run,
-    /// unless it was not due.
+    /// Runs a job on its resource, and records it. Returns its run, unless it was not due.
     pub(super) async fn run_job(
         &self,
         definition: &DynamicTable,
         request: Request,
-        cut: &mut Cut,
-    ) -> (Vec<Scope>, Result<Option<RefreshRun>>) {
+        round: &mut Round,
+    ) -> Result<Option<RefreshRun>> {
         let (started, resource) = (Instant::now(), request.resource.clone());
         let is_recorded = request.target != Target::PartitionList;
-        let mut job = Job::new(self, definition, request, std::mem::take(cut), new_run(definition));
+        let mut job = Job::new(self, definition, request, std::mem::take(&mut round.cut), new_run(definition));
         let work = Box::pin(async move { (job.run().await, job) });
-        let (outcome, job) = match resource.run(work).await {
-            Ok(ended) => ended,
-            Err(error) => return (Vec::new(), Err(error)),
-        };
-        let Job { cut: read, mut run, listed, is_idle, .. } = job;
-        (*cut, run.duration_ms) = (read, started.elapsed().as_millis() as u64);
+        let (outcome, Job { cut, mut run, listed, idle, .. }) = resource.run(work).await?;
+        let is_idle = idle.is_some();
+        round.listed.extend(listed);
+        round.idle.extend(idle.filter(|idle| idle.earlier.sources != idle.next.sources));
+        (round.cut, run.duration_ms) = (cut, started.elapsed().as_millis() as u64);
         let outcome = outcome.map_err(Error::without_span);
         if let Err(error) = &outcome {
             run.error = Some(error.message());
@@ -97,12 +106,11 @@ impl Session {
         }
         let what =
             format!("`{}`{}", run.name, run.partition.as_ref().map(|own| format!(" ({own})")).unwrap_or_default());
-        let outcome = match outcome {
+        match outcome {
             Err(_) if run.status == Status::Waiting && run.trigger != Trigger::Manual => Ok(Some(run)),
             Err(error) => Err(error.context(format_args!("cannot refresh {what}"))),
             Ok(()) => Ok(run.mode.is_some().then_some(run)),
-        };
-        (listed, outcome)
+        }
     }
 
     pub(super) async fn explain_refresh(&self, statement: &Refresh, is_complete: bool) -> Result<Rows> {

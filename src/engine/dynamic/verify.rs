@@ -66,12 +66,7 @@ impl Session {
     async fn cut_of(&self, entry: &Entry) -> Result<Cut> {
         let mut cut = Cut::default();
         for source in &entry.sources {
-            let table = self.warehouse.open_table(&source.name).await?.and_then(|stored| stored.table);
-            let table = match table.filter(|table| table.id() == source.id) {
-                Some(table) => table.at_version(source.version).await?,
-                None => None,
-            };
-            let table = table.ok_or_else(|| {
+            let table = self.open_version(source).await?.ok_or_else(|| {
                 Error::new(format!(
                     "version {} of `{}`, which the last refresh read, is gone",
                     source.version, source.name

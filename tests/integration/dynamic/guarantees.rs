@@ -96,6 +96,53 @@ fn a_small_change_reads_little_of_a_large_table() {
 }
 
 #[test]
+fn a_join_on_a_key_that_a_table_is_not_ordered_by_reads_little_of_it() {
+    let project = Project::new();
+    project.run(&format!(
+        "{BATCH} CREATE TABLE big WITH ('write.mode' = 'merge-on-read') AS SELECT value AS id, value % 1000 AS g FROM range(150000);
+         CREATE TABLE small AS SELECT value AS g, 0 AS v FROM range(1000)"
+    ));
+    let queries = [
+        "SELECT v, sum(id) AS n FROM big JOIN small USING (g) GROUP BY v",
+        "SELECT v, count(id) AS n FROM small LEFT JOIN big ON big.id + 1 = small.g GROUP BY v",
+        "SELECT v, sum(a.id) AS n FROM small JOIN (SELECT a.id, b.g FROM big a JOIN big b USING (id)) a USING (g) GROUP BY v",
+    ];
+    for (number, query) in queries.into_iter().enumerate() {
+        project.run(&format!("CREATE OR REPLACE DYNAMIC TABLE t AS {query}; {REFRESH}"));
+        assert_mentions(&project.rows(&format!("EXPLAIN {REFRESH}")).to_string(), &["\"index\""]);
+        let (delete, insert) =
+            (format!("DELETE FROM big WHERE id = 7 + 1000 * {number}"), "INSERT INTO big VALUES (6, 7)");
+        for change in [&delete, insert, insert] {
+            let run = refresh(&project, &format!("{change}; UPDATE small SET v = v + 1 WHERE g = 7"));
+            let most = if number == 2 { 200_000 } else { 10_000 };
+            assert!(run[0] == "incremental" && run[3].as_u64().unwrap() < most, "{query}: {run}");
+        }
+        assert_eq!(project.rows("VERIFY TABLE t"), json!([["ok", 0, 0]]));
+    }
+}
+
+#[test]
+fn a_run_that_scans_everything_says_so_and_builds_the_index_that_it_lacked() {
+    let project = Project::new();
+    project.run(&format!(
+        "CREATE TABLE big (id BIGINT, g BIGINT); CREATE TABLE small (g BIGINT);
+         CREATE DYNAMIC TABLE t WITH (auto_refresh_mode = incremental) AS SELECT count(*) AS n FROM big JOIN small USING (g); {REFRESH}"
+    ));
+    assert_eq!(refresh(&project, "INSERT INTO big SELECT value, value % 1000 FROM range(150000)")[0], "incremental");
+    let scan = project.rows(&format!("INSERT INTO small VALUES (5); {REFRESH}")).to_string();
+    assert_mentions(&scan, &["full", "a scan of all 150001 rows"]);
+    let run = refresh(&project, "INSERT INTO small VALUES (6)");
+    assert!(run[0] == "incremental" && run[3].as_u64().unwrap() < 5_000, "{run}");
+    assert_eq!(project.column("SELECT n FROM t"), json!([300]));
+
+    let query = "SELECT count(*) AS n FROM big WHERE g < (SELECT count(*) FROM small)";
+    project.run(&format!("CREATE OR REPLACE DYNAMIC TABLE t AS {query}; {REFRESH}"));
+    assert_eq!(refresh(&project, "INSERT INTO small VALUES (7)")[0], "full");
+    assert_eq!(refresh(&project, "INSERT INTO big VALUES (0, 0)")[0], "incremental");
+    assert_eq!(project.column("SELECT n FROM t"), json!([451]));
+}
+
+#[test]
 fn a_refresh_beyond_its_memory_spills_or_changes_nothing() {
     let project = Project::new();
     project.run(&format!(

@@ -3,11 +3,12 @@
 
 use crate::{faults::execute, support::Project};
 
-const QUERIES: [(&str, &str); 17] = [
+const QUERIES: [(&str, &str); 18] = [
     ("filter and projection", "SELECT k + 1 AS j FROM l WHERE v > 3"),
     ("unnest", "SELECT k, tag FROM r CROSS JOIN UNNEST(tags) AS t (tag)"),
     ("union", "SELECT k FROM l UNION SELECT k FROM r"),
     ("inner join", "SELECT l.v, r.x FROM l JOIN r ON l.k = r.k"),
+    ("left join", "SELECT l.v, r.x FROM l LEFT JOIN r ON l.k = r.k"),
     ("right join", "SELECT l.v, r.x FROM l RIGHT JOIN r ON l.k = r.k AND l.v < r.k"),
     ("full join", "SELECT l.v, r.x FROM l FULL JOIN r ON l.k = r.k"),
     ("exists", "SELECT v FROM l WHERE EXISTS (SELECT 1 FROM r WHERE r.k = l.k)"),

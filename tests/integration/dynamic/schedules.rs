@@ -87,3 +87,26 @@ fn checkpoints_cascade_through_a_diamond_that_never_mixes_versions() {
     assert_eq!(sides(), json!([62, 62]));
     assert_eq!(project.count("system.refresh_history WHERE mode = 'full' OR status = 'failed'"), 3);
 }
+
+#[test]
+fn a_diamond_waits_for_each_partition_of_a_branch() {
+    let project = Project::new();
+    let upstream = |name, query| format!("CREATE DYNAMIC TABLE {name} WITH (freshness = upstream) AS {query};");
+    let tables = [
+        upstream("days PARTITIONED BY (d)", "SELECT d, count(*) AS n FROM top GROUP BY d"),
+        upstream("total", "SELECT count(*) AS n FROM top"),
+        upstream("t", "SELECT (SELECT sum(n) FROM days) AS by_day, n FROM total"),
+        upstream("least", "SELECT min(n) AS n FROM days"),
+        upstream("below", "SELECT days.n, least.n AS least FROM days, least WHERE d = 2"),
+    ];
+    let add = |d| format!("INSERT INTO l VALUES ({d}); REFRESH DYNAMIC TABLE top;");
+    let top = "CREATE TABLE l (d INT); INSERT INTO l VALUES (1), (3); CREATE DYNAMIC TABLE top AS SELECT d FROM l;";
+    project.run(&[top, &add(2), &tables.concat(), &add(1)].concat());
+    assert_eq!(project.rows("SELECT * FROM t"), json!([[4, 4]]), "idle partitions hold nothing up");
+
+    project.run(&format!("UPDATE days SET n = n + 0 WHERE d = 1; {} {}", add(1), add(2)));
+    assert_eq!((status(&project), project.rows("SELECT * FROM t")), (json!(["waiting"]), json!([[4, 4]])));
+    assert_eq!(project.rows("SELECT * FROM below"), json!([[2, 1]]), "both of its ways lead through one version");
+    project.run("REFRESH DYNAMIC TABLE days PARTITION (d = 1)");
+    assert_eq!(project.rows("SELECT * FROM t"), json!([[6, 6]]));
+}

@@ -5,7 +5,11 @@ use freshet_api::{Error, Result};
 use super::Job;
 use crate::{
     catalog::refreshes::Status,
-    dynamic::{definition::Freshness, ledger::Entry, origins::SourceVersion},
+    dynamic::{
+        definition::Freshness,
+        ledger::Entry,
+        origins::{Origin, SourceVersion},
+    },
     engine::{
         Session,
         dynamic::bind::{Cut, Pinned},
@@ -33,16 +37,20 @@ impl Job {
         if self.definition.settings()?.freshness != Some(Freshness::Upstream) {
             return Ok(own);
         }
-        let origins = sources.iter().flat_map(|branch| branch.origins.values().map(move |origin| (branch, origin)));
-        for (branch, origin) in origins.collect::<Vec<_>>() {
-            for other in &sources {
-                if let Some(theirs) = other.origins.get(&origin.id).filter(|theirs| theirs.version > origin.version)
-                    && !self.has_same_rows(origin, theirs.version).await?
+        let origins = sources.iter().flat_map(|branch| branch.origins.0.values().map(move |origin| (branch, origin)));
+        for (branch, span @ Origin { oldest: origin, newest, .. }) in origins.collect::<Vec<_>>() {
+            for other in sources.iter().filter(|other| other.table.id() != branch.table.id()) {
+                let is_direct = other.table.id() == origin.id;
+                // Both may have the same versions from a table between, whose own version is then compared.
+                let theirs = other.origins.0.get(&origin.id).filter(|theirs| *theirs != span);
+                let theirs = theirs.map(|theirs| theirs.newest).or(is_direct.then_some(*newest));
+                if let Some(theirs) = theirs.filter(|theirs| *theirs > origin.version)
+                    && !self.has_same_rows(origin, theirs).await?
                 {
                     return Err(self.wait_for(branch, other, origin));
                 }
                 // A table that is also read directly is read as the branch saw it.
-                if other.table.id() == origin.id && other.table.version() != origin.version {
+                if is_direct && other.table.version() != origin.version {
                     let mut table = other.table.clone();
                     table.catch_up().await?;
                     match table.at_version(origin.version).await?.filter(|_| !is_behind(&origin.id, origin.version)) {
@@ -61,18 +69,20 @@ impl Job {
     }
 
     async fn has_same_rows(&self, origin: &SourceVersion, later: u64) -> Result<bool> {
-        let table = self.session.warehouse.open_table(&origin.name).await?.and_then(|stored| stored.table);
-        let Some(table) = table.filter(|table| table.id() == origin.id) else { return Ok(false) };
-        let Some(then) = table.at_version(origin.version).await? else { return Ok(false) };
+        let Some(then) = self.session.open_version(origin).await? else { return Ok(false) };
         Ok(then.changes_until(later).await?.is_some_and(|changes| changes.row_count() == 0))
     }
 
     fn wait_for(&mut self, behind: &Pinned, ahead: &Pinned, origin: &SourceVersion) -> Error {
         self.run.status = Status::Waiting;
+        let cure = match behind.table.definition().partition_by.is_empty() {
+            true => format!("REFRESH DYNAMIC TABLE {}", behind.name),
+            false => "REFRESH the partitions that system.dynamic_partitions shows to be behind".into(),
+        };
         let (behind, ahead, origin) = (&behind.name, &ahead.name, &origin.name);
         Error::new(format!(
             "`{behind}` rests on an older version of `{origin}` than `{ahead}`, and the two are never mixed"
         ))
-        .hint(format!("REFRESH DYNAMIC TABLE {behind}, or give both the freshness 'upstream'"))
+        .hint(format!("{cure}, or give both the freshness 'upstream'"))
     }
 }

@@ -12,16 +12,14 @@ use crate::{
         ledger::{Entry, Ledger},
         modes::Mode,
         now_micros,
+        origins::Origin,
         scope::Partitioning,
     },
     engine::dynamic::bind::Bound,
-    incremental::{Node, Source, plans},
+    incremental::{MANY_ROWS, Node, Source, plans},
     pipeline::note::digest,
     query::{column, explain, parameters},
 };
-
-/// Under `auto`, a change of more rows than this, and of more than the sources hold, is not worth following.
-const LARGE_CHANGE: u64 = 100_000;
 
 pub(super) struct Decision {
     pub bound: Bound,
@@ -65,23 +63,23 @@ impl Job {
         let partitioning = Partitioning::under(table, &bound.columns)?;
         partitioning.check_arguments(&self.scope, &bound.plan, &arguments, &session.settings.zone()?)?;
         let optimized = bound.planner.optimize(&self.restricted(&bound, &partitioning)?, &query)?;
-        let (root, obstacle) = match (mode, bound.lower(&optimized)) {
-            (Mode::Full, _) => (None, self.definition.reason.clone().or(Some("the refresh mode is full".into()))),
-            (_, Ok(root)) => (Some(root), None),
-            (_, Err(reason)) if self.request.mode.is_some() => {
+        let (root, obstacle) = match (mode != Mode::Full).then(|| bound.lower(&optimized)) {
+            None => (None, self.definition.reason.clone().or(Some("the refresh mode is full".into()))),
+            Some(Ok(root)) => (Some(root), None),
+            Some(Err(reason)) if self.request.mode.is_some() => {
                 return Err(Error::new(format!("the query cannot be refreshed incrementally: {}", reason.message()))
                     .hint("leave refresh_mode out"));
             }
-            (_, Err(reason)) => (None, Some(reason.message())),
+            Some(Err(reason)) => (None, Some(reason.message())),
         };
         let (now, versions) = (now_micros(), bound.versions());
-        let own = versions.iter().map(|source| (source.id.clone(), source.clone()));
+        let own = versions.iter().cloned().map(Origin::from);
         let entry = Entry {
             scope: self.scope.clone(),
             arguments,
             query: digest(&format!("{} {}", self.definition.revision, query.normalized())),
             plan: root.as_ref().map(|root| digest(&root.signature(&bound.source_names()))),
-            origins: bound.sources.iter().flat_map(|source| source.origins.clone()).chain(own).collect(),
+            origins: bound.sources.iter().flat_map(|source| source.origins.0.values().cloned()).chain(own).collect(),
             sources: versions,
             fixed: self.request.mode.or(fixed).map(|mode| (mode, self.definition.epoch)),
             activated_at_micros: earlier.filter(|_| !self.is_manual()).map_or(now, |entry| entry.activated_at_micros),
@@ -176,7 +174,8 @@ impl Job {
         if earlier.plan != decision.entry.plan || types::relaxed(&table.columns) != decision.bound.columns {
             return Ok(Some("the plan of the query has changed".into()));
         }
-        if changed <= LARGE_CHANGE || self.definition.settings()?.mode.is_some() || decision.entry.fixed.is_some() {
+        // Under `auto`, a large change of more rows than the sources hold is not worth following.
+        if changed <= MANY_ROWS || self.definition.settings()?.mode.is_some() || decision.entry.fixed.is_some() {
             return Ok(None);
         }
         let total: u64 = decision.sources.iter().map(|source| source.row_count).sum();

@@ -13,17 +13,15 @@ use futures::{StreamExt, TryStreamExt};
 use super::{Job, Target, decide::Decision};
 use crate::{
     dynamic::{
-        commit::{Removal, Update},
-        ledger::{Entry, Ledger},
+        commit::{Idle, Removal, Update},
+        ledger::Ledger,
+        modes::Mode,
         scope::{Partitioning, Scope, state_store},
     },
     engine::{show::spec_of, staging::conform},
-    incremental::{Evaluation, Runner, State, StateFiles, weights},
+    incremental::{Evaluation, Runner, State, weights},
     query::relabel,
 };
-
-/// A scheduled partition that no change touches is committed only once its sources have moved on this far.
-const IDLE_VERSIONS: u64 = 50;
 
 /// What is to become of the scope's rows.
 struct Output {
@@ -64,7 +62,7 @@ impl Job {
         let (state, is_list) =
             (State { store: state_store(table, &self.key), files }, self.request.target == Target::PartitionList);
         let whole = |rows| Output { added: Some(rows), removal: if is_list { Removal::Nothing } else { Removal::All } };
-        let (evaluation, output) = match (root, earlier) {
+        let (mut evaluation, output) = match (root, earlier) {
             (None, _) => (None, whole(runner.stream(&decision.optimized).await?)),
             (Some(root), None) => {
                 let evaluation = Evaluation::from_scratch(root, sources, state, runner).await?;
@@ -72,7 +70,7 @@ impl Job {
                 (Some(evaluation), whole(rows))
             }
             (Some(root), Some(_)) => {
-                let mut evaluation = Evaluation::resume(sources, state, runner);
+                let mut evaluation = Evaluation::resume(root, sources, state, runner);
                 let (change, runner) = (evaluation.change(root).await?, evaluation.runner);
                 let output = match change {
                     _ if is_list => whole(evaluation.result(root).await?.stream(runner).await?),
@@ -87,17 +85,33 @@ impl Job {
         };
         let compression = freshet_storage::compression(&spec_of(&table.definition()).options)?;
         let state = async {
-            match evaluation.zip(root.as_ref()) {
-                Some((evaluation, root)) => evaluation.finish(root).await,
-                None => Ok(StateFiles::default()),
+            match evaluation.as_mut().zip(root.as_ref()) {
+                Some((evaluation, root)) => evaluation.store(root).await,
+                None => Ok(()),
             }
         };
         let (state, files) = futures::join!(state, self.take(output.added, table, &bound.columns, compression));
-        let (entry, files) = (Entry { state: state?, ..decision.entry.clone() }, files?);
+        let (mut entry, files) = (decision.entry.clone(), state.and(files)?);
+        if let Some((evaluation, root)) = evaluation.zip(root.as_ref()) {
+            if earlier.is_some()
+                && let Some(rows) = evaluation.rescanned(root).await?
+            {
+                self.run.mode = Some(Mode::Full);
+                self.run.reason = Some(format!("following the change took a scan of all {rows} rows of the sources"));
+            }
+            entry.state = evaluation.finish(earlier.is_some()).await?;
+        }
         self.run.rows_inserted = files.iter().map(|file| file.rows).sum();
         let keeps_rows = files.is_empty() && matches!(output.removal, Removal::Nothing);
-        if keeps_rows && (root.is_none() || earlier.is_some_and(|earlier| self.can_keep(earlier, &entry))) {
-            self.is_idle = !self.is_manual() && !self.scope.0.is_empty();
+        let stands =
+            earlier.filter(|earlier| keeps_rows && (&earlier.state, earlier.fixed) == (&entry.state, entry.fixed));
+        if let Some(earlier) = stands.filter(|_| !self.is_manual() && self.key != Scope::default().key()) {
+            self.idle = Some(Idle { key: self.key.clone(), earlier: earlier.clone(), next: entry });
+            return Ok(None);
+        }
+        // A manual refresh makes its partition active anew.
+        let is_same = stands.is_some_and(|earlier| earlier.sources == entry.sources && self.scope.0.is_empty());
+        if is_same || (keeps_rows && root.is_none()) {
             return Ok(None);
         }
         let columns = if is_list { table.columns().clone() } else { bound.columns.clone() };
@@ -108,14 +122,6 @@ impl Job {
 
     fn zone(&self) -> Result<Zone> {
         crate::engine::settings::Settings(self.definition.statement.settings.clone()).zone()
-    }
-
-    /// Whether the stored entry serves as well as the next, given that no row changes.
-    fn can_keep(&self, earlier: &Entry, next: &Entry) -> bool {
-        let slack = if self.is_manual() || self.key == Scope::default().key() { 0 } else { IDLE_VERSIONS };
-        let is_near = earlier.sources.iter().zip(&next.sources).all(|(then, now)| now.version <= then.version + slack);
-        let is_reactivated = self.is_manual() && !self.scope.0.is_empty();
-        is_near && !is_reactivated && (&earlier.state, earlier.fixed) == (&next.state, next.fixed)
     }
 
     /// Writes the rows, or for the list of partitions, notes them.

@@ -14,15 +14,15 @@ use super::{DEFINITION_LOCK, bind::Cut};
 use crate::{
     catalog::refreshes::{RefreshRun, Trigger},
     dynamic::{
+        commit::Idle,
         definition::DynamicTable,
         ledger::{Ledger, PARTITION_LIST},
         modes::Mode,
-        origins::reader_name,
         resource::Resource,
         scope::{self, Partitioning, Scope},
     },
     engine::{Session, session::Report},
-    query::{is_out_of_memory, parameters::Arguments},
+    query::parameters::Arguments,
 };
 
 #[derive(Clone, PartialEq)]
@@ -52,8 +52,8 @@ pub(super) struct Job {
     pub cut: Cut,
     pub run: RefreshRun,
     pub listed: Vec<Scope>,
-    /// Whether it is a scheduled run of a partition that nothing has happened to.
-    pub is_idle: bool,
+    /// Set by a scheduled run of a partition that nothing has happened to, in place of a commit.
+    pub idle: Option<Idle>,
 }
 
 impl Job {
@@ -64,7 +64,7 @@ impl Job {
         };
         let run = RefreshRun { trigger: request.trigger, computing_resource: request.resource.name.clone(), ..run };
         let (session, definition) = (session.clone(), definition.clone());
-        Self { session, definition, request, scope, key, cut, run, listed: Vec::new(), is_idle: false }
+        Self { session, definition, request, scope, key, cut, run, listed: Vec::new(), idle: None }
     }
 
     fn is_manual(&self) -> bool {
@@ -118,7 +118,7 @@ impl Job {
                 Err(error) if is_incremental && (error.is_missing_file() || !error.is_transient()) => {
                     decision.reason = Some(format!("the incremental run failed: {}", error.message()));
                 }
-                Err(error) if is_out_of_memory(&error) && decision.bound.planner.join_by_sorting() => {}
+                Err(error) if error.is_out_of_memory() && decision.bound.planner.join_by_sorting() => {}
                 committed => break committed?,
             }
         };
@@ -132,14 +132,7 @@ impl Job {
 
     /// Moves the pins, and notes the columns that `*` now stands for. Without either, a later refresh is at worst full.
     async fn note_sources(&self, table: &Table, ledgers: [&Ledger; 2], decision: &Decision) -> Result<()> {
-        let ([before, after], reader) = (ledgers.map(Ledger::oldest_versions), reader_name(table.id()));
-        let moved = decision.bound.sources.iter().filter_map(|source| {
-            let oldest = after.get(source.table.id()).filter(|oldest| before.get(&oldest.id) != Some(oldest))?;
-            Some(source.table.pin(&reader, oldest.version))
-        });
-        futures::future::try_join_all(moved.collect::<Vec<_>>()).await?;
-        let unread: Vec<_> = before.into_values().filter(|source| !after.contains_key(&source.id)).collect();
-        self.session.unpin(&unread, &reader).await?;
+        self.session.move_pins(table, ledgers, &self.cut).await?;
         if decision.bound.source_columns != self.definition.source_columns {
             let _lock = scope::lock(table, DEFINITION_LOCK, false).await?;
             let current = self.session.current_definition(&self.definition)?;
@@ -172,6 +165,10 @@ impl Job {
             });
             let (name, version) = (source.table.name(), source.table.version());
             report.add("source", format!("{name} at version {version}{}", changed.unwrap_or_default()));
+        }
+        if let Some((root, entry)) = decision.root.as_ref().zip(ledger.as_ref().and_then(|all| all.entry(&self.key))) {
+            let indexes = root.describe_indexes(&entry.state).into_iter().filter(|_| decision.reason.is_none());
+            indexes.for_each(|index| report.add("index", index));
         }
         match &decision.root {
             Some(root) => report.add_plan(&root.describe(&decision.bound.source_names())),
