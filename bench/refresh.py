@@ -136,9 +136,10 @@ def run(context: Context) -> str:
         speed_ups = [report.ratio(each.full, each.incremental) for each in (own, scattered)]
         rows.append([f"Q{number}", f"{own.rows_read:,.0f}", *times, *speed_ups])
     header = ["Query", "Rows read", "Incremental ms", "Its process ms", "Full ms", "DuckDB ms", "Over full"]
-    incremental = sum(timings[False, n].is_incremental and timings[True, n].is_incremental for n in numbers)
+    incremental, of_scattered = (sum(timings[how, n].is_incremental for n in numbers) for how in (False, True))
     targets = [
-        f"- Equal to DuckDB after each refresh: all {len(numbers)}. Incremental each time: {incremental} (target: 18)"
+        f"- Equal to DuckDB after each refresh: all {len(numbers)}. Incremental each time: {incremental} (target: 18), "
+        f"and {of_scattered} when the change is scattered"
     ]
     for number in _SINGLE_TABLE:
         own = timings[False, number]

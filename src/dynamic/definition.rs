@@ -9,7 +9,10 @@ use freshet_api::{OptionSpec, Options, Result, options::units};
 use serde::{Deserialize, Serialize};
 
 use super::{modes::Mode, resource::SERVERLESS};
-use crate::catalog::{TableRef, store::StoredStatement};
+use crate::{
+    catalog::{TableRef, store::StoredStatement},
+    incremental::Indexing,
+};
 
 pub const FRESHNESS: OptionSpec = OptionSpec::new(
     "freshness",
@@ -30,12 +33,17 @@ pub const RESOURCE: OptionSpec = OptionSpec::new(
     "computing_resource",
     "`serverless` is a memory pool for the one refresh, and `local` the pool that queries share. Any other name is from `CREATE WAREHOUSE`. The default is that of `USE WAREHOUSE`, or else `serverless`.",
 );
+const JOIN_INDEXES: OptionSpec = OptionSpec::with_default(
+    "join_indexes",
+    "auto",
+    "Which inputs of joins are kept as sorted copies: `always`, `never`, or with `auto` those that a refresh would otherwise scan.",
+);
 pub const REFRESH_MODE: OptionSpec =
     OptionSpec::new("refresh_mode", "`full` or `incremental`. Naming it fixes a partition's mode.");
 pub const CASCADING: OptionSpec =
     OptionSpec::with_default("cascading", "true", "Whether the `upstream` tables that read it refresh next.");
 
-pub const TABLE_OPTIONS: &[&OptionSpec] = &[&FRESHNESS, &MODE, &ENABLED, &ACTIVE_TIME, &RESOURCE];
+pub const TABLE_OPTIONS: &[&OptionSpec] = &[&FRESHNESS, &MODE, &ENABLED, &ACTIVE_TIME, &RESOURCE, &JOIN_INDEXES];
 pub const REFRESH_OPTIONS: &[&OptionSpec] = &[&REFRESH_MODE, &CASCADING, &RESOURCE];
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -77,6 +85,7 @@ pub struct TableOptions {
     pub is_enabled: bool,
     pub active_time: Option<Duration>,
     pub resource: Option<String>,
+    pub indexing: Indexing,
 }
 
 impl TableOptions {
@@ -92,6 +101,7 @@ impl TableOptions {
             is_enabled: options.required(&ENABLED, units::flag)?,
             active_time: options.optional(&ACTIVE_TIME, span_of_time)?,
             resource: options.text(&RESOURCE)?,
+            indexing: options.required(&JOIN_INDEXES, |text| units::choice(text, &Indexing::CHOICES))?,
         })
     }
 }

@@ -107,3 +107,18 @@ impl Drop for Resource {
         self.threads.take().into_iter().for_each(Runtime::shutdown_background);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn work_on_a_warehouse_has_just_its_threads() {
+        let resources = Resources::new(&(Arc::new(FairSpillPool::new(0)) as _), 0);
+        let mut options = Options::default();
+        options.set(freshet_api::options::Entry::new("parallelism", "3", ".".as_ref()));
+        let warehouse = resources.named("w", &options).unwrap();
+        let threads = warehouse.run(async { tokio::runtime::Handle::current().metrics().num_workers() });
+        assert_eq!((threads.await.unwrap(), warehouse.parallelism), (3, 3));
+    }
+}

@@ -48,6 +48,7 @@ pub struct Evaluation<'a> {
     pub(super) state: State,
     /// All that the plan could have. The state has those that are kept.
     pub(super) indexes: Vec<Index>,
+    pub(super) is_resumed: bool,
     /// The changes that are held, without what cancels out.
     netted: HashMap<usize, Option<RecordBatch>>,
     /// What was looked up in each scan. The two terms of a join often ask a third table for the same keys.
@@ -129,7 +130,7 @@ impl Step {
 impl<'a> Evaluation<'a> {
     fn new(root: &Node, sources: &'a [Source], state: State, runner: &'a Runner) -> Self {
         let indexes = root.possible_indexes();
-        Self { runner, sources, state, indexes, netted: HashMap::new(), found: Mutex::default() }
+        Self { runner, sources, state, indexes, is_resumed: false, netted: HashMap::new(), found: Mutex::default() }
     }
 
     /// Builds all state from the sources as they are. `store` is that of an empty state.
@@ -141,7 +142,6 @@ impl<'a> Evaluation<'a> {
                 this.state.fill(node, keys, rows, runner).await?;
             }
         }
-        this.add_indexes(true).await?;
         Ok(this)
     }
 
@@ -150,7 +150,7 @@ impl<'a> Evaluation<'a> {
         if sources.iter().map(Source::changed_rows).sum::<u64>() <= SMALL_CHANGE {
             runner.run_plans_on_one_core();
         }
-        Self::new(root, sources, state, runner)
+        Self { is_resumed: true, ..Self::new(root, sources, state, runner) }
     }
 
     /// All rows of the result. After [`Evaluation::resume`], its change must have been asked for.
@@ -166,11 +166,11 @@ impl<'a> Evaluation<'a> {
         self.netted.get(&followed.id)?.as_ref()
     }
 
-    /// The rows of the sources that a run from scratch would read, if this one has read nearly as many again, and
-    /// they are many.
+    /// The rows of the sources that a run from scratch would read, if they are many, and this one was resumed and has
+    /// read nearly all of them even so.
     pub async fn rescanned(&self, root: &Node) -> Result<Option<u64>> {
         let (read, mut reach) = (self.read_beside_the_change(), vec![0; self.sources.len()]);
-        if read <= MANY_ROWS {
+        if !self.is_resumed || read <= MANY_ROWS {
             return Ok(None);
         }
         for node in root.bottom_up() {
@@ -182,7 +182,7 @@ impl<'a> Evaluation<'a> {
         Ok(Some(reach.iter().sum()).filter(|all| self.runner.rows_read() >= all / 10 * 9))
     }
 
-    fn read_beside_the_change(&self) -> u64 {
+    pub(super) fn read_beside_the_change(&self) -> u64 {
         self.runner.rows_read().saturating_sub(self.sources.iter().map(Source::changed_rows).sum())
     }
 
@@ -200,13 +200,8 @@ impl<'a> Evaluation<'a> {
         Ok(())
     }
 
-    /// After [`Evaluation::store`]. A run that followed a change and has read much builds the indexes that it lacked.
-    pub async fn finish(mut self, was_resumed: bool) -> Result<StateFiles> {
-        let all: u64 = self.sources.iter().map(|source| source.row_count).sum();
-        if was_resumed && self.read_beside_the_change() > MANY_ROWS.max(all / 4) {
-            self.add_indexes(false).await?;
-        }
-        Ok(self.state.files)
+    pub fn into_files(self) -> StateFiles {
+        self.state.files
     }
 
     /// `None` if nothing changed.

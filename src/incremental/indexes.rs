@@ -21,6 +21,17 @@ use crate::scan::Keys;
 /// A copy also pays where filters leave at most one row in this many.
 const SELECTIVE: u64 = 10;
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Indexing {
+    Auto,
+    Always,
+    Never,
+}
+
+impl Indexing {
+    pub const CHOICES: [(&str, Self); 3] = [("auto", Self::Auto), ("always", Self::Always), ("never", Self::Never)];
+}
+
 /// An index that a plan could have.
 #[derive(Clone)]
 pub(super) struct Index {
@@ -140,27 +151,37 @@ impl Evaluation<'_> {
         Ok(weights::weights(&self.runner.hold(&plans::limit(marks, limit + 1)?).await?).len() <= limit)
     }
 
-    /// Builds the indexes that would pay and are missing, from the sources as they are now.
-    pub(super) async fn add_indexes(&mut self, is_first: bool) -> Result<()> {
-        for Index { copy, input, keys } in self.indexes.clone() {
-            if self.index_for(&input, &keys).is_some() {
-                continue;
-            }
-            let cost = self.lookup_cost(&input, trial_keys(&input, &keys)).await?;
-            let is_scanned = cost.read > MANY_ROWS.max(cost.of / 2);
-            let built = async {
-                if is_scanned || (is_first && self.is_selective(&input, cost.of).await?) {
-                    let rows = self.rows(&input, When::After, None).await?.plan()?;
-                    self.state.fill(&copy, &keys, rows, self.runner).await?;
+    async fn pays(&self, index: &Index) -> Result<bool> {
+        let cost = self.lookup_cost(&index.input, trial_keys(&index.input, &index.keys)).await?;
+        Ok(cost.read > MANY_ROWS.max(cost.of / 2)
+            || (!self.is_resumed && self.is_selective(&index.input, cost.of).await?))
+    }
+
+    /// After [`Evaluation::store`], builds the indexes that are missing. A run that has read little lacked none.
+    pub async fn settle_indexes(&mut self, indexing: Indexing) -> Result<()> {
+        let all: u64 = self.sources.iter().map(|source| source.row_count).sum();
+        if indexing == Indexing::Auto && self.is_resumed && self.read_beside_the_change() <= MANY_ROWS.max(all / 4) {
+            return Ok(());
+        }
+        for index in self.indexes.clone() {
+            if indexing == Indexing::Never {
+                self.state.files.forget(&index.copy);
+            } else if self.index_for(&index.input, &index.keys).is_none() {
+                match self.build(&index, indexing).await {
+                    Err(error) if error.is_out_of_memory() => {
+                        tracing::warn!("a join goes without its index, so refreshes may scan: {error}");
+                    }
+                    built => built?,
                 }
-                Ok::<_, freshet_api::Error>(())
-            };
-            match built.await {
-                Err(error) if error.is_out_of_memory() => {
-                    tracing::warn!("a join goes without its index, so refreshes may scan: {error}");
-                }
-                built => built?,
             }
+        }
+        Ok(())
+    }
+
+    async fn build(&mut self, index: &Index, indexing: Indexing) -> Result<()> {
+        if indexing == Indexing::Always || self.pays(index).await? {
+            let rows = self.rows(&index.input, When::After, None).await?.plan()?;
+            self.state.fill(&index.copy, &index.keys, rows, self.runner).await?;
         }
         Ok(())
     }

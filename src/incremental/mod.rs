@@ -27,6 +27,7 @@ use datafusion::{
 
 pub use self::{
     evaluate::Evaluation,
+    indexes::Indexing,
     lower::{check_repeatable, lower},
     runner::Runner,
     source::{MANY_ROWS, Source, source_label},

@@ -75,6 +75,10 @@ impl StateFiles {
         self.0.contains_key(&node.id)
     }
 
+    pub(super) fn forget(&mut self, node: &Node) {
+        self.0.remove(&node.id);
+    }
+
     pub fn size(&self) -> u64 {
         self.0.values().flatten().flatten().map(|file| file.size).sum()
     }

@@ -25,8 +25,9 @@ async fn follow(numbers: std::ops::Range<usize>) -> Vec<Value> {
         sorted(&project, &format!("CREATE TABLE {table} (k BIGINT, v BIGINT, s STRING) {layout}")).await;
     }
     for (number, query) in queries.iter().enumerate() {
-        sorted(&project, &format!("CREATE DYNAMIC TABLE t{number} WITH (auto_refresh_mode = incremental) AS {query}"))
-            .await;
+        let options =
+            format!("auto_refresh_mode = incremental, join_indexes = {}", ["auto", "always"][dice.below(2) as usize]);
+        sorted(&project, &format!("CREATE DYNAMIC TABLE t{number} WITH ({options}) AS {query}")).await;
     }
     let mut steps = Vec::new();
     for round in 0..=ROUNDS {

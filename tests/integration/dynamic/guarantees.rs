@@ -99,7 +99,7 @@ fn a_small_change_reads_little_of_a_large_table() {
 fn a_join_on_a_key_that_a_table_is_not_ordered_by_reads_little_of_it() {
     let project = Project::new();
     project.run(&format!(
-        "{BATCH} CREATE TABLE big WITH ('write.mode' = 'merge-on-read') AS SELECT value AS id, value % 1000 AS g FROM range(150000);
+        "{BATCH} CREATE TABLE big WITH ('write.mode' = 'merge-on-read') AS SELECT value AS id, value / 150 * 377 % 1000 AS g FROM range(150000);
          CREATE TABLE small AS SELECT value AS g, 0 AS v FROM range(1000)"
     ));
     let queries = [
@@ -111,10 +111,10 @@ fn a_join_on_a_key_that_a_table_is_not_ordered_by_reads_little_of_it() {
         project.run(&format!("CREATE OR REPLACE DYNAMIC TABLE t AS {query}; {REFRESH}"));
         assert_mentions(&project.rows(&format!("EXPLAIN {REFRESH}")).to_string(), &["\"index\""]);
         let (delete, insert) =
-            (format!("DELETE FROM big WHERE id = 7 + 1000 * {number}"), "INSERT INTO big VALUES (6, 7)");
+            (format!("DELETE FROM big WHERE id = 28650 + {number}"), "INSERT INTO big VALUES (6, 7)");
         for change in [&delete, insert, insert] {
             let run = refresh(&project, &format!("{change}; UPDATE small SET v = v + 1 WHERE g = 7"));
-            let most = if number == 2 { 200_000 } else { 10_000 };
+            let most = if number == 2 { 100_000 } else { 10_000 };
             assert!(run[0] == "incremental" && run[3].as_u64().unwrap() < most, "{query}: {run}");
         }
         assert_eq!(project.rows("VERIFY TABLE t"), json!([["ok", 0, 0]]));
@@ -134,6 +134,10 @@ fn a_run_that_scans_everything_says_so_and_builds_the_index_that_it_lacked() {
     let run = refresh(&project, "INSERT INTO small VALUES (6)");
     assert!(run[0] == "incremental" && run[3].as_u64().unwrap() < 5_000, "{run}");
     assert_eq!(project.column("SELECT n FROM t"), json!([300]));
+    let state_bytes = || project.column("SELECT state_bytes FROM system.dynamic_partitions")[0].as_u64().unwrap();
+    let with_index = state_bytes();
+    refresh(&project, "ALTER DYNAMIC TABLE t SET (join_indexes = never)");
+    assert!(state_bytes() < with_index);
 
     let query = "SELECT count(*) AS n FROM big WHERE g < (SELECT count(*) FROM small)";
     project.run(&format!("CREATE OR REPLACE DYNAMIC TABLE t AS {query}; {REFRESH}"));
@@ -157,6 +161,17 @@ fn a_refresh_beyond_its_memory_spills_or_changes_nothing() {
     assert_eq!(project.count("t"), 300_000);
     refresh(&project, "");
     assert_eq!((project.count("t"), project.rows("VERIFY TABLE t")), (150_000, json!([["ok", 0, 0]])));
+}
+
+#[test]
+fn verify_counts_the_rows_that_are_missing_and_extra() {
+    let project = Project::new();
+    project.run(&format!(
+        "CREATE TABLE l (k INT); INSERT INTO l VALUES (1), (1), (1), (2); CREATE DYNAMIC TABLE t AS SELECT k FROM l; {REFRESH};
+         DELETE FROM t WHERE k = 1; INSERT INTO t VALUES (2), (9)"
+    ));
+    let outcome = project.call(&["sql", "--format", "csv", "-e", "VERIFY TABLE t"]);
+    assert_eq!((outcome.code, &*outcome.out), (Some(1), "status,missing_rows,extra_rows\ndiffers,3,2\n"));
 }
 
 #[test]

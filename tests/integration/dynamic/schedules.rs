@@ -110,3 +110,50 @@ fn a_diamond_waits_for_each_partition_of_a_branch() {
     project.run("REFRESH DYNAMIC TABLE days PARTITION (d = 1)");
     assert_eq!(project.rows("SELECT * FROM t"), json!([[6, 6]]));
 }
+
+#[test]
+fn a_live_refresh_returns_before_its_cascade() {
+    let project = Project::new();
+    project.run(
+        "CREATE TABLE l (id INT); CREATE DYNAMIC TABLE top AS SELECT id FROM l;
+         CREATE DYNAMIC TABLE t WITH (freshness = upstream) AS SELECT id FROM top",
+    );
+    let locks = std::fs::read_dir(project.path("warehouse/default/t/_dynamic/locks")).unwrap();
+    let locks: Vec<_> = locks.map(|lock| std::fs::File::open(lock.unwrap().path()).unwrap()).collect();
+    locks.iter().for_each(|lock| lock.lock().unwrap());
+    let live = project.start(
+        "INSERT INTO l VALUES (1); REFRESH DYNAMIC TABLE top; INSERT INTO l VALUES (2);
+         CREATE DYNAMIC TABLE clock WITH (freshness = '1 hour') AS SELECT id FROM l",
+    );
+    eventually(|| project.count("l") == 2);
+    assert_eq!(project.count("t"), 0);
+    drop(locks);
+    eventually(|| project.ids() == json!([1]));
+    live.stop();
+}
+
+#[test]
+fn old_history_is_pruned() {
+    let project = Project::new();
+    let step = |column| format!("ALTER TABLE l ADD COLUMN {column} INT; REFRESH DYNAMIC TABLE t;");
+    project.run(&format!("CREATE TABLE l (id INT); CREATE DYNAMIC TABLE t AS SELECT id FROM l; {}", step("a")));
+    let age = "UPDATE refresh_history SET started_at = 0; UPDATE schema_history SET change = json_set(change, '$.at_micros', 0)";
+    rusqlite::Connection::open(project.path("warehouse/_freshet/catalog.db")).unwrap().execute_batch(age).unwrap();
+    project.run(&step("b"));
+    assert_eq!(project.column("SELECT mode FROM system.refresh_history"), json!(["incremental"]));
+    assert_eq!(project.count("system.schema_history"), 1);
+}
+
+#[test]
+fn show_lists_tables_runs_and_warehouses() {
+    let project = Project::new();
+    project.run(
+        "CREATE WAREHOUSE w WITH (parallelism = 3, memory = '64 MiB'); CREATE TABLE l (id INT); INSERT INTO l VALUES (1);
+         CREATE DYNAMIC TABLE t WITH (computing_resource = w) AS SELECT id FROM l; REFRESH DYNAMIC TABLE t; REFRESH DYNAMIC TABLE t",
+    );
+    assert_eq!(project.rows("SHOW WAREHOUSES")[2], json!(["w", "3", "64 MiB"]));
+    let tables = json!([["t", "incremental", null, null, "manual", null, null, null, "w"]]);
+    assert_eq!(project.rows("SHOW DYNAMIC TABLES")[0].as_array().unwrap()[..9], tables[0].as_array().unwrap()[..]);
+    let runs = project.rows("SHOW DYNAMIC TABLE REFRESH HISTORY WHERE name = 't' LIMIT 1");
+    assert_eq!((runs.as_array().unwrap().len(), &runs[0][1], &runs[0][3]), (1, &json!("t"), &json!("incremental")));
+}

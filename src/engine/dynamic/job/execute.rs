@@ -92,14 +92,13 @@ impl Job {
         };
         let (state, files) = futures::join!(state, self.take(output.added, table, &bound.columns, compression));
         let (mut entry, files) = (decision.entry.clone(), state.and(files)?);
-        if let Some((evaluation, root)) = evaluation.zip(root.as_ref()) {
-            if earlier.is_some()
-                && let Some(rows) = evaluation.rescanned(root).await?
-            {
+        if let Some((mut evaluation, root)) = evaluation.zip(root.as_ref()) {
+            evaluation.settle_indexes(self.definition.settings()?.indexing).await?;
+            if let Some(rows) = evaluation.rescanned(root).await? {
                 self.run.mode = Some(Mode::Full);
                 self.run.reason = Some(format!("following the change took a scan of all {rows} rows of the sources"));
             }
-            entry.state = evaluation.finish(earlier.is_some()).await?;
+            entry.state = evaluation.into_files();
         }
         self.run.rows_inserted = files.iter().map(|file| file.rows).sum();
         let keeps_rows = files.is_empty() && matches!(output.removal, Removal::Nothing);
