@@ -25,10 +25,24 @@ held = [socket.create_server(("127.0.0.1", 0)) for _ in range(int(sys.argv[1]))]
 print(*(s.getsockname()[1] for s in held))' "$1"
 }
 
+# accepts PORT
+accepts() {
+  (: <"/dev/tcp/127.0.0.1/$1") 2>/dev/null
+}
+
+# need_conda_package PREFIX PROGRAM PACKAGE: installs it from conda-forge, unless PREFIX has the program.
+need_conda_package() {
+  [[ -x $1/bin/$2 ]] && return
+  has micromamba || die "$3 is installed with micromamba; see https://mamba.readthedocs.io"
+  say "installing $3 into $1"
+  micromamba create --quiet --yes --prefix "$1" --override-channels --channel conda-forge "$3" >&2
+}
+
 # launch DIR COMMAND...: runs a server in the background. An argument must name a path under DIR: see is_running.
 launch() {
   local dir=$1 tries=0
   shift
+  printf '%s\0' "$@" >"$dir/command"
   (
     # A process group of its own spares it the caller's Ctrl-C. Descriptor 9 is the caller's lock.
     set -m

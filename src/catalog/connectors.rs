@@ -10,18 +10,26 @@ use freshet_api::{
 
 use crate::pipeline::options::{CONNECTOR, READING};
 
-pub static SOURCES: [&dyn Connector; 3] =
-    [&freshet_filesystem::Filesystem, &freshet_kafka::KAFKA, &freshet_kafka::UPSERT_KAFKA];
+pub static SOURCES: [&dyn Connector; 5] = [
+    &freshet_filesystem::Filesystem,
+    &freshet_kafka::KAFKA,
+    &freshet_kafka::UPSERT_KAFKA,
+    &freshet_mysql::MYSQL,
+    &freshet_postgres::POSTGRES,
+];
 
-pub const TYPE: OptionSpec = OptionSpec::new("type", "The kind of catalog: `filesystem`, `kafka` or `upsert-kafka`.");
+pub const TYPE: OptionSpec =
+    OptionSpec::new("type", "The kind of catalog: `filesystem`, `kafka`, `upsert-kafka`, `mysql` or `postgres`.");
 
 pub fn find(name: &str) -> Option<&'static dyn Connector> {
-    SOURCES.iter().find(|connector| connector.name().eq_ignore_ascii_case(name.trim())).copied()
+    let is_named = |own: &str| own.eq_ignore_ascii_case(name.trim());
+    SOURCES.into_iter().find(|connector| is_named(connector.name()) || is_named(connector.table_connector_name()))
 }
 
 fn named_by(spec: &OptionSpec, options: &Options) -> Result<&'static dyn Connector> {
-    let choices = SOURCES.map(|connector| (connector.name(), connector));
-    options.optional(spec, |name| units::choice(name, &choices))?.ok_or_else(|| options::missing(spec))
+    let choices = SOURCES.map(|own| (if spec.key == TYPE.key { own.name() } else { own.table_connector_name() }, own));
+    let named = |name: &str| find(name).map_or_else(|| units::choice(name, &choices), Ok);
+    options.optional(spec, named)?.ok_or_else(|| options::missing(spec))
 }
 
 fn catalog_connector(options: &Options) -> Result<&'static dyn Connector> {

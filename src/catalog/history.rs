@@ -34,7 +34,12 @@ impl SchemaChange {
 
     /// `verb` is "truncated" or "dropped".
     pub fn emptied(verb: &str) -> Self {
-        Self::now(if verb == "dropped" { "drop table" } else { "truncate table" }.into(), String::new(), None, None)
+        let kind = match verb {
+            "dropped" => "drop table",
+            "truncated" => "truncate table",
+            _ => "copy table again",
+        };
+        Self::now(kind.into(), String::new(), None, None)
     }
 
     /// Whether the table has no column of this name afterwards.

@@ -23,6 +23,8 @@ use crate::{Config, Engine, Script, Session, query::STACK_SIZE};
 pub fn main() -> ExitCode {
     let arguments = Arguments::parse();
     log::install();
+    // Each pipeline keeps a few files open, and the usual soft limit is 1,024.
+    let _ = rlimit::increase_nofile_limit(u64::MAX);
     let result = tokio::runtime::Builder::new_multi_thread()
         .thread_stack_size(STACK_SIZE)
         .enable_all()

@@ -12,28 +12,55 @@ use freshet_api::{
 use freshet_delta::DeltaSink;
 use freshet_storage::Compression;
 
-use super::{Session, fill::Destination};
+use super::{
+    Session,
+    fill::{Destination, Fill},
+    session::Place,
+};
 use crate::{
     catalog::{store::PipelineEntry, warehouse::pick},
     pipeline::{
         note::{Note, Resnapshot},
         resnapshot::Reset,
-        supervisor::{Goal, Pipeline, Run, count},
+        supervisor::{self, Goal, Pipeline, Run, count},
     },
     sql::ast::{IfExists, Name, PipelineAction, Statement},
 };
 
 impl Session {
-    pub(super) async fn alter_pipeline(&self, name: &Name, action: PipelineAction) -> Result<()> {
+    pub(super) fn pipeline_named(&self, name: &Name) -> Result<PipelineEntry> {
         let pipelines = self.warehouse.store.pipelines()?;
         let names = || pipelines.iter().map(|entry| &entry.name);
-        let Some(entry) =
-            pick(names(), &name.to_string()).and_then(|found| pipelines.iter().find(|entry| entry.name == *found))
-        else {
-            return Err(Error::new(format!("the pipeline `{name}` does not exist"))
+        let found =
+            pick(names(), &name.to_string()).and_then(|found| pipelines.iter().find(|entry| entry.name == *found));
+        found.cloned().ok_or_else(|| {
+            Error::new(format!("the pipeline `{name}` does not exist"))
                 .hint(format!("the pipelines are {}", some_of(names())))
-                .at(name.span()));
+                .at(name.span())
+        })
+    }
+
+    /// The statement that last started a pipeline, with a session like the one that ran it.
+    pub(super) fn recall_fill(&self, entry: &PipelineEntry) -> Result<(Self, Fill, Place)> {
+        let stored = entry.statement.as_ref().ok_or_else(|| {
+            Error::new(format!("the statement of the pipeline `{}` is not on record", entry.name))
+                .hint("run it once first")
+        })?;
+        let (session, statement, place) = self.recall(stored, &format!("pipeline {}", entry.name))?;
+        let fill = match statement {
+            Statement::CreateTable(statement) => session.fill_of_new_table(*statement, &place),
+            Statement::Insert(statement) => session.fill_of_insert(*statement, &place),
+            _ => Err(Error::internal("a pipeline without a source")),
         };
+        let mut fill = fill.map_err(|error| place.locate(error))?;
+        if let Destination::NewTable { if_exists, .. } = &mut fill.into {
+            *if_exists = IfExists::Keep;
+        }
+        Ok((session, fill, place))
+    }
+
+    pub(super) async fn alter_pipeline(&self, name: &Name, action: PipelineAction) -> Result<()> {
+        let entry = &self.pipeline_named(name)?;
         if self.warehouse.is_rehearsal() {
             return Ok(());
         }
@@ -54,6 +81,14 @@ impl Session {
             }
             PipelineAction::ReplayRejected => Some(Goal::Replay),
         };
+        // The process that runs it holds its slot, and so has to carry the request out.
+        if goal != Some(Goal::Replay)
+            && !self.shared.live
+            && supervisor::is_running(&self.warehouse, entry)
+            && self.reads_database(entry).await
+        {
+            return self.wait_for(entry).await;
+        }
         self.run_again(entry, goal).await
     }
 
@@ -78,28 +113,15 @@ impl Session {
 
     /// Runs a pipeline by the statement that last started it.
     async fn run_again(&self, entry: &PipelineEntry, goal: Option<Goal>) -> Result<()> {
-        let Some(stored) = &entry.statement else {
-            let message = format!("the statement of the pipeline `{}` is not on record", entry.name);
-            if goal == Some(Goal::Replay) {
-                return Err(Error::new(message).hint("run it once, and then replay"));
-            }
-            tracing::warn!("{message}, so this takes effect when it next runs");
+        if entry.statement.is_none() && goal != Some(Goal::Replay) {
+            tracing::warn!(
+                "the statement of the pipeline `{}` is not on record, so this takes effect when it next runs",
+                entry.name
+            );
             return Ok(());
-        };
-        let (session, statement, place) = self.recall(stored, &format!("pipeline {}", entry.name))?;
-        let run = async {
-            let mut fill = match statement {
-                Statement::CreateTable(statement) => session.fill_of_new_table(*statement, &place)?,
-                Statement::Insert(statement) => session.fill_of_insert(*statement, &place)?,
-                _ => return Err(Error::internal("a pipeline without a source")),
-            };
-            if let Destination::NewTable { if_exists, .. } = &mut fill.into {
-                *if_exists = IfExists::Keep;
-            }
-            fill.goal = goal;
-            session.fill(fill, &place).await.map(drop)
-        };
-        run.await.map_err(|error| place.locate(error))
+        }
+        let (session, fill, place) = self.recall_fill(entry)?;
+        session.fill(Fill { goal, ..fill }, &place).await.map(drop).map_err(|error| place.locate(error))
     }
 
     /// It runs beside the pipeline itself, if that is running: whichever commits second starts again.

@@ -181,6 +181,9 @@ impl Session {
         if !self.warehouse.is_rehearsal() {
             self.shared.supervisor.stop_pipeline(name).await;
             self.release_source(name).await?;
+            for connector in connectors::SOURCES {
+                connector.release(&self.identity(name)).await?;
+            }
         }
         self.warehouse.store.remove_pipeline(name)
     }

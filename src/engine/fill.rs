@@ -16,7 +16,11 @@ use super::{
     show::spec_of,
 };
 use crate::{
-    catalog::{TableRef, store::StoredStatement, warehouse::Stored},
+    catalog::{
+        TableRef,
+        store::StoredStatement,
+        warehouse::{Stored, check_name},
+    },
     pipeline::{
         input::{Origin, physical_columns},
         options::{SinkKind, WriteOptions},
@@ -30,6 +34,7 @@ use crate::{
 };
 
 /// A statement that puts rows into a table.
+#[derive(Clone)]
 pub(super) struct Fill {
     pub sink: TableRef,
     pub name: Name,
@@ -40,11 +45,13 @@ pub(super) struct Fill {
     pub goal: Option<Goal>,
 }
 
+#[derive(Clone)]
 pub(super) enum Feed {
     Table { name: Name, hint: Options, added: Vec<Column> },
     Query(Query),
 }
 
+#[derive(Clone)]
 pub(super) enum Destination {
     NewTable { spec: TableSpec, if_exists: IfExists },
     Columns { listed: Vec<Ident>, hint: Options, overwrite: Option<Vec<PartitionColumn>> },
@@ -123,6 +130,7 @@ impl Session {
             }
         };
         let (sink, into) = (self.table_ref(&name)?, Destination::NewTable { spec, if_exists });
+        check_name(&sink.table).map_err(|error| error.at(name.span()))?;
         Ok(Fill { sink, name, from, into, statement: self.store_statement(place), goal: None })
     }
 
@@ -229,7 +237,7 @@ impl Session {
         }
     }
 
-    async fn target(&self, fill: &Fill) -> Result<Target> {
+    pub(super) async fn target(&self, fill: &Fill) -> Result<Target> {
         let (sink, name, settings) = (&fill.sink, &fill.name, self.settings.pipeline_options());
         let existing = self.existing(sink).await?;
         let (listed, hint, overwrite) = match &fill.into {

@@ -6,6 +6,7 @@ use arrow::datatypes::{DataType, Fields};
 use async_trait::async_trait;
 use freshet_api::{
     Error, Result,
+    progress::Position,
     source::{Outlet, ReadRequest, Source, TableName},
     types,
 };
@@ -76,6 +77,10 @@ impl Source for Planned {
 
     async fn tables(&self) -> Result<Vec<TableName>> {
         Ok(Vec::new())
+    }
+
+    fn has_reached(&self, _: &str, _: &Position, _: &Position) -> Result<bool> {
+        Ok(false)
     }
 
     async fn read(self: Arc<Self>, _: ReadRequest, _: Outlet) -> Result<()> {

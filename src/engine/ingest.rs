@@ -5,6 +5,7 @@ use std::sync::Arc;
 use freshet_api::{
     Error, Result,
     sink::Sink,
+    source::{Identity, Problem},
     types::{self, Zone},
 };
 use freshet_delta::{DeltaSink, Table, Transaction};
@@ -109,6 +110,11 @@ impl Session {
         Ok(PipelineEntry { name, sink, progress_key, source, state: RUNNING.into(), error: None, statement })
     }
 
+    pub(super) fn identity(&self, pipeline: &str) -> Identity {
+        let group = self.group.as_deref().unwrap_or(pipeline).to_lowercase();
+        Identity { name: pipeline.into(), group, folder: self.warehouse.own_folder().join("claims") }
+    }
+
     /// The other pipelines that feed the same table.
     pub(super) fn pipelines_beside(&self, pipeline: &PipelineEntry) -> Result<Vec<PipelineEntry>> {
         let mut others = self.warehouse.store.pipelines()?;
@@ -128,7 +134,10 @@ impl Session {
         let zone = self.pipeline_zone(earlier.as_ref(), name)?;
         earlier.iter().try_for_each(|earlier| check_same_meaning(earlier, &origin))?;
         let (source, literal) = (origin.name.clone(), origin.literal.clone());
-        let input = Arc::new(self.input(origin, &target.options, fill.added(), &zone)?);
+        let mut input = self.input(origin, &target.options, fill.added(), &zone)?;
+        input.pipeline = Some(self.identity(name));
+        let input = Arc::new(input);
+        inspect(&input.origin, name).await?;
         let logic = match fill.query() {
             Some(query) => query.normalized(),
             None => fill.added().iter().map(ToString::to_string).collect(),
@@ -189,6 +198,18 @@ impl Session {
         Zone::parse(&earlier.zone)
             .map_err(|_| Error::new(format!("the pipeline's time zone `{}` is unknown", earlier.zone)))
     }
+}
+
+/// Refuses a server that is not set up to be followed, with what would mend that.
+async fn inspect(origin: &Origin, pipeline: &str) -> Result<()> {
+    let mut problems = Vec::new();
+    for member in &origin.members {
+        problems.extend(member.source.problems().await?);
+    }
+    for Problem { what, fix, .. } in problems.iter().filter(|problem| !problem.is_fatal) {
+        tracing::warn!("{pipeline}: {what}; {fix}");
+    }
+    Problem::refuse(problems)
 }
 
 /// What a name means depends on which tables exist, and must not change under a pipeline.

@@ -42,8 +42,6 @@ pub(super) async fn settle_keys(
         }
     };
     if let Some(stored) = stored.filter(|stored| !types::same_names(stored, &key)) {
-        let show =
-            |key: &[String]| if key.is_empty() { "no key".into() } else { format!("the key ({})", key.join(", ")) };
         let cure = if stored.is_empty() {
             "choose another name".into()
         } else {
@@ -52,8 +50,8 @@ pub(super) async fn settle_keys(
         return Err(Error::new(format!(
             "the table `{}` exists with {}, and this statement would give it {}",
             fill.sink,
-            show(stored),
-            show(&key)
+            types::show_key(stored),
+            types::show_key(&key)
         ))
         .hint(format!("{cure}, or DROP TABLE it to start anew"))
         .at(fill.spec().and_then(|spec| spec.primary_key.first()?.span))

@@ -11,6 +11,7 @@ mod follow;
 mod ingest;
 mod keys;
 mod like;
+mod mirror_database;
 mod modify;
 mod overwrite;
 mod reference;
@@ -21,9 +22,12 @@ mod session;
 mod settings;
 mod show;
 mod staging;
+mod statement_set;
 mod system;
 mod upkeep;
+mod verify_mirror;
 mod views;
+mod wait;
 
 use std::{collections::HashMap, path::PathBuf, sync::Arc};
 

@@ -48,7 +48,12 @@ pub fn option_reference() -> String {
         let names: Vec<_> = alike.map(|other| other.name()).collect();
         if names[0] == name {
             specs.retain(|spec| !freshet_formats::OPTIONS.iter().any(|format| format.key == spec.key));
-            let intro = format!("With `'{}'` as a catalog's `type` or a table's `connector`.", names.join("'` or `'"));
+            let intro = match connector.table_connector_name() {
+                same if same == name => {
+                    format!("With `'{}'` as a catalog's `type` or a table's `connector`.", names.join("'` or `'"))
+                }
+                other => format!("With `'{name}'` as a catalog's `type`, or `'{other}'` as a table's `connector`."),
+            };
             text += &section(&format!("The `{name}` source"), &intro, &specs);
         }
     }

@@ -2,7 +2,12 @@
 
 use std::sync::Arc;
 
-use freshet_api::{Error, Options, Result, error::some_of, source::TableName, types::same_name};
+use freshet_api::{
+    Error, Options, Result,
+    error::some_of,
+    source::{Catalog, TableName},
+    types::same_name,
+};
 
 use super::{Session, system::SystemTable};
 use crate::{
@@ -70,7 +75,7 @@ impl Session {
         })
     }
 
-    pub(super) fn source_catalog(&self, name: &str) -> Result<Arc<dyn freshet_api::source::Catalog>> {
+    pub(super) fn source_catalog(&self, name: &str) -> Result<Arc<dyn Catalog>> {
         let stored = self.warehouse.store.catalogs()?.into_iter().find(|(other, _)| other == name);
         let (_, options) = stored.ok_or_else(|| {
             Error::new(format!("the catalog `{name}` has been dropped")).hint("USE CATALOG warehouse")
@@ -89,7 +94,11 @@ impl Session {
             return Ok((catalog, SYSTEM_DATABASE.into()));
         }
         let databases = self.databases(&catalog).await?;
-        match pick(&databases, &name.last.text) {
+        let meant = match catalog == WAREHOUSE {
+            true => name.last.clone(),
+            false => database_meant(&*self.source_catalog(&catalog)?, &name.last, &databases),
+        };
+        match pick(&databases, &meant.text) {
             Some(database) => Ok((catalog, database.clone())),
             None => Err(no_database(&catalog, &name.last, &databases)),
         }
@@ -144,8 +153,11 @@ impl Session {
 
     /// Likewise for a table in a query, which within a view is named from that view's database.
     pub(super) fn table_ref_of_use(&self, table: &TableUse) -> Result<TableRef> {
-        let scoped = table.scope.clone().map(|(catalog, database)| Self { catalog, database, ..self.clone() });
-        scoped.as_ref().unwrap_or(self).table_ref(&table.name)
+        self.scoped_for(table).as_ref().unwrap_or(self).table_ref(&table.name)
+    }
+
+    fn scoped_for(&self, table: &TableUse) -> Option<Self> {
+        table.scope.clone().map(|(catalog, database)| Self { catalog, database, ..self.clone() })
     }
 
     pub(super) async fn existing(&self, name: &TableRef) -> Result<Option<Existing>> {
@@ -183,13 +195,10 @@ impl Session {
     }
 
     pub(super) async fn resolve_use(&self, table: &TableUse) -> Result<Relation> {
-        let Some((catalog, database)) = table.scope.clone() else {
-            return self.resolve(&table.name, &table.hint).await;
-        };
-        Self { catalog, database, ..self.clone() }
-            .resolve(&table.name, &table.hint)
-            .await
-            .map_err(|error| table.blame(error))
+        match self.scoped_for(table) {
+            Some(scoped) => scoped.resolve(&table.name, &table.hint).await.map_err(|error| table.blame(error)),
+            None => self.resolve(&table.name, &table.hint).await,
+        }
     }
 
     pub(super) async fn resolve(&self, name: &Name, hint: &Options) -> Result<Relation> {
@@ -226,11 +235,13 @@ impl Session {
         }
         let mut holders = Vec::new();
         for (catalog, options) in self.warehouse.store.catalogs()? {
-            let tables = match async { connectors::open_catalog(&options)?.tables().await }.await {
+            let Ok(source) = connectors::open_catalog(&options) else { continue };
+            let default = source.stands_for(DEFAULT_DATABASE).unwrap_or(DEFAULT_DATABASE.into());
+            let tables = match source.tables().await {
                 Err(error) if error.is_transient() => return Err(error),
                 tables => tables.unwrap_or_default(),
             };
-            if tables.iter().any(|table| same_name(&table.database, DEFAULT_DATABASE) && name.last.is(&table.table)) {
+            if tables.iter().any(|table| same_name(&table.database, &default) && name.last.is(&table.table)) {
                 holders.push(catalog);
             }
         }
@@ -273,7 +284,7 @@ impl Session {
 
     async fn resolve_outside(&self, name: &FullName, hint: &Options) -> Result<Origin> {
         let mut catalogs = self.warehouse.store.catalogs()?;
-        let which = Matcher::new(&name.catalog, catalogs.iter().map(|(name, _)| name))?;
+        let which = Matcher::new(&by_instance(&name.catalog, &catalogs)?, catalogs.iter().map(|(name, _)| name))?;
         catalogs.retain(|(catalog, _)| which.matches(catalog));
         let Some((_, options)) = catalogs.first() else {
             let error = Error::new(format!("there is no catalog {which}"));
@@ -291,7 +302,8 @@ impl Session {
         for (catalog_name, options) in catalogs {
             let catalog = connectors::open_catalog(&connectors::with_hint(&options, hint)?)?;
             let tables = catalog.tables().await?;
-            let database = Matcher::new(&name.database, &catalog.databases().await?)?;
+            let databases = catalog.databases().await?;
+            let database = Matcher::new(&database_meant(&*catalog, &name.database, &databases), &databases)?;
             let table =
                 Matcher::new(&name.table, tables.iter().filter(|t| database.matches(&t.database)).map(|t| &t.table))?;
             if origin.merges == Merges::Nothing && (database.is_pattern() || table.is_pattern()) {
@@ -305,7 +317,9 @@ impl Session {
                 .matched
                 .extend(tables.iter().filter(|name| filter(name)).map(|name| format!("{catalog_name}.{name}")));
             others.extend(near.into_iter().chain(far).map(|name| format!("{catalog_name}.{name}")));
-            origin.members.push(Member { catalog: catalog_name, source: catalog.source(Arc::new(filter)) });
+            let source = catalog.source(Arc::new(filter));
+            source.discover().await?;
+            origin.members.push(Member { catalog: catalog_name, source });
         }
         if origin.matched.is_empty() {
             let message = match origin.merges {
@@ -325,9 +339,37 @@ async fn declared_origin(name: &TableRef, spec: TableSpec, hint: &Options) -> Re
     let options = connectors::with_hint(&spec.options, hint)?;
     let source = connectors::open_table(&options)?;
     let matched = source.tables().await?.iter().map(TableName::to_string).collect();
+    source.discover().await?;
+    if source.current_rows().is_some() && source.describe().is_none() {
+        return Err(Error::new(format!("no table matches the options of `{name}`"))
+            .hint("their patterns must cover whole names"));
+    }
     let members = vec![Member { catalog: name.to_string(), source }];
     let key = spec.primary_key.iter().map(|column| column.text.clone()).collect();
     Ok(Origin { columns: spec.columns, key, options, ..Origin::single(name.to_string(), members, matched) })
+}
+
+/// The database that a name stands for in a source catalog, which has `existing`.
+pub(super) fn database_meant(catalog: &dyn Catalog, name: &Ident, existing: &[String]) -> Ident {
+    match catalog.stands_for(&name.text).filter(|_| pick(existing, &name.text).is_none()) {
+        Some(text) => Ident { text, quoted: false, span: name.span },
+        None => name.clone(),
+    }
+}
+
+/// The name of the catalog whose `instance` is `name`, unless a catalog has that name.
+pub(super) fn by_instance(name: &Ident, catalogs: &[(String, Options)]) -> Result<Ident> {
+    let is_instance = |options: &Options| {
+        options.entry("instance").is_some_and(|entry| entry.resolved().is_ok_and(|own| name.is(&own)))
+    };
+    match &catalogs.iter().filter(|(_, options)| is_instance(options)).map(|(name, _)| name).collect::<Vec<_>>()[..] {
+        _ if catalogs.iter().any(|(other, _)| name.is(other)) => Ok(name.clone()),
+        [] => Ok(name.clone()),
+        [only] => Ok(Ident { text: (*only).clone(), ..name.clone() }),
+        several => Err(Error::new(format!("`{name}` is the instance of several catalogs: {}", some_of(several)))
+            .hint("name the catalog")
+            .at(name.span)),
+    }
 }
 
 fn no_database(catalog: &str, database: &Ident, existing: &[String]) -> Error {

@@ -25,6 +25,11 @@ impl Rows {
         Self::new(columns, futures::stream::iter([Ok(rows)]).boxed())
     }
 
+    /// One after the other. All have the same columns.
+    pub(crate) fn concatenated(all: Vec<Self>) -> Option<Self> {
+        all.into_iter().reduce(|first, next| Self { batches: first.batches.chain(next.batches).boxed(), ..first })
+    }
+
     /// Fails after its last row, if `outcome` is a failure.
     pub(crate) fn followed_by(self, outcome: Result<()>) -> Self {
         let failure = futures::stream::iter(outcome.err().map(Err));

@@ -77,6 +77,7 @@ impl Session {
     ) -> Result<LogicalPlan> {
         let mut plan = match relation {
             Relation::Outside(origin) => {
+                let origin = origin.current_rows().unwrap_or(origin);
                 let input = Arc::new(self.input(origin, reading.options, added, &self.settings.zone()?)?);
                 if input.is_change_stream() || !input.origin.key.is_empty() {
                     let mut recipe = netting_recipe(input).await?;

@@ -23,6 +23,8 @@ pub struct Session {
     pub(super) database: String,
     /// That of `USE WAREHOUSE`.
     pub(super) resource: Option<String>,
+    /// While it runs a statement that starts several pipelines: what names them all.
+    pub(super) group: Option<String>,
 }
 
 /// A script being executed.
@@ -41,6 +43,11 @@ pub(super) struct Place {
 }
 
 impl Place {
+    /// That of a statement within this one.
+    pub fn narrowed(&self, span: Span) -> Self {
+        Self { script: self.script.clone(), span }
+    }
+
     pub fn locate(&self, error: Error) -> Error {
         self.script.locate(error, self.span)
     }
@@ -75,6 +82,7 @@ impl Session {
             catalog: WAREHOUSE.into(),
             database: DEFAULT_DATABASE.into(),
             resource: None,
+            group: None,
         }
     }
 
@@ -122,6 +130,9 @@ impl Session {
             Statement::Show(what) => return self.show(what).await.map(Some),
             Statement::CreateTable(statement) => return self.create_table(*statement, place).await,
             Statement::Dynamic(statement) => return Box::pin(self.dynamic(*statement, place)).await,
+            Statement::Group(members) => return Box::pin(self.statement_set(members, place)).await,
+            Statement::MirrorDatabase(statement) => return Box::pin(self.mirror_database(*statement, place)).await,
+            Statement::WaitForPipeline { name, timeout } => self.wait_for_pipeline(&name, timeout).await?,
             Statement::Insert(statement) => return self.insert(*statement, place).await,
             Statement::Modify(statement) => self.modify(*statement).await?,
             Statement::CreateView(statement) => self.create_view(*statement, place).await?,
@@ -156,9 +167,18 @@ impl Session {
         let creates_dynamic =
             matches!(&statement, Statement::Dynamic(own) if matches!(**own, DynamicStatement::Create(_)));
         if !creates_dynamic
-            && !matches!(statement, Statement::Query(_) | Statement::CreateTable(_) | Statement::Insert(_))
+            && !matches!(
+                statement,
+                Statement::Query(_)
+                    | Statement::CreateTable(_)
+                    | Statement::Insert(_)
+                    | Statement::Group(_)
+                    | Statement::MirrorDatabase(_)
+            )
         {
-            return Err(Error::new("EXPLAIN takes a query, CREATE TABLE, CREATE DYNAMIC TABLE, INSERT or REFRESH"));
+            return Err(Error::new(
+                "EXPLAIN takes a query, CREATE TABLE, CREATE DYNAMIC TABLE, AS DATABASE, INSERT, a statement set or REFRESH",
+            ));
         }
         let mut rehearsal = Self { warehouse: Arc::new(self.warehouse.rehearsal()?), ..self.clone() };
         Box::pin(rehearsal.dispatch(statement, place)).await

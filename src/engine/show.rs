@@ -77,8 +77,8 @@ impl Session {
             (WAREHOUSE, SYSTEM_DATABASE) => Ok(SystemTable::ALL.map(|table| table.name().to_owned()).into()),
             (WAREHOUSE, _) => self.warehouse.tables(database),
             _ => {
-                self.find_database(&Name { qualifiers: vec![Ident::plain(catalog)], last: Ident::plain(database) })
-                    .await?;
+                let name = Name { qualifiers: vec![Ident::plain(catalog)], last: Ident::plain(database) };
+                let (_, database) = self.find_database(&name).await?;
                 let tables = self.source_catalog(catalog)?.tables().await?.into_iter();
                 Ok(tables.filter(|name| name.database == database).map(|name| name.table).collect())
             }

@@ -5,7 +5,7 @@ use async_trait::async_trait;
 use freshet_api::{
     Result,
     change::ChangeRows,
-    progress::{self, Progress},
+    progress::{self, Advance, Progress},
     sink::{Checkpoint, Merging, Outcome, Restored, RowFilter, Sink, StagedFile, Writer},
     types::ColumnPath,
 };
@@ -42,6 +42,11 @@ impl Sink for Blackhole {
     }
 
     fn clear(&mut self, _: RowFilter) {}
+
+    async fn bookmark(&mut self, advance: &Advance) -> Result<Outcome> {
+        progress::apply(&mut self.progress, advance);
+        Ok(Outcome::Committed)
+    }
 
     async fn commit(&mut self, checkpoint: Checkpoint) -> Result<Outcome> {
         progress::apply(&mut self.progress, &checkpoint.advance);

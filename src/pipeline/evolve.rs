@@ -6,7 +6,7 @@ use arrow::datatypes::{DataType, Field, FieldRef};
 use freshet_api::{
     Error, Result,
     change::{SourceColumn, TableChange, constant},
-    error::excerpt,
+    error::{excerpt, some_of},
     shape::Shape,
     sink::{Backfill, ColumnEdits, Filling, RowFilter},
     types::{self, has_name, quote_name, same_name},
@@ -25,6 +25,7 @@ pub struct Evolved {
     pub columns: Vec<FieldRef>,
     pub edits: ColumnEdits,
     pub cleared: Option<RowFilter>,
+    pub is_reloaded: bool,
     pub history: Vec<SchemaChange>,
     pub warnings: Vec<String>,
     pub source: SourceTable,
@@ -52,6 +53,7 @@ pub fn evolve(
         columns: stage.columns.to_vec(),
         edits: ColumnEdits::default(),
         cleared: None,
+        is_reloaded: false,
         history: Vec::new(),
         warnings: Vec::new(),
         source,
@@ -61,6 +63,7 @@ pub fn evolve(
         match change {
             TableChange::Truncate => evolution.empty("truncated")?,
             TableChange::DropTable => evolution.empty("dropped")?,
+            TableChange::Reload => evolution.reload()?,
             TableChange::Unreadable(sql) => evolution.unreadable(sql)?,
             TableChange::RenameTable => evolution.note_table_rename()?,
             _ if !recipe.evolves() => evolution.pass_over(change),
@@ -147,6 +150,23 @@ impl Evolution<'_> {
             self.result.cleared = Some(rows);
             self.result.history.push(SchemaChange::emptied(verb));
         }
+        Ok(())
+    }
+
+    fn reload(&mut self) -> Result<()> {
+        let name = self.result.source.name.clone();
+        self.result.cleared = Some(self.own_rows().map_err(|obstacle| {
+            Error::new(format!("`{name}` has to be copied again, and the table cannot take its rows back: {obstacle}"))
+                .hint("ALTER PIPELINE .. RESNAPSHOT reads the whole source again")
+        })?);
+        let gone = self.result.source.gone.iter().filter(|name| self.column(name).is_some());
+        if gone.clone().next().is_some() {
+            let gone = some_of(gone);
+            self.result.warnings.push(format!("`{name}` is copied again, after which its rows read NULL in {gone}"));
+        }
+        self.result.is_reloaded = true;
+        self.result.source.unfilled.clear();
+        self.result.history.push(SchemaChange::emptied("copied again"));
         Ok(())
     }
 

@@ -1,6 +1,11 @@
 //! An outside source as one statement reads it: its matched tables, and the columns around the decoded ones.
 
-use std::{collections::HashMap, ops::Range, sync::Arc};
+use std::{
+    collections::{HashMap, VecDeque},
+    ops::Range,
+    sync::Arc,
+    task::Poll,
+};
 
 use arrow::{
     array::{ArrayRef, BooleanArray, RecordBatch, Scalar, StringArray},
@@ -14,8 +19,8 @@ use freshet_api::{
     error::some_of,
     progress::Progress,
     shape::Rules,
-    source::{Chunk, Decoded, Event, Outlet, ReadRequest, Source, Start, TableName},
-    types::{self, Zone, convert},
+    source::{Chunk, Decoded, Event, Identity, Outlet, ReadRequest, Source, Start, TableName},
+    types::{self, Zone, convert, widen},
 };
 use futures::{
     StreamExt,
@@ -70,12 +75,20 @@ impl Origin {
         let (columns, key, options) = Default::default();
         Self { name, members, matched, merges: Merges::Nothing, literal: None, columns, key, options }
     }
+
+    /// Just the rows that it has now, if it can give those without their history.
+    pub fn current_rows(&self) -> Option<Self> {
+        let plain = |member: &Member| Some(Member { source: member.source.current_rows()?, ..member.clone() });
+        Some(Self { members: self.members.iter().map(plain).collect::<Option<_>>()?, key: Vec::new(), ..self.clone() })
+    }
 }
 
 pub struct Input {
     pub origin: Origin,
     pub options: ReadOptions,
     pub zone: Zone,
+    /// `None` for a read that stores nothing.
+    pub pipeline: Option<Identity>,
     /// The source's declared columns, and then the statement's added ones.
     columns: Vec<Column>,
     read_ahead: usize,
@@ -89,8 +102,14 @@ impl Input {
     pub fn new(origin: Origin, options: &Options, added: &[Column], zone: &Zone, read_ahead: usize) -> Result<Self> {
         let options = ReadOptions::new(&origin.options.overridden_by(options))?;
         let columns = [&origin.columns, added].concat();
-        let input =
-            Self { read_ahead: read_ahead / origin.members.len().max(1), origin, options, zone: zone.clone(), columns };
+        let input = Self {
+            read_ahead: read_ahead / origin.members.len().max(1),
+            origin,
+            options,
+            zone: zone.clone(),
+            pipeline: None,
+            columns,
+        };
         input.origin.members.iter().try_for_each(|member| check_metadata_keys(&input.columns, &*member.source))?;
         let names = input.origin_columns().iter().copied().chain(input.columns.iter().map(|column| &*column.name.text));
         match types::repeated_name(names) {
@@ -127,7 +146,8 @@ impl Input {
 
     /// The columns and the key of a source that knows them.
     pub fn described(&self) -> Option<(Fields, Vec<String>)> {
-        self.origin.members.first()?.source.describe()
+        let described = self.origin.members.iter().filter_map(|member| member.source.describe());
+        described.reduce(|(columns, key), (more, _)| (widen::union(&columns, &more).unwrap_or(columns), key))
     }
 
     pub fn timestamp_digits(&self) -> HashMap<String, u8> {
@@ -278,6 +298,9 @@ impl Input {
             declared_columns: physical_columns(&self.columns).iter().map(|column| column.name().clone()).collect(),
             metadata_keys: self.metadata_columns().map(|(_, key, _)| key.to_owned()).collect(),
             declared_key: self.origin.key.clone(),
+            pipeline: self.pipeline.clone(),
+            is_sole: self.origin.members.len() == 1 && self.origin.merges != Merges::Catalogs,
+            needs_total_order: self.origin_columns().is_empty(),
             read_ahead: self.read_ahead,
         }
     }
@@ -295,8 +318,40 @@ impl Input {
                 .chain(failure)
                 .boxed()
         });
-        stream::select_all(members).boxed()
+        by_transactions(members.collect())
     }
+}
+
+/// Whether a transaction is open after an event, if that says so.
+pub fn is_inside_transaction(event: &Result<(usize, Event)>) -> Option<bool> {
+    match event {
+        Ok((_, Event::Records(chunk))) => Some(chunk.is_inside_transaction()),
+        Ok((_, Event::Progress(_))) => Some(false),
+        _ => None,
+    }
+}
+
+/// Takes from each in turn, but never between the events of another's transaction, so that a commit can follow each.
+fn by_transactions(members: Vec<Events>) -> Events {
+    let (mut members, mut is_inside) = (VecDeque::from(members), false);
+    let next = move |context: &mut std::task::Context<'_>| {
+        let mut untried = members.len();
+        while let Some(member) = members.front_mut().filter(|_| untried > 0) {
+            untried -= 1;
+            match member.poll_next_unpin(context) {
+                Poll::Ready(Some(event)) => {
+                    is_inside = is_inside_transaction(&event).unwrap_or(is_inside);
+                    members.rotate_left(usize::from(!is_inside));
+                    return Poll::Ready(Some(event));
+                }
+                Poll::Ready(None) => (_, is_inside, untried) = (members.pop_front(), false, members.len()),
+                Poll::Pending if is_inside => return Poll::Pending,
+                Poll::Pending => members.rotate_left(1),
+            }
+        }
+        if members.is_empty() { Poll::Ready(None) } else { Poll::Pending }
+    };
+    stream::poll_fn(next).boxed()
 }
 
 pub fn check_metadata_keys(columns: &[Column], source: &dyn Source) -> Result<()> {

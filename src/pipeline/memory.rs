@@ -43,8 +43,12 @@ impl Memory {
         Share(Arc::clone(self))
     }
 
+    pub fn pipelines(&self) -> usize {
+        self.pipelines.load(Ordering::Relaxed)
+    }
+
     fn per_pipeline(&self) -> usize {
-        self.limit / self.pipelines.load(Ordering::Relaxed).max(1)
+        self.limit / self.pipelines().max(1)
     }
 
     /// What a source may fetch ahead. More than the cap makes nothing faster.

@@ -13,7 +13,7 @@ use freshet_storage::COMPRESSION;
 pub const CONNECTOR: OptionSpec = OptionSpec::with_default(
     "connector",
     "delta",
-    "The sink: `delta` or `blackhole`. Without `AS`, `filesystem`, `kafka` and `upsert-kafka` declare a source.",
+    "The sink: `delta` or `blackhole`. Without `AS`, `filesystem`, `kafka`, `upsert-kafka`, `mysql-cdc` and `postgres-cdc` declare a source.",
 );
 pub const NAME: OptionSpec = OptionSpec::new(
     "pipeline.name",

@@ -40,6 +40,12 @@ impl Matcher {
         Ok(Self::Pattern { regex, read_as })
     }
 
+    /// A pattern even if it is a plain name, so that it ignores case whichever tables exist.
+    pub fn of_names(pattern: &Ident) -> Result<Self> {
+        Self::new(pattern, [])?;
+        Self::new(&Ident { text: format!("({})", pattern.text), ..pattern.clone() }, [])
+    }
+
     pub fn matches(&self, name: &str) -> bool {
         match self {
             Self::Literal(literal) => literal == name,

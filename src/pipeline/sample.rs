@@ -105,7 +105,7 @@ pub async fn source_key(input: &Input) -> Result<Result<Vec<String>>> {
         return Ok(Ok(input.origin.key.clone()));
     }
     if let Some((_, key)) = input.described() {
-        return Ok(Ok(key));
+        return Ok(input.origin.members.iter().find_map(|member| member.source.key_conflict()).map_or(Ok(key), Err));
     }
     let rules = Rules { reserved: Default::default(), ..input.open_rules() };
     let sample = sample(input, Shape::new(&Fields::empty(), Arc::new(rules)), |_| true).await?;
@@ -153,6 +153,7 @@ pub async fn stage_for_following(recipe: &mut Recipe, stored: &Fields, thorough:
         recipe.source_columns = declared;
         return stage;
     }
+    let thorough = thorough && recipe.input.described().is_none();
     if !thorough || matches!(recipe.input.options.behavior, Behavior::Ignore | Behavior::Exception) {
         let quick = match stored.is_empty() {
             true => sampled_stage(recipe, stored, false).await,

@@ -76,7 +76,9 @@ impl SourceTable {
                 self.is_dropped = true;
                 return self.sequences.values_mut().for_each(Vec::clear);
             }
-            TableChange::Truncate | TableChange::RenameTable | TableChange::Unreadable(_) => return,
+            TableChange::Truncate | TableChange::Reload | TableChange::RenameTable | TableChange::Unreadable(_) => {
+                return;
+            }
         };
         lost.into_iter().for_each(|name| self.lose(name));
         self.gone.retain(|name| gained.is_none_or(|gained| !same_name(gained, name)));
@@ -200,9 +202,7 @@ impl SourceTables {
             && (is_new || !heading.key.is_empty())
             && !types::same_names(&heading.key, &recipe.keys.source)
         {
-            let show =
-                |key: &[String]| if key.is_empty() { "no key".into() } else { format!("the key ({})", key.join(", ")) };
-            let (own, first) = (show(&heading.key), show(&recipe.keys.source));
+            let (own, first) = (types::show_key(&heading.key), types::show_key(&recipe.keys.source));
             return Err(Error::new(format!("`{}` has {own}, and the table was created for a source with {first}", table.name))
                 .hint("all of a source must have one key: narrow it, or create the table with a PRIMARY KEY that holds throughout"));
         }

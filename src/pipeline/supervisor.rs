@@ -8,7 +8,7 @@ use std::{
         Arc,
         atomic::{AtomicU64, AtomicUsize, Ordering},
     },
-    time::{Duration, Instant},
+    time::{Duration, Instant, SystemTime},
 };
 
 use freshet_api::{Error, Result, progress::Advance, sink::Sink};
@@ -124,6 +124,11 @@ impl Run {
         }
         self.outage = None;
         self.pipeline.after_checkpoint.iter().for_each(|listener| listener());
+        self.kept(advance);
+    }
+
+    /// Tells the sources of positions that are durable.
+    pub fn kept(&mut self, advance: Advance) {
         // A query that reads once has no name to report under.
         self.unacknowledged.extend(advance.into_iter().filter(|_| !self.pipeline.entry.progress_key.is_empty()));
         if self.acknowledging.as_ref().is_none_or(JoinHandle::is_finished) {
@@ -306,6 +311,20 @@ fn hold_lock(warehouse: &Warehouse, name: &str) -> Result<File> {
     let lock = path.parent().map_or(Ok(()), fs::create_dir_all).and_then(|()| File::create(&path));
     lock.and_then(|lock| lock.lock_shared().map(|()| lock))
         .map_err(|cause| Error::io(format_args!("lock `{}`", path.display()), &cause))
+}
+
+/// Has an idle pipeline, in any process of this machine, store its positions and look for requests.
+pub fn nudge(warehouse: &Warehouse, name: &str) {
+    let _ =
+        File::options().append(true).open(lock_path(warehouse, name)).map(|lock| lock.set_modified(SystemTime::now()));
+}
+
+pub fn last_nudge(warehouse: &Warehouse, name: &str) -> Option<SystemTime> {
+    fs::metadata(lock_path(warehouse, name)).and_then(|lock| lock.modified()).ok()
+}
+
+pub fn is_running(warehouse: &Warehouse, pipeline: &PipelineEntry) -> bool {
+    matches!(state(warehouse, pipeline).0, RUNNING | RETRYING)
 }
 
 /// A pipeline's state in any process of this machine, with its error.

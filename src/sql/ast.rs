@@ -1,6 +1,6 @@
 //! Parsed statements.
 
-use std::fmt;
+use std::{fmt, time::Duration};
 
 use arrow::datatypes::DataType;
 use freshet_api::{Options, Span, types};
@@ -65,21 +65,55 @@ pub enum IfExists {
 
 #[derive(Debug)]
 pub enum Statement {
-    CreateCatalog { name: Ident, if_exists: IfExists, options: Options },
-    CreateDatabase { name: Name, if_exists: IfExists },
+    CreateCatalog {
+        name: Ident,
+        if_exists: IfExists,
+        options: Options,
+    },
+    CreateDatabase {
+        name: Name,
+        if_exists: IfExists,
+    },
+    MirrorDatabase(Box<MirrorDatabase>),
+    /// A statement set.
+    Group(Vec<(Span, Statement)>),
+    WaitForPipeline {
+        name: Name,
+        timeout: Option<Duration>,
+    },
     CreateTable(Box<CreateTable>),
     CreateView(Box<CreateView>),
     Dynamic(Box<DynamicStatement>),
-    AlterPipeline { name: Name, action: PipelineAction },
+    AlterPipeline {
+        name: Name,
+        action: PipelineAction,
+    },
     Optimize(Name),
     Vacuum(Name),
-    AddColumns { table: Name, columns: Vec<Column>, if_exists: IfExists },
-    Drop { kind: ObjectKind, name: Name, may_be_absent: bool, cascade: bool },
+    AddColumns {
+        table: Name,
+        columns: Vec<Column>,
+        if_exists: IfExists,
+    },
+    Drop {
+        kind: ObjectKind,
+        name: Name,
+        may_be_absent: bool,
+        cascade: bool,
+    },
     Insert(Box<Insert>),
     Modify(Box<Modify>),
     Truncate(Name),
-    DropColumn { table: Name, column: Ident, may_be_absent: bool },
-    RenameColumn { table: Name, column: Ident, to: Ident },
+    DropColumn {
+        table: Name,
+        column: Ident,
+        may_be_absent: bool,
+    },
+    RenameColumn {
+        table: Name,
+        column: Ident,
+        to: Ident,
+    },
     Query(Query),
     Explain(Box<Statement>),
     Describe(Name),
@@ -87,7 +121,10 @@ pub enum Statement {
     Show(Show),
     UseCatalog(Ident),
     UseDatabase(Name),
-    Set { key: Ident, value: String },
+    Set {
+        key: Ident,
+        value: String,
+    },
     Reset(Option<Ident>),
 }
 
@@ -98,6 +135,19 @@ pub enum ObjectKind {
     Table,
     View,
     Pipeline,
+}
+
+/// `CREATE DATABASE .. AS DATABASE`.
+#[derive(Clone, Debug)]
+pub struct MirrorDatabase {
+    pub name: Name,
+    pub if_exists: IfExists,
+    /// For each of its tables.
+    pub options: Options,
+    pub source: Name,
+    pub hint: Options,
+    pub including: Option<Ident>,
+    pub excluding: Option<Ident>,
 }
 
 #[derive(Debug)]

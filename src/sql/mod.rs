@@ -12,6 +12,7 @@ mod dynamic;
 mod expression;
 mod fragment;
 mod parser;
+mod pipelines;
 mod query;
 mod script;
 mod tokens;

@@ -8,21 +8,13 @@ use super::{
     cursor::{Cursor, Kind},
 };
 
-const FIRST_WORDS: [&str; 20] = [
-    "ALTER", "CREATE", "DELETE", "DESCRIBE", "DROP", "EXPLAIN", "INSERT", "OPTIMIZE", "REFRESH", "RESET", "SELECT",
-    "SET", "SHOW", "TRUNCATE", "UPDATE", "USE", "VACUUM", "VALUES", "VERIFY", "WITH",
+const FIRST_WORDS: [&str; 23] = [
+    "ALTER", "BEGIN", "CREATE", "DELETE", "DESCRIBE", "DROP", "EXECUTE", "EXPLAIN", "INSERT", "OPTIMIZE", "REFRESH",
+    "RESET", "SELECT", "SET", "SHOW", "TRUNCATE", "UPDATE", "USE", "VACUUM", "VALUES", "VERIFY", "WAIT", "WITH",
 ];
 
 /// Statements of the language's wider family, which are refused by name.
-const UNSUPPORTED: [&str; 7] = [
-    "ALTER VIEW",
-    "BEGIN STATEMENT SET",
-    "CREATE FUNCTION",
-    "CREATE TEMPORARY",
-    "EXECUTE STATEMENT SET",
-    "MERGE",
-    "WAIT FOR PIPELINE",
-];
+const UNSUPPORTED: [&str; 4] = ["ALTER VIEW", "CREATE FUNCTION", "CREATE TEMPORARY", "MERGE"];
 
 pub struct Parser<'a>(Cursor<'a>);
 
@@ -66,7 +58,7 @@ pub fn unsupported(what: &str, span: Span) -> Error {
 }
 
 impl Cursor<'_> {
-    fn statement(&mut self) -> Result<Statement> {
+    pub(super) fn statement(&mut self) -> Result<Statement> {
         let first = self.peek();
         if let Some(words) = UNSUPPORTED.iter().find(|words| self.eat(words)) {
             return Err(unsupported(words, Span { start: first.span.start, end: self.at }));
@@ -98,6 +90,9 @@ impl Cursor<'_> {
                 self.eat("PLAN FOR");
                 Ok(Statement::Explain(Box::new(self.statement()?)))
             }
+            "BEGIN" => self.expect("STATEMENT SET").and_then(|_| self.statement_set()),
+            "EXECUTE" => self.expect("STATEMENT SET BEGIN").and_then(|_| self.statement_set()),
+            "WAIT" => self.wait_for_pipeline(),
             "VERIFY" => Err(self.expected("TABLE")),
             "USE" if self.eat_before_name("CATALOG") => Ok(Statement::UseCatalog(self.ident()?)),
             "USE" => Ok(Statement::UseDatabase(self.name()?)),
@@ -179,7 +174,7 @@ impl Cursor<'_> {
         if if_exists == IfExists::Fail && (self.eat("DATABASE") || self.eat("SCHEMA")) {
             let (if_exists, name) = (self.if_not_exists(if_exists)?, self.name()?);
             if self.sees("AS") || self.sees("WITH") {
-                return Err(unsupported("CREATE DATABASE with options or AS DATABASE", self.peek().span));
+                return self.mirror_database(name, if_exists);
             }
             return Ok(Statement::CreateDatabase { name, if_exists });
         }

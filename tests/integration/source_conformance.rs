@@ -26,6 +26,9 @@ pub fn open(connector: &dyn Connector, options: &[(&str, &str)]) -> Arc<dyn Sour
 /// Each record's id, with the progress once it is taken.
 async fn read(source: &Arc<dyn Source>, mut progress: Progress) -> (Vec<(i64, Progress)>, Progress) {
     let request = ReadRequest {
+        pipeline: None,
+        is_sole: true,
+        needs_total_order: true,
         progress: Arc::new(progress.clone()),
         start: Start::Configured,
         follow: false,
@@ -41,7 +44,7 @@ async fn read(source: &Arc<dyn Source>, mut progress: Progress) -> (Vec<(i64, Pr
     let reader = tokio::spawn(Arc::clone(source).read(request, outlet));
     while let Some(event) = events.recv().await {
         match event {
-            Event::Progress(advance) => progress::apply(&mut progress, &advance),
+            Event::Progress(advance) | Event::Idle(advance) => progress::apply(&mut progress, &advance),
             Event::Lag(_) => {}
             Event::Records(chunk) => {
                 assert!(chunk.advance(0).unwrap().is_empty());

@@ -119,6 +119,8 @@ pub enum TableChange {
     DropTable,
     /// The table has been given another name, or another table its name.
     RenameTable,
+    /// All its rows come again, in place of those that have come.
+    Reload,
     /// A statement that alters the table in a way that could not be made out.
     Unreadable(String),
 }

@@ -125,6 +125,10 @@ impl Error {
         secrets::mask(&self.0.message)
     }
 
+    pub fn cure(&self) -> Option<&str> {
+        self.0.hint.as_deref()
+    }
+
     pub fn span(&self) -> Option<Span> {
         self.0.span
     }

@@ -47,6 +47,11 @@ pub trait Sink: Send + Sync {
 
     async fn commit(&mut self, checkpoint: Checkpoint) -> Result<Outcome>;
 
+    /// Durably moves positions that nothing else has changed with, without a commit. It is fenced like one.
+    async fn bookmark(&mut self, _advance: &Advance) -> Result<Outcome> {
+        Ok(Outcome::Committed)
+    }
+
     /// Finishes the upkeep that the commits so far call for.
     async fn settle(&mut self) {}
 }

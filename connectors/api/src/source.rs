@@ -13,7 +13,7 @@
 //! - Data that is gone from under a stored position is an error, unless [`ON_DATA_LOSS`] accepts the gap.
 //! - An outage is an [`Error::transient`](crate::Error::transient).
 
-use std::{fmt, sync::Arc, time::Duration};
+use std::{fmt, path::PathBuf, sync::Arc, time::Duration};
 
 use arrow::{
     array::{ArrayRef, RecordBatch},
@@ -27,7 +27,7 @@ use crate::{
     Error, OptionSpec, Options, Result,
     change::Changes,
     options::units,
-    progress::{Advance, Progress},
+    progress::{Advance, Position, Progress},
     shape::Shape,
 };
 
@@ -43,8 +43,14 @@ pub fn accepts_data_loss(options: &Options) -> Result<bool> {
 
 /// A kind of source, named by `type` in `CREATE CATALOG` and by `connector` in `CREATE TABLE`.
 /// Opening checks the options and touches nothing outside the process.
+#[async_trait]
 pub trait Connector: Send + Sync {
     fn name(&self) -> &'static str;
+
+    /// Its name as a `connector`, where Flink has another. Either stands for it in both places.
+    fn table_connector_name(&self) -> &'static str {
+        self.name()
+    }
 
     fn catalog_options(&self) -> Vec<&'static OptionSpec>;
 
@@ -53,6 +59,52 @@ pub trait Connector: Send + Sync {
     fn open_catalog(&self, options: &Options) -> Result<Arc<dyn Catalog>>;
 
     fn open_table(&self, options: &Options) -> Result<Arc<dyn Source>>;
+
+    /// Gives up whatever its servers keep for a pipeline that is being dropped.
+    async fn release(&self, _pipeline: &Identity) -> Result<()> {
+        Ok(())
+    }
+}
+
+/// A pipeline, for a source whose server keeps something for it.
+#[derive(Clone)]
+pub struct Identity {
+    pub name: String,
+    /// The pipelines of one statement have the same, and may share a reader.
+    pub group: String,
+    /// Where sources may note what they hold. No position may depend on it.
+    pub folder: PathBuf,
+}
+
+/// Something about a server that keeps a pipeline from being right.
+#[derive(Clone)]
+pub struct Problem {
+    pub what: String,
+    /// A statement, where one will do.
+    pub fix: String,
+    /// Otherwise it is worth a warning.
+    pub is_fatal: bool,
+}
+
+impl Problem {
+    pub fn fatal(what: impl Into<String>, fix: impl Into<String>) -> Self {
+        Self { what: what.into(), fix: fix.into(), is_fatal: true }
+    }
+
+    pub fn warning(what: impl Into<String>, fix: impl Into<String>) -> Self {
+        Self { is_fatal: false, ..Self::fatal(what, fix) }
+    }
+
+    /// Fails with all that are fatal.
+    pub fn refuse(problems: impl IntoIterator<Item = Self>) -> Result<()> {
+        let fatal = problems.into_iter().filter(|problem| problem.is_fatal);
+        let (what, fixes): (Vec<_>, Vec<_>) = fatal.map(|problem| (problem.what, problem.fix)).unzip();
+        if what.is_empty() {
+            return Ok(());
+        }
+        Err(Error::new(format!("the source's changes cannot be followed: {}", what.join("; ")))
+            .hint(format!("on the server:\n  {}", fixes.join("\n  "))))
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
@@ -76,6 +128,11 @@ pub trait Catalog: Send + Sync {
 
     async fn tables(&self) -> Result<Vec<TableName>>;
 
+    /// The database that a name such as `default` stands for, unless a database has that name.
+    fn stands_for(&self, _database: &str) -> Option<String> {
+        None
+    }
+
     fn source(self: Arc<Self>, filter: TableFilter) -> Arc<dyn Source>;
 }
 
@@ -86,6 +143,25 @@ pub trait Source: Send + Sync {
 
     /// Whether its records can update and delete rows.
     fn is_change_stream(&self) -> bool;
+
+    /// Asks its server for what [`Source::describe`] returns.
+    async fn discover(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Why no one key holds for all of its tables.
+    fn key_conflict(&self) -> Option<Error> {
+        None
+    }
+
+    async fn problems(&self) -> Result<Vec<Problem>> {
+        Ok(Vec::new())
+    }
+
+    /// For a change stream that can give just the rows that it amounts to now.
+    fn current_rows(&self) -> Option<Arc<dyn Source>> {
+        None
+    }
 
     /// Its columns and its key, if it knows them without reading a record.
     fn describe(&self) -> Option<(Fields, Vec<String>)> {
@@ -113,6 +189,24 @@ pub trait Source: Send + Sync {
     async fn acknowledge(self: Arc<Self>, _pipeline: &str, _committed: &Advance) -> Result<()> {
         Ok(())
     }
+
+    /// The positions that are still to be reached for all that it holds now.
+    async fn horizon(self: Arc<Self>, request: ReadRequest) -> Result<Progress> {
+        let ((outlet, mut events), mut horizon) = (Outlet::channel(4), Progress::new());
+        let reading = self.read(request, outlet);
+        let noting = async {
+            while let Some(event) = events.recv().await {
+                if let Event::Records(chunk) = event {
+                    crate::progress::apply(&mut horizon, &chunk.advance(chunk.record_count())?);
+                }
+            }
+            Ok(())
+        };
+        tokio::try_join!(reading, noting).map(|_| horizon)
+    }
+
+    /// Whether a split's `committed` position is at or past one of [`Source::horizon`].
+    fn has_reached(&self, split: &str, committed: &Position, wanted: &Position) -> Result<bool>;
 }
 
 pub type Revived = Box<dyn Fn(&Arc<Shape>, &[u32]) -> Result<Decoded> + Send + Sync>;
@@ -139,6 +233,12 @@ pub struct ReadRequest {
     pub declared_key: Vec<String>,
     /// The metadata keys that will be asked for.
     pub metadata_keys: Vec<String>,
+    /// `None` for a read that stores nothing.
+    pub pipeline: Option<Identity>,
+    /// Whether no other source shares the progress.
+    pub is_sole: bool,
+    /// Whether the rows of different tables can replace each other, and so must keep their order.
+    pub needs_total_order: bool,
     /// About how many bytes the source may fetch ahead.
     pub read_ahead: usize,
 }
@@ -158,6 +258,8 @@ pub enum Event {
     Records(Arc<dyn Chunk>),
     /// Positions that moved without a record.
     Progress(Advance),
+    /// Positions that moved past records of no concern to the pipeline. They are worth no commit of their own.
+    Idle(Advance),
     /// How much the source holds beyond the events sent so far.
     Lag(Lag),
 }
@@ -202,6 +304,11 @@ pub trait Chunk: Send + Sync {
     /// Whether the next chunk carries on the same transaction. If so, a commit waits for a later chunk or an
     /// [`Event::Progress`], where it can.
     fn is_inside_transaction(&self) -> bool {
+        false
+    }
+
+    /// Whether that commit waits even when the changes outgrow their memory.
+    fn insists_on_transaction(&self) -> bool {
         false
     }
 }
@@ -249,6 +356,10 @@ impl Outlet {
     /// Sends from a thread outside the async runtime. An event for a closed outlet is dropped.
     pub fn send_blocking(&self, event: Event) {
         let _ = self.0.blocking_send(event);
+    }
+
+    pub async fn closed(&self) {
+        self.0.closed().await;
     }
 
     pub fn is_closed(&self) -> bool {

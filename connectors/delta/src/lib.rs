@@ -4,6 +4,7 @@
 //! creates the next entry, so a commit costs the same however long the table's history is.
 
 mod actions;
+mod bookmark;
 mod checkpoint;
 mod commit;
 mod compact;

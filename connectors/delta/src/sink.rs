@@ -5,6 +5,7 @@ use async_trait::async_trait;
 use freshet_api::{
     Result,
     change::ChangeRows,
+    progress::{self, Advance},
     sink::{Checkpoint, Merging, Outcome, Restored, RowFilter, Sink, Writer},
     types::ColumnPath,
 };
@@ -12,7 +13,7 @@ use freshet_storage::{partition, write::FileWriter};
 use parquet::basic::Compression;
 
 use crate::{
-    Fence, Finder, Merger, Table, Transaction, Upkeep,
+    Fence, Finder, Merger, Table, Transaction, Upkeep, bookmark,
     manifest::{self, Layers},
     removal::Filtered,
 };
@@ -23,6 +24,8 @@ pub struct DeltaSink {
     compression: Compression,
     /// What was last restored or committed.
     layers: Layers,
+    /// What the bookmark adds to it.
+    bookmarked: Advance,
     columns: Fields,
     merger: Option<Merger>,
     cleared: Option<Filtered>,
@@ -34,7 +37,8 @@ impl DeltaSink {
     pub fn new(table: Table, pipeline: &str, compression: Compression) -> Self {
         let (columns, upkeep, layers) =
             (table.columns().clone(), Upkeep::new(table.version(), false), Layers::default());
-        Self { table, pipeline: pipeline.into(), compression, layers, columns, merger: None, cleared: None, upkeep }
+        let (bookmarked, merger, cleared) = Default::default();
+        Self { table, pipeline: pipeline.into(), compression, layers, bookmarked, columns, merger, cleared, upkeep }
     }
 
     pub fn table(&mut self) -> &mut Table {
@@ -49,7 +53,10 @@ impl Sink for DeltaSink {
         let (layers, note) = Layers::latest(&mut self.table, &self.pipeline).await?;
         (self.layers, self.columns, self.cleared) = (layers, self.table.columns().clone(), None);
         let (table_id, columns) = (self.table.id().into(), self.columns.clone());
-        Ok(Restored { table_id, columns, progress: self.layers.progress(), note })
+        let mut progress = self.layers.progress();
+        self.bookmarked = bookmark::read(&self.table, &self.pipeline, &progress).await?;
+        progress::apply(&mut progress, &self.bookmarked);
+        Ok(Restored { table_id, columns, progress, note })
     }
 
     fn writer(&self, memory: usize) -> Box<dyn Writer> {
@@ -78,6 +85,7 @@ impl Sink for DeltaSink {
 
     async fn commit(&mut self, checkpoint: Checkpoint) -> Result<Outcome> {
         let Checkpoint { columns, edits, mut files, advance, note } = checkpoint;
+        let advance = std::mem::take(&mut self.bookmarked).into_iter().chain(advance).collect();
         let (mut cleared, mut removes) = (self.cleared.take(), Vec::<&mut dyn Finder>::new());
         removes.extend(cleared.as_mut().map(|cleared| cleared as &mut dyn Finder));
         if let Some(merger) = self.merger.as_mut().filter(|merger| !merger.is_empty()) {
@@ -113,6 +121,17 @@ impl Sink for DeltaSink {
             }
         }
         Ok(outcome)
+    }
+
+    async fn bookmark(&mut self, advance: &Advance) -> Result<Outcome> {
+        if Layers::latest(&mut self.table, &self.pipeline).await?.0.id() != self.layers.id() {
+            return Ok(Outcome::Fenced);
+        }
+        if !advance.is_empty() {
+            self.bookmarked.extend(advance.clone());
+            bookmark::write(&self.table, &self.pipeline, &self.layers.progress(), &self.bookmarked).await?;
+        }
+        Ok(Outcome::Committed)
     }
 
     async fn settle(&mut self) {

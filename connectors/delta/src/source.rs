@@ -10,7 +10,7 @@ use async_trait::async_trait;
 use freshet_api::{
     Error, Result,
     change::{Absence, ChangeKind, Changes, Heading, Notice, SourceColumn, TableChange},
-    progress::{Advance, Position, SplitId},
+    progress::{Advance, Position, Progress, SplitId},
     shape::Shape,
     source::{Chunk, Decoded, Event, Lag, Outlet, ReadRequest, Source, Start, TableName},
     types::{self, render, widen},
@@ -226,6 +226,16 @@ impl Source for TableSource {
 
     fn describe(&self) -> Option<(Fields, Vec<String>)> {
         Some((types::relaxed(self.table.columns()), self.table.metadata.key()))
+    }
+
+    async fn horizon(self: Arc<Self>, _: ReadRequest) -> Result<Progress> {
+        let latest = Place { table_id: self.table.id().into(), version: self.table.version(), part: Part::All };
+        Ok(latest.advance(&self.name)?.into_iter().filter_map(|(split, position)| Some((split, position?))).collect())
+    }
+
+    fn has_reached(&self, _: &str, committed: &Position, wanted: &Position) -> Result<bool> {
+        let (own, wanted): (Place, Place) = (committed.state(VERSION)?, wanted.state(VERSION)?);
+        Ok(own.table_id == wanted.table_id && (own.version, own.part == Part::All) >= (wanted.version, true))
     }
 
     async fn tables(&self) -> Result<Vec<TableName>> {

@@ -76,6 +76,13 @@ impl Place {
         }
     }
 
+    pub fn extent(&self) -> u64 {
+        match self {
+            Self::Text(place) => place.offset,
+            Self::Parquet { rows, .. } => *rows,
+        }
+    }
+
     pub fn label(&self) -> String {
         match self {
             Self::Text(place) => format!("byte {}", place.offset),

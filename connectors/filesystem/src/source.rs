@@ -6,6 +6,7 @@ use arrow::datatypes::DataType;
 use async_trait::async_trait;
 use freshet_api::{
     Error, Result,
+    progress::Position,
     progress::SplitId,
     source::{Event, Lag, Outlet, ReadRequest, Rejected, Revived, Source, Start, TableFilter, TableName},
 };
@@ -53,6 +54,10 @@ impl Source for FileSource {
 
     fn revive(&self, request: &ReadRequest, record: &Rejected) -> Result<Revived> {
         revive::record(&self.settings, request, record)
+    }
+
+    fn has_reached(&self, _: &str, committed: &Position, wanted: &Position) -> Result<bool> {
+        Ok(FileState::read(committed)?.place.extent() >= FileState::read(wanted)?.place.extent())
     }
 
     async fn tables(&self) -> Result<Vec<TableName>> {

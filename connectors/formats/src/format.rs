@@ -110,6 +110,13 @@ impl Format {
         })
     }
 
+    /// The option that picks a table out of a stream, if `options` name a format that carries several.
+    pub fn table_option(options: &Options) -> Option<String> {
+        let names = ["format", "value.format"].into_iter().filter_map(|key| options.entry(key)?.resolved().ok());
+        let mut keys = names.map(|name| format!("{}.{}", name.trim().to_lowercase(), options::TABLES));
+        keys.find(|key| options::OPTIONS.iter().any(|spec| spec.key == key))
+    }
+
     /// Whether `options` pick some of the tables that a stream carries.
     pub fn picks_tables(options: &Options) -> bool {
         options.iter().any(|entry| entry.key.ends_with(options::DATABASES) || entry.key.ends_with(options::TABLES))

@@ -22,3 +22,16 @@ pub use format::{Format, FormatKind};
 pub use framing::{Frame, Framer, Input, Skipper};
 pub use options::{FORMAT, OPTIONS};
 pub use records::{Labels, Records, Spans};
+
+/// What reading MySQL's statements takes, in an envelope as in its log.
+pub mod mysql {
+    pub use crate::typing::{
+        ddl::{MOVING_ROWS, NOT_COLUMNS, literal, type_of},
+        tokens::{Tokens, tokenize},
+    };
+
+    /// What a type such as `int(10) unsigned` is stored as.
+    pub fn stored_type(text: &str) -> arrow::datatypes::DataType {
+        crate::typing::mysql::column_type(text).0
+    }
+}

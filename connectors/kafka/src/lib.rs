@@ -17,7 +17,7 @@ use async_trait::async_trait;
 use freshet_api::{
     Error, OptionSpec, Options, Result,
     error::some_of,
-    progress::Advance,
+    progress::{Advance, Position},
     source::{Catalog, Connector, Outlet, ReadRequest, Rejected, Revived, Source, TableFilter, TableName},
 };
 use regex::Regex;
@@ -139,6 +139,10 @@ impl Source for KafkaSource {
 
     async fn read(self: Arc<Self>, request: ReadRequest, outlet: Outlet) -> Result<()> {
         spawn_blocking(move || reader::read(&self.cluster, &self.filter, &request, &outlet)).await?
+    }
+
+    fn has_reached(&self, _: &str, committed: &Position, wanted: &Position) -> Result<bool> {
+        Ok(position::Offset::read(committed)?.next >= position::Offset::read(wanted)?.next)
     }
 
     async fn disowns(self: Arc<Self>, advance: &Advance) -> bool {

@@ -21,10 +21,7 @@ use crate::{
         ledger::{Entry, Ledger},
         scope::Partitioning,
     },
-    engine::{
-        Rows, Session,
-        system::{numbers, table, texts},
-    },
+    engine::{Rows, Session, verify_mirror::verdict},
     incremental::{
         Runner,
         plans::{self, WEIGHT, column},
@@ -39,7 +36,10 @@ const TOLERANCE: f64 = 1e-9;
 
 impl Session {
     pub(super) async fn verify(&self, name: &Name) -> Result<Option<Rows>> {
-        let (definition, stored) = self.dynamic_named(name).await?;
+        let (table, stored) = self.stored(name).await?;
+        let Some(definition) = self.dynamic_definition(&table, stored.table.as_ref())? else {
+            return self.verify_mirror(&table).await.map_err(|error| error.at(name.span()));
+        };
         let Some(mut own) = stored.table.filter(|_| !self.warehouse.is_rehearsal()) else { return Ok(None) };
         own.hold().await?;
         let (ledger, mut totals) = (Ledger::read(&mut own).await?, [0, 0]);
@@ -53,14 +53,8 @@ impl Session {
             let [missing, extra] = count_differences(&differences)?;
             totals = [totals[0] + missing, totals[1] + extra];
         }
-        let (rows, is_equal) = ([totals], totals == [0, 0]);
-        let row = table([
-            ("status", texts(&rows, |_| Some(if is_equal { "ok" } else { "differs" }))),
-            ("missing_rows", numbers(&rows, |[missing, _]| Some(*missing))),
-            ("extra_rows", numbers(&rows, |[_, extra]| Some(*extra))),
-        ])?;
         let differs = Error::new(format!("`{name}` differs from its query")).hint("REFRESH OVERWRITE computes it anew");
-        Ok(Some(Rows::of_batch(row).followed_by(if is_equal { Ok(()) } else { Err(differs) })))
+        verdict(totals, differs).map(Some)
     }
 
     async fn cut_of(&self, entry: &Entry) -> Result<Cut> {

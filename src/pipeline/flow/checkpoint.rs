@@ -2,7 +2,10 @@
 
 use std::sync::Arc;
 
-use freshet_api::sink::{Checkpoint, ColumnEdits, Outcome};
+use freshet_api::{
+    progress::Advance,
+    sink::{Checkpoint, ColumnEdits, Outcome},
+};
 
 use super::{Break, Flow, Pending};
 use crate::pipeline::writers::Writers;
@@ -17,6 +20,7 @@ impl Flow<'_> {
             return Ok(());
         }
         let Pending { advance, rows_in, rows_out, rejected, .. } = std::mem::take(&mut self.pending);
+        let advance: Advance = std::mem::take(&mut self.idle.advance).into_iter().chain(advance).collect();
         for member in &self.run.pipeline.recipe.input.origin.members {
             if Arc::clone(&member.source).disowns(&advance).await {
                 return Err(Break::Fenced);

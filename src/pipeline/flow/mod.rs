@@ -1,11 +1,12 @@
 //! One run of a pipeline, from its last commit until its source ends, it is stopped, or it is fenced.
 
 mod checkpoint;
+mod idle;
 mod records;
 mod schema;
 mod start;
 
-use std::{collections::HashSet, sync::Arc};
+use std::{collections::HashSet, sync::Arc, time::Duration};
 
 use freshet_api::{
     Error, Result,
@@ -18,7 +19,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 pub use self::start::run;
 use super::{
-    input::Events,
+    input::{Events, is_inside_transaction},
     note::Note,
     outbox::Outbox,
     process::{Processed, process},
@@ -28,6 +29,9 @@ use super::{
     supervisor::Run,
     writers::Writers,
 };
+
+/// How long a pipeline that is told to stop reads on, for the end of a transaction.
+const GRACE: Duration = Duration::from_secs(2);
 
 /// Why a run was cut short.
 pub enum Break {
@@ -46,6 +50,7 @@ impl From<Error> for Break {
 enum Ready {
     Records { member: usize, chunk: Arc<dyn Chunk>, under: Arc<Stage>, result: Box<Result<Processed>> },
     Progress(Advance),
+    Idle(Advance),
     Lag(usize, Lag),
     SourceFailed(Error),
 }
@@ -85,6 +90,14 @@ struct Flow<'a> {
     lags: Vec<Option<Lag>>,
     is_inside_transaction: bool,
     pending: Pending,
+    idle: idle::Idle,
+}
+
+async fn until(moment: Option<Instant>) {
+    match moment {
+        Some(moment) => sleep_until(moment).await,
+        None => std::future::pending().await,
+    }
 }
 
 impl Flow<'_> {
@@ -93,19 +106,28 @@ impl Flow<'_> {
         let mut in_flight = FuturesOrdered::new();
         let (mut chunks, mut bytes, mut reading, mut has_ended) = (0, 0, true, false);
         let (parallelism, stop) = (self.run.memory.parallelism(), self.run.stop.clone());
-        while reading || !in_flight.is_empty() {
+        let (mut has_read_half, mut give_up_at) = (false, None);
+        loop {
+            reading &= give_up_at.is_none() || has_read_half;
+            if !reading && in_flight.is_empty() {
+                break;
+            }
+            let look_at = self.idle.look_at.filter(|_| self.pending.due.is_none());
             let has_room =
                 chunks < parallelism && bytes < self.run.memory.read_ahead().max(1) && in_flight.len() < 1024;
             let due = self.pending.due.filter(|_| !self.pending.is_snapshot && !self.is_inside_transaction);
             tokio::select! {
                 biased;
-                () = stop.cancelled(), if reading => reading = false,
-                () = sleep_until(due.unwrap_or_else(Instant::now)), if due.is_some() => self.checkpoint().await?,
+                () = stop.cancelled(), if give_up_at.is_none() => give_up_at = Some(Instant::now() + GRACE),
+                () = until(give_up_at), if reading => reading = false,
+                () = until(due) => self.checkpoint().await?,
+                () = until(look_at) => self.look_after_idle().await?,
                 event = events.next(), if reading && has_room => match event {
                     Some(event) => {
                         if let Ok((_, Event::Records(chunk))) = &event {
                             (chunks, bytes) = (chunks + 1, bytes + chunk.byte_size());
                         }
+                        has_read_half = is_inside_transaction(&event).unwrap_or(has_read_half);
                         in_flight.push_back(self.prepare(event));
                     }
                     None => (reading, has_ended) = (false, true),
@@ -145,6 +167,7 @@ impl Flow<'_> {
                 return AbortOnDropHandle::new(tokio::spawn(work)).map(ready).boxed();
             }
             Ok((_, Event::Progress(advance))) => Ready::Progress(advance),
+            Ok((_, Event::Idle(advance))) => Ready::Idle(advance),
             Ok((member, Event::Lag(lag))) => Ready::Lag(member, lag),
             Err(error) => Ready::SourceFailed(error),
         };
@@ -167,6 +190,7 @@ impl Flow<'_> {
                     self.checkpoint().await?;
                 }
             }
+            Ready::Idle(advance) => self.take_idle(advance),
             Ready::Lag(member, lag) => {
                 self.run.source_answered();
                 self.lags[member] = Some(lag);
@@ -179,7 +203,11 @@ impl Flow<'_> {
                     self.touch();
                 }
             }
-            Ready::SourceFailed(error) if self.pending.is_snapshot => return Err(error.into()),
+            Ready::SourceFailed(error)
+                if self.pending.is_snapshot || (self.is_inside_transaction && error.is_transient()) =>
+            {
+                return Err(error.into());
+            }
             Ready::SourceFailed(error) => {
                 // What the source lacks may be what a rival has read already, which trying to commit shows.
                 if !error.is_transient() && !self.known_splits.is_empty() {

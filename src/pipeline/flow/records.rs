@@ -139,7 +139,12 @@ impl Flow<'_> {
         }
         let remembered = self.tables.save()?;
         self.advance(remembered.into_iter().chain(records.chunk.advance(end)?).collect());
-        if is_due { self.checkpoint().await } else { Ok(()) }
+        if is_due && self.is_inside_transaction && records.chunk.insists_on_transaction() {
+            self.pending.due = Some(tokio::time::Instant::now());
+        } else if is_due {
+            self.checkpoint().await?;
+        }
+        Ok(())
     }
 
     async fn reject(&mut self, Records { chunk, source }: Records<'_>, mut faults: Vec<(u32, Fault)>) -> Result<()> {

@@ -105,7 +105,7 @@ impl Flow<'_> {
 
     /// Carries a decision out, together with the move to the positions `advance`.
     pub(super) async fn follow(&mut self, evolved: Evolved, source: &str, advance: Advance) -> Result<(), Break> {
-        let Evolved { shape, columns, edits, cleared, history, warnings, source: table } = evolved;
+        let Evolved { shape, columns, edits, cleared, is_reloaded, history, warnings, source: table } = evolved;
         let columns = columns.into();
         let touches_rows =
             !edits.is_empty() || cleared.is_some() || !freshet_delta::only_adds(&self.stage.columns, &columns);
@@ -123,7 +123,8 @@ impl Flow<'_> {
         let remembered = self.tables.save()?;
         self.advance(remembered.into_iter().chain(advance).collect());
         cleared.into_iter().for_each(|rows| self.run.pipeline.sink.clear(rows));
-        if touches_rows {
+        // The rows that come again are committed with the removal of the old ones.
+        if touches_rows && !is_reloaded {
             self.touch();
             self.checkpoint_with(edits).await?;
         }

@@ -48,6 +48,7 @@ pub async fn run(run: &mut Run) -> Result<(), Break> {
         lags: vec![None; recipe.input.origin.members.len()],
         is_inside_transaction: false,
         pending: Pending::default(),
+        idle: Default::default(),
         run,
     };
     let mut wanted = Arc::new(first);
@@ -84,6 +85,9 @@ pub async fn run(run: &mut Run) -> Result<(), Break> {
         return Ok(());
     }
     flow.checkpoint().await?;
+    if !flow.idle.advance.is_empty() {
+        flow.bookmark().await?;
+    }
     if rereads && has_ended && goal == Goal::Follow { Err(Break::Fenced) } else { Ok(()) }
 }
 

@@ -1,6 +1,6 @@
 //! Kafka, on the real broker that `scripts/services` starts.
 
-mod broker;
+pub mod broker;
 mod changes;
 mod guarantees;
 mod reading;

@@ -93,6 +93,11 @@ pub fn same_names(a: &[String], b: &[String]) -> bool {
     a.iter().all(|name| has_name(b, name)) && b.iter().all(|name| has_name(a, name))
 }
 
+/// For a message.
+pub fn show_key(key: &[String]) -> String {
+    if key.is_empty() { "no key".into() } else { format!("the key ({})", key.join(", ")) }
+}
+
 /// The first name that occurs twice.
 pub fn repeated_name<'a>(names: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let mut seen = std::collections::HashSet::new();

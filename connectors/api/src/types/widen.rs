@@ -67,6 +67,16 @@ pub fn fields(stored: &Fields, incoming: &Fields, path: &mut ColumnPath, meet: &
     Ok(merged.into())
 }
 
+/// The columns of both, in the least types that hold the values of both.
+pub fn union(a: &Fields, b: &Fields) -> Result<Fields, String> {
+    let meet = |path: &[String], a: &DataType, b: &DataType| {
+        let refusal =
+            || format!("`{}` is {} and {}, and no type holds both", path.join("."), super::name(a), super::name(b));
+        scalars(a, b, true).ok_or_else(refusal)
+    };
+    fields(a, b, &mut Vec::new(), &meet)
+}
+
 fn widened(stored: &FieldRef, incoming: &DataType, path: &mut ColumnPath, meet: &Meet) -> Result<FieldRef, String> {
     use DataType::*;
     let wider = match (stored.data_type(), incoming) {

@@ -6,15 +6,15 @@ use freshet_api::{
     change::{SourceColumn, TableChange},
     types::same_name,
 };
-use sqlparser::{
-    dialect::MySqlDialect,
-    tokenizer::{Token, Tokenizer},
+use sqlparser::tokenizer::Token;
+
+use super::{
+    mysql::column_type,
+    tokens::{Tokens, tokenize},
 };
 
-use super::mysql::column_type;
-
 /// After `ADD` or `DROP`, these do not name a column.
-const NOT_COLUMNS: [&str; 11] = [
+pub const NOT_COLUMNS: [&str; 11] = [
     "INDEX",
     "KEY",
     "UNIQUE",
@@ -28,61 +28,10 @@ const NOT_COLUMNS: [&str; 11] = [
     "PERIOD",
 ];
 /// These remove or bring rows without a change for each.
-const MOVING_ROWS: [&str; 5] = ["DROP PARTITION", "TRUNCATE", "EXCHANGE", "DISCARD", "IMPORT"];
+pub const MOVING_ROWS: [&str; 5] = ["DROP PARTITION", "TRUNCATE", "EXCHANGE", "DISCARD", "IMPORT"];
 
-#[derive(Clone, Copy)]
-struct Tokens<'a>(&'a [Token]);
-
-impl<'a> Tokens<'a> {
-    /// Takes `words`, if all of them come next and are not quoted.
-    fn eat(&mut self, words: &str) -> bool {
-        let mut rest = self.0.iter();
-        let is_word = |word| matches!(rest.next(), Some(Token::Word(next)) if next.quote_style.is_none() && next.value.eq_ignore_ascii_case(word));
-        let found = words.split(' ').all(is_word);
-        if found {
-            self.0 = rest.as_slice();
-        }
-        found
-    }
-
-    fn eat_any(&mut self, choices: &[&str]) -> bool {
-        choices.iter().any(|words| self.eat(words))
-    }
-
-    /// The last part of a name.
-    fn name(&mut self) -> Option<String> {
-        let name = match self.0.split_off_first()? {
-            Token::Word(word) => &word.value,
-            Token::DoubleQuotedString(name) => name,
-            _ => return None,
-        };
-        let Some(rest) = self.0.strip_prefix(&[Token::Period]) else { return Some(name.clone()) };
-        self.0 = rest;
-        self.name()
-    }
-
-    /// The parts between each `separator` that is outside brackets.
-    fn split(self, separator: Token) -> impl Iterator<Item = Tokens<'a>> {
-        let mut depth = 0;
-        let separates = move |token: &Token| {
-            depth += i32::from(*token == Token::LParen) - i32::from(*token == Token::RParen);
-            depth == 0 && *token == separator
-        };
-        self.0.split(separates).map(Tokens)
-    }
-
-    /// What follows the first `words` outside brackets.
-    fn after(self, words: &str) -> Option<Self> {
-        let mut depth = 0;
-        (0..self.0.len()).find_map(|at| {
-            depth += i32::from(self.0[at] == Token::LParen) - i32::from(self.0[at] == Token::RParen);
-            let mut rest = Tokens(&self.0[at..]);
-            (depth == 0 && rest.eat(words)).then_some(rest)
-        })
-    }
-}
-
-fn literal(tokens: &[Token]) -> Option<String> {
+/// The constant that `tokens` start with.
+pub fn literal(tokens: &[Token]) -> Option<String> {
     match tokens {
         [
             Token::Number(text, _)
@@ -115,16 +64,21 @@ fn inferred(data_type: &DataType) -> DataType {
     }
 }
 
+/// The type that a column's definition starts with, as in `int(5) unsigned`.
+pub fn type_of(definition: Tokens) -> Option<String> {
+    let size = match definition.0.get(1) {
+        Some(Token::LParen) => definition.0.iter().position(|token| *token == Token::RParen)?,
+        _ => 0,
+    };
+    let written: String = definition.0.get(..=size)?.iter().map(Token::to_string).collect();
+    let is_unsigned = ["UNSIGNED", "ZEROFILL"].iter().any(|word| definition.after(word).is_some());
+    Some(written + if is_unsigned { " unsigned" } else { "" })
+}
+
 fn added(mut definition: Tokens, is_typed: bool) -> Option<TableChange> {
     let name = definition.name()?;
     let has = |words| definition.after(words).is_some();
-    let size = if definition.0.get(1) == Some(&Token::LParen) {
-        definition.0.iter().position(|token| *token == Token::RParen)?
-    } else {
-        0
-    };
-    let written: String = definition.0.get(..=size)?.iter().map(Token::to_string).collect();
-    let (data_type, _) = column_type(&(written + if has("UNSIGNED") || has("ZEROFILL") { " unsigned" } else { "" }));
+    let (data_type, _) = column_type(&type_of(definition)?);
     let default = definition.after("DEFAULT");
     let is_constant = |text: &String| data_type != DataType::Binary && !text.starts_with("0000-00-00");
     Some(TableChange::AddColumn(SourceColumn {
@@ -191,8 +145,7 @@ fn of_statement(mut statement: Tokens, is_typed: bool) -> Option<Vec<TableChange
 /// `is_typed` says that rows will come with types.
 pub fn changes(sql: &str, is_typed: bool) -> Vec<TableChange> {
     let understood = || {
-        let mut tokens = Tokenizer::new(&MySqlDialect {}, sql).tokenize().ok()?;
-        tokens.retain(|token| !matches!(token, Token::Whitespace(_)));
+        let tokens = tokenize(sql)?;
         let statements = Tokens(&tokens).split(Token::SemiColon).map(|statement| of_statement(statement, is_typed));
         Some(statements.collect::<Option<Vec<_>>>()?.concat())
     };

@@ -4,6 +4,7 @@ pub mod connect;
 pub mod ddl;
 pub mod mysql;
 mod spelling;
+pub mod tokens;
 
 use std::sync::Arc;
 

@@ -1,0 +1,111 @@
+//! What a statement in the log does, and to which tables.
+
+use freshet_api::{Error, error::excerpt, source::TableName};
+use freshet_database::{Happening, Subject};
+use freshet_formats::mysql::{Tokens, tokenize};
+use sqlparser::tokenizer::Token;
+
+use crate::alter::Alteration;
+
+type Effects = Vec<(Subject, Happening<Alteration>)>;
+
+const WRITING: [&str; 6] = ["INSERT", "REPLACE", "UPDATE", "DELETE", "LOAD", "WITH"];
+
+/// The words of any text, among which are the names of its tables.
+fn words(sql: &str) -> Subject {
+    let plain = sql.split(|c: char| !c.is_alphanumeric() && c != '_' && c != '$');
+    Subject::Named(plain.chain(sql.split(['`', '"'])).filter(|word| !word.is_empty()).map(String::from).collect())
+}
+
+struct Context<'a> {
+    database: &'a str,
+    /// Whether the server keeps names in lower case.
+    folds_case: bool,
+}
+
+impl Context<'_> {
+    fn fold(&self, name: String) -> String {
+        if self.folds_case { name.to_lowercase() } else { name }
+    }
+
+    fn table(&self, tokens: &mut Tokens) -> Option<Subject> {
+        let (database, table) = tokens.qualified_name()?;
+        let database = self.fold(database.unwrap_or_else(|| self.database.into()));
+        Some(Subject::Table(TableName { database, table: self.fold(table) }))
+    }
+
+    /// A name that is given away and taken again, as in an online schema change, is not dropped.
+    fn renames(pairs: Vec<(Subject, Subject)>) -> Effects {
+        let mut effects = Effects::new();
+        for (from, to) in pairs {
+            effects.retain(|(subject, _)| *subject != from && *subject != to);
+            effects.extend([
+                (from, Happening::Dropped),
+                (to, Happening::Replaced("has had another table take its name".into())),
+            ]);
+        }
+        effects
+    }
+
+    fn alter(&self, mut tokens: Tokens) -> Option<Effects> {
+        tokens.eat("IF EXISTS");
+        let table = self.table(&mut tokens)?;
+        let _ = tokens.eat("NOWAIT") || (tokens.eat("WAIT") && tokens.0.split_off_first().is_some());
+        let mut effects = vec![(table.clone(), Happening::Altered(Alteration::parse(tokens)))];
+        for mut clause in tokens.split(Token::Comma) {
+            if let Some(mut other) = clause.after("WITH TABLE").filter(|_| clause.eat("EXCHANGE")) {
+                effects.push((self.table(&mut other)?, Happening::Replaced("was exchanged with a partition".into())));
+            } else if clause.eat("RENAME") && !clause.eat_any(&["COLUMN", "INDEX", "KEY"]) {
+                clause.eat_any(&["TO", "AS"]);
+                effects.extend(Self::renames(vec![(table.clone(), self.table(&mut clause)?)]));
+            }
+        }
+        Some(effects)
+    }
+
+    /// `None` if it is not understood.
+    fn effects(&self, mut tokens: Tokens, sql: &str) -> Option<Effects> {
+        if tokens.eat("SET STATEMENT") {
+            tokens = tokens.after("FOR")?;
+        }
+        Some(if tokens.eat_any(&["ALTER TABLE", "ALTER ONLINE TABLE"]) {
+            self.alter(tokens)?
+        } else if tokens.eat_any(&["ALTER IGNORE", "ALTER ONLINE IGNORE"]) {
+            return None;
+        } else if tokens.eat_any(&["TRUNCATE TABLE", "TRUNCATE"]) {
+            vec![(self.table(&mut tokens)?, Happening::Truncated)]
+        } else if tokens.eat_any(&["DROP TABLE", "DROP TABLES"]) {
+            tokens.eat("IF EXISTS");
+            tokens
+                .split(Token::Comma)
+                .map(|mut name| Some((self.table(&mut name)?, Happening::Dropped)))
+                .collect::<Option<_>>()?
+        } else if tokens.eat("CREATE OR REPLACE TABLE") {
+            vec![(self.table(&mut tokens)?, Happening::Dropped)]
+        } else if tokens.eat_any(&[
+            "DROP DATABASE",
+            "DROP SCHEMA",
+            "CREATE OR REPLACE DATABASE",
+            "CREATE OR REPLACE SCHEMA",
+        ]) {
+            tokens.eat("IF EXISTS");
+            vec![(Subject::Database(self.fold(tokens.name()?)), Happening::Dropped)]
+        } else if tokens.eat_any(&["RENAME TABLE", "RENAME TABLES"]) {
+            tokens.eat("IF EXISTS");
+            let pair = |mut own: Tokens| Some((self.table(&mut own)?, self.table(&mut own.after("TO")?)?));
+            Self::renames(tokens.split(Token::Comma).map(pair).collect::<Option<_>>()?)
+        } else if tokens.eat_any(&WRITING) {
+            let error = Error::new(format!("the log has the statement `{}` in place of its rows", excerpt(sql)));
+            vec![(words(sql), Happening::Undecodable(error.hint("set binlog_format to ROW, in every session")))]
+        } else {
+            Vec::new()
+        })
+    }
+}
+
+/// `database` is the one that it ran in.
+pub fn effects(sql: &str, database: &str, folds_case: bool) -> Effects {
+    let understood = tokenize(sql).and_then(|tokens| Context { database, folds_case }.effects(Tokens(&tokens), sql));
+    let unknown = || Happening::Replaced(format!("may have been changed by `{}`", excerpt(sql)));
+    understood.unwrap_or_else(|| vec![(words(sql), unknown())])
+}

@@ -1,0 +1,106 @@
+//! How a table has been altered. The log has no DDL, so this goes by the catalog, in which a column keeps its number
+//! for life. Where what became of the rows is not certain, the table is copied again.
+
+use freshet_api::{
+    change::{SourceColumn, TableChange, constant},
+    types::Zone,
+};
+use freshet_database::{Layout, Verdict};
+
+use crate::{
+    table::{Column, Table, spelling},
+    types::{Kind, items},
+};
+
+/// From `before` to how it is `now`, or to how it was when the log had rows with `layout`.
+pub fn verdict(before: &Table, now: Option<Table>, layout: Option<&Layout>) -> Verdict<Table> {
+    let compared = match (now, layout) {
+        (None, None) => Ok((before.clone(), Vec::new())),
+        (None, Some(_)) => Err("was altered and then dropped".into()),
+        (Some(now), Some(layout)) if !now.has_layout(layout) => changes(before, &now)
+            .and_then(|_| between(before, &now, layout))
+            .and_then(|then| Ok((then.clone(), changes(before, &then)?))),
+        (Some(now), _) => changes(before, &now).map(|changes| (now, changes)),
+    };
+    compared.map_or_else(Verdict::CopyAgain, |(table, changes)| Verdict::Follow(table, changes))
+}
+
+/// The table as it was on its way from `before` to `now`, given that each column is one that either has.
+fn between(before: &Table, now: &Table, layout: &Layout) -> Result<Table, String> {
+    let column = |(field, spelled): (&arrow::datatypes::FieldRef, &String)| {
+        let named = [before, now].into_iter().filter_map(|table| table.column(field.name()));
+        named.into_iter().find(|column| spelling(column.type_id) == *spelled).cloned()
+    };
+    let columns = layout.columns.iter().zip(&layout.spellings).map(column).collect::<Option<Vec<_>>>();
+    let columns = columns.filter(|columns| columns.is_sorted_by(|a, b| a.number < b.number));
+    let mut then = before.clone();
+    (then.columns, then.stamp) = (columns.ok_or("was altered several times over")?, String::new());
+    Ok(then)
+}
+
+/// The value that the rows have in a new column, as the engine reads a default.
+fn default_of(column: &Column, is_rewritten: bool) -> Result<Option<String>, String> {
+    let unknown = || format!("has the new column `{}`, whose values the server has filled in", column.name);
+    let Some(missing) = &column.missing else {
+        // A rewrite stores the default, which may have been dropped since.
+        return if is_rewritten { Err(unknown()) } else { Ok(None) };
+    };
+    let Some(text) = items(missing).ok_or_else(unknown)?.pop().flatten() else { return Ok(None) };
+    let text = match column.kind {
+        Kind::Boolean => (text == "t").to_string(),
+        Kind::Instant => text + ":00",
+        Kind::Bytes | Kind::Array(_) => return Err(unknown()),
+        _ => text,
+    };
+    let is_plain = Zone::utc().is_ok_and(|utc| constant(&text, &column.kind.data_type(), &utc).is_ok());
+    if is_plain { Ok(Some(text)) } else { Err(unknown()) }
+}
+
+fn changes(before: &Table, after: &Table) -> Result<Vec<TableChange>, String> {
+    let numbers = |table: &Table| table.key.iter().map(|name| Some(table.column(name)?.number)).collect::<Vec<_>>();
+    let is_rewritten =
+        before.files.iter().any(|(oid, (file, _))| after.files.get(oid).is_none_or(|(now, _)| now != file));
+    let has_attached =
+        after.files.iter().any(|(oid, (_, is_attached))| *is_attached && !before.files.contains_key(oid));
+    if before.identity != after.identity {
+        return Err("was renamed or replaced".into());
+    } else if numbers(before) != numbers(after) {
+        return Err("has had its key changed".into());
+    } else if after.is_partitioned && (is_rewritten || has_attached) {
+        return Err("has had partitions changed".into());
+    }
+    let twin =
+        |table: &Table, column: &Column| table.columns.iter().find(|other| other.number == column.number).cloned();
+    let dropped = before.columns.iter().filter(|column| twin(after, column).is_none());
+    let mut changes: Vec<_> = dropped.map(|column| TableChange::DropColumn(column.name.clone())).collect();
+    for column in &after.columns {
+        let (name, old) = (column.name.clone(), twin(before, column));
+        // The log does not show when a name passed from one column to another.
+        if before.column(&name).is_some_and(|holder| holder.number != column.number) {
+            return Err(format!("has given the name `{name}` to another column"));
+        }
+        match old {
+            None => {
+                let (data_type, default) = (column.kind.data_type(), default_of(column, is_rewritten)?);
+                changes.push(TableChange::AddColumn(SourceColumn { name, data_type, is_required: false, default }));
+            }
+            Some(old) if (is_rewritten && old.altered_by != column.altered_by) || old.kind.is_unlike(&column.kind) => {
+                return Err(format!("has had `{name}` redefined, which can change its values"));
+            }
+            Some(old) if old.labels.iter().any(|label| !column.labels.contains(label)) => {
+                return Err(format!("has had a value of `{name}` renamed"));
+            }
+            Some(old) => {
+                changes.extend((old.name != name).then_some(TableChange::RenameColumn { from: old.name, to: name }))
+            }
+        }
+    }
+    Ok(changes)
+}
+
+impl Kind {
+    /// More digits need no rewrite, and change no value.
+    fn is_unlike(&self, other: &Self) -> bool {
+        self != other && !matches!((self, other), (Self::Decimal { .. }, Self::Decimal { .. }))
+    }
+}

@@ -1,0 +1,245 @@
+//! What the server's catalog says of its tables.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use freshet_api::{
+    Error, Result,
+    source::{Problem, TableName},
+    types,
+};
+use freshet_database::{Layout, Listed, TableInfo};
+use serde::{Deserialize, Serialize};
+use tokio_postgres::Client;
+
+use crate::{
+    connection::{Server, quote, text_literal},
+    types::Kind,
+};
+
+const OWN_SCHEMA: &str = "nspname !~ '^pg_' AND nspname <> 'information_schema'";
+/// A partition's rows are those of its root.
+const TABLES: &str = "pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace JOIN pg_type t ON t.oid = c.reltype
+    WHERE c.relkind IN ('r', 'p') AND NOT c.relispartition";
+const COLUMNS: &str = "pg_attribute a WHERE a.attrelid = c.oid AND a.attnum > 0 AND NOT a.attisdropped";
+const LEAVES: &str = "pg_partition_tree(c.oid) tree JOIN pg_class p ON p.oid = tree.relid WHERE tree.isleaf";
+/// The index that names a row in the log. A key that is checked late can hold two rows for a moment, and is none.
+const KEY: &str = "pg_index i WHERE i.indrelid = c.oid AND i.indimmediate
+    AND CASE c.relreplident WHEN 'i' THEN i.indisreplident ELSE i.indisprimary END";
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct Column {
+    pub number: i32,
+    pub name: String,
+    /// The oid and the modifier of its type.
+    pub type_id: (u32, i32),
+    /// Its type and collation in SQL.
+    cast: String,
+    /// The transaction that last changed its definition.
+    pub altered_by: u32,
+    /// Those of an enum.
+    pub labels: Vec<String>,
+    /// What the rows from before it was added have in it, as an array of one, until the table is rewritten.
+    pub missing: Option<String>,
+    #[serde(default = "unknown")]
+    pub kind: Kind,
+}
+
+fn unknown() -> Kind {
+    Kind::Text
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct Table {
+    /// Its oid, and the transaction that last gave it a name or an owner.
+    pub identity: (u32, u32),
+    pub stamp: String,
+    pub is_partitioned: bool,
+    /// The oid of each relation that holds its rows, with its file and whether it had a life before it was attached.
+    pub files: BTreeMap<u32, (u32, bool)>,
+    pub columns: Vec<Column>,
+    pub key: Vec<String>,
+    #[serde(default, skip_serializing)]
+    remarks: Remarks,
+}
+
+/// What only `check` wants to know.
+#[derive(Clone, Default, Deserialize)]
+struct Remarks {
+    user: String,
+    is_identified: bool,
+    is_logged: bool,
+    may_read: bool,
+    may_publish: bool,
+    /// Whether the publication gives only some of it, or its partitions in its place.
+    is_published_in_part: bool,
+    generated: Vec<String>,
+}
+
+impl PartialEq for Remarks {
+    fn eq(&self, _: &Self) -> bool {
+        true
+    }
+}
+
+pub fn sql_name(name: &TableName) -> String {
+    format!("{}.{}", quote(&name.database), quote(&name.table))
+}
+
+pub fn spelling((oid, modifier): (u32, i32)) -> String {
+    format!("{oid}/{modifier}")
+}
+
+pub fn layout_of<'a>(columns: impl IntoIterator<Item = &'a Column>) -> Arc<Layout> {
+    let field = |column: &Column| (types::nullable(&column.name, column.kind.data_type()), spelling(column.type_id));
+    let (fields, spellings): (Vec<_>, _) = columns.into_iter().map(field).unzip();
+    Arc::new(Layout { columns: fields.into(), spellings, has_sparse_images: false })
+}
+
+impl Table {
+    pub fn column(&self, name: &str) -> Option<&Column> {
+        self.columns.iter().find(|column| column.name == name)
+    }
+
+    pub fn has_layout(&self, other: &Layout) -> bool {
+        let own = self.columns.iter().map(|column| (&column.name, spelling(column.type_id)));
+        own.eq(other.columns.iter().map(|column| column.name()).zip(other.spellings.iter().cloned()))
+    }
+}
+
+impl TableInfo for Table {
+    fn layout(&self) -> Result<Arc<Layout>> {
+        match types::repeated_name(self.columns.iter().map(|column| &*column.name)) {
+            Some(name) => {
+                Err(Error::new(format!("it has two columns named `{name}`")).hint("names ignore case; rename one"))
+            }
+            None => Ok(layout_of(&self.columns)),
+        }
+    }
+
+    fn key(&self) -> &[String] {
+        &self.key
+    }
+
+    fn is_ordered(&self) -> bool {
+        let is_exact = |column: &Column| !matches!(column.kind, Kind::Float | Kind::Double | Kind::Array(_));
+        !self.key.is_empty() && self.key.iter().all(|name| self.column(name).is_some_and(is_exact))
+    }
+
+    fn literal(&self, column: &str, value: &str) -> Result<String> {
+        let column = self.column(column).ok_or_else(|| Error::internal("a key without its column"))?;
+        let value = if column.kind == Kind::Bytes { format!("\\x{value}") } else { value.into() };
+        Ok(format!("{}::{}", text_literal(&value), column.cast))
+    }
+
+    fn stamp(&self) -> Option<&str> {
+        Some(&self.stamp)
+    }
+
+    fn problems(&self, name: &TableName) -> Vec<Problem> {
+        let (own, table, schema) = (&self.remarks, sql_name(name), quote(&name.database));
+        let fatal = |what: &str, fix: String| Problem::fatal(format!("`{name}` {what}"), fix);
+        let partitions = if self.is_partitioned { " -- and for each partition" } else { "" };
+        let generated = format!(
+            "the log lacks generated columns, so `{name}` comes without {}",
+            freshet_api::error::some_of(&own.generated)
+        );
+        [
+            (own.is_identified, fatal("has no key that the log names its rows by", format!("ALTER TABLE {table} REPLICA IDENTITY FULL;{partitions}"))),
+            (own.is_logged, fatal("is unlogged", format!("ALTER TABLE {table} SET LOGGED;"))),
+            (own.may_read, fatal("may not be read", format!("GRANT USAGE ON SCHEMA {schema} TO {0}; GRANT SELECT ON {table} TO {0};", own.user))),
+            (
+                own.may_publish,
+                fatal(
+                    "can be published only by its owner",
+                    format!("CREATE PUBLICATION freshet FOR TABLE {table} WITH (publish_via_partition_root); -- and set 'publication.name'"),
+                ),
+            ),
+            (
+                !own.is_published_in_part,
+                fatal("is published only in part", "use a publication with publish_via_partition_root, and without a filter or a list of columns".into()),
+            ),
+            (own.generated.is_empty(), Problem::warning(generated, "compute them with ADD COLUMN")),
+        ]
+        .into_iter()
+        .filter_map(|(is_fine, problem)| (!is_fine).then_some(problem))
+        .collect()
+    }
+}
+
+/// Differs after anything that [`describe`] would show.
+fn stamp() -> String {
+    format!(
+        "md5(concat_ws(' ', c.oid, t.xmin, c.relfilenode, c.relreplident, (SELECT min(i.indexrelid) FROM {KEY}),
+           (SELECT string_agg(concat(a.attnum, '/', a.xmin, '/', (SELECT max(e.xmin::text) FROM pg_enum e WHERE e.enumtypid = a.atttypid)), ' ' ORDER BY a.attnum) FROM {COLUMNS}),
+           CASE c.relkind WHEN 'p' THEN (SELECT string_agg(concat(p.oid, '/', p.relfilenode), ' ' ORDER BY p.oid) FROM {LEAVES}) END))"
+    )
+}
+
+pub async fn schemas(server: &Server) -> Result<Vec<String>> {
+    Ok(server.ask(&format!("SELECT nspname FROM pg_namespace WHERE {OWN_SCHEMA} ORDER BY 1")).await?.concat())
+}
+
+fn name_in(row: &[String]) -> TableName {
+    TableName { database: row[0].clone(), table: row[1].clone() }
+}
+
+pub async fn list(server: &Server) -> Result<Vec<Listed>> {
+    let rows = server
+        .ask(&format!("SELECT nspname, c.relname, {} FROM {TABLES} AND {OWN_SCHEMA} ORDER BY 1, 2", stamp()))
+        .await?;
+    Ok(rows.iter().map(|row| Listed { name: name_in(row), stamp: Some(row[2].clone()) }).collect())
+}
+
+/// As `client` sees them. `publication` is one that the user has named.
+pub async fn describe(
+    server: &Server,
+    client: &Client,
+    names: &[TableName],
+    publication: Option<&str>,
+) -> Result<Vec<(TableName, Table)>> {
+    let wanted: Vec<_> =
+        names.iter().map(|name| format!("({}, {})", text_literal(&name.database), text_literal(&name.table))).collect();
+    if wanted.is_empty() {
+        return Ok(Vec::new());
+    }
+    let publication = publication.map_or("NULL".into(), text_literal);
+    let published = format!(
+        "pg_publication_tables p WHERE pubname = {publication} AND schemaname = nspname AND tablename = c.relname"
+    );
+    let sql = format!(
+        "SELECT nspname, c.relname, json_build_object(
+           'identity', ARRAY[c.oid::bigint, t.xmin::text::bigint], 'stamp', {stamp}, 'is_partitioned', c.relkind = 'p',
+           'files', CASE c.relkind WHEN 'r' THEN json_build_object(c.oid::text, json_build_array(c.relfilenode::bigint, false))
+             ELSE (SELECT coalesce(json_object_agg(p.oid, json_build_array(p.relfilenode::bigint,
+               NOT (SELECT xmin FROM pg_type WHERE oid = p.reltype) = (SELECT xmin FROM pg_inherits WHERE inhrelid = p.oid))), '{{}}') FROM {LEAVES}) END,
+           'columns', ARRAY(SELECT json_build_object(
+               'number', a.attnum, 'name', a.attname, 'type_id', ARRAY[a.atttypid::bigint, a.atttypmod],
+               'cast', concat(format_type(a.atttypid, a.atttypmod), ' COLLATE ' || nullif(a.attcollation, 0)::regcollation),
+               'altered_by', a.xmin::text::bigint, 'labels', ARRAY(SELECT enumlabel FROM pg_enum WHERE enumtypid = a.atttypid),
+               'missing', a.attmissingval::text)
+             FROM {COLUMNS} AND a.attgenerated = '' ORDER BY a.attnum),
+           'key', ARRAY(SELECT a.attname FROM (SELECT i.indkey, i.indnkeyatts FROM {KEY}) i, generate_series(0, i.indnkeyatts - 1) place,
+             {COLUMNS} AND a.attnum = i.indkey[place] ORDER BY place),
+           'remarks', json_build_object(
+             'user', quote_ident(current_user), 'is_logged', c.relpersistence = 'p',
+             'is_identified', c.relreplident = 'f' OR (c.relreplident <> 'n' AND EXISTS (SELECT FROM {KEY})),
+             'may_read', has_schema_privilege(n.oid, 'USAGE') AND has_table_privilege(c.oid, 'SELECT'),
+             'may_publish', pg_has_role(c.relowner, 'USAGE') OR EXISTS (SELECT FROM {published}),
+             'is_published_in_part', EXISTS (SELECT FROM {published} AND (to_jsonb(p) ->> 'rowfilter' IS NOT NULL
+                 OR jsonb_array_length(to_jsonb(p) -> 'attnames') < (SELECT count(*) FROM {COLUMNS} AND a.attgenerated = '')))
+               OR (c.relkind = 'p' AND EXISTS (SELECT FROM pg_publication WHERE pubname = {publication} AND NOT pubviaroot)),
+             'generated', ARRAY(SELECT a.attname FROM {COLUMNS} AND a.attgenerated <> '')))
+         FROM {TABLES} AND (nspname, c.relname) IN (SELECT a::name, b::name FROM (VALUES {wanted}) wanted (a, b))",
+        stamp = stamp(),
+        wanted = wanted.join(", ")
+    );
+    let mut tables = BTreeMap::new();
+    for row in server.ask_on(client, &sql).await? {
+        let mut table: Table = serde_json::from_str(&row[2]).map_err(Error::internal)?;
+        for column in &mut table.columns {
+            column.kind = Kind::of(server, column.type_id.0, column.type_id.1).await?;
+        }
+        tables.insert(name_in(&row), table);
+    }
+    Ok(names.iter().filter_map(|name| tables.remove_entry(name)).collect())
+}

@@ -1,0 +1,153 @@
+//! `CREATE DATABASE .. AS DATABASE`: a `CREATE TABLE .. AS TABLE` for each table of the source, also those to come.
+
+mod survey;
+
+use std::{collections::HashMap, time::Duration};
+
+use freshet_api::{Error, Options, Result, error::some_of, types::quote_name};
+use futures::future::join_all;
+
+use self::survey::{Found, Surveyor};
+use super::{Rows, Session, resolve::Existing, session::Place, statement_set::gather};
+use crate::{
+    catalog::{WAREHOUSE, store::StoredStatement, warehouse::check_name},
+    pipeline::{
+        input::TABLE_COLUMN,
+        options::{NAME, WriteOptions},
+    },
+    sql::ast::{Ident, MirrorDatabase, Name, Statement, quote_string},
+};
+
+/// How often a live run looks for new tables.
+const POLL: Duration = Duration::from_secs(1);
+
+fn written(options: &Options) -> String {
+    let entries = options.iter().map(|entry| format!("{} = {}", quote_string(&entry.key), quote_string(&entry.value)));
+    entries.collect::<Vec<_>>().join(", ")
+}
+
+struct Mirror {
+    session: Session,
+    statement: MirrorDatabase,
+    place: Place,
+    surveyor: Surveyor,
+    /// By their names in lower case: the tables that have been started, each as it was found then.
+    started: HashMap<String, Found>,
+}
+
+impl Session {
+    pub(super) async fn mirror_database(&self, statement: MirrorDatabase, place: &Place) -> Result<Option<Rows>> {
+        if let Some(entry) = statement.options.entry(NAME.key) {
+            return Err(Error::new("each table's pipeline is named after that table")
+                .hint("leave the option out")
+                .at(entry.span));
+        }
+        WriteOptions::new(&statement.options)?;
+        let group = self.group.clone().or_else(|| Some(format!("{}.*", statement.name.last)));
+        let surveyor = Surveyor::new(self, &statement)?;
+        let session = Self { group, ..self.clone() };
+        let mut mirror = Mirror { session, statement, place: place.clone(), surveyor, started: HashMap::new() };
+        let is_live = self.shared.live && !self.warehouse.is_rehearsal();
+        let found = match mirror.surveyor.look(self, true).await {
+            Err(error) if is_live && error.is_transient() => {
+                tracing::warn!("{}: waiting: {}", mirror.statement.name, error.message());
+                Vec::new()
+            }
+            found => found.map_err(|error| error.at(mirror.statement.source.span()))?,
+        };
+        self.create_database(&mirror.statement.name, mirror.statement.if_exists)?;
+        let outcomes = mirror.start(found).await;
+        if !is_live {
+            return gather(outcomes);
+        }
+        mirror.report(outcomes);
+        self.shared.supervisor.in_background(mirror.watch());
+        Ok(None)
+    }
+}
+
+impl Mirror {
+    async fn watch(mut self) -> Result<()> {
+        let (stop, mut last_error) = (self.session.shared.supervisor.stop.clone(), None);
+        let watching = async {
+            loop {
+                tokio::time::sleep(POLL).await;
+                if self.session.find_database(&self.statement.name).await.is_err() {
+                    return;
+                }
+                match self.surveyor.look(&self.session, false).await {
+                    Ok(found) => {
+                        let outcomes = self.start(found).await;
+                        self.report(outcomes);
+                        last_error = None;
+                    }
+                    Err(error) if last_error.replace(error.message()) != Some(error.message()) => {
+                        tracing::warn!("{}: cannot look for new tables: {}", self.statement.name, error.message());
+                    }
+                    Err(_) => {}
+                }
+            }
+        };
+        stop.run_until_cancelled(watching).await;
+        Ok(())
+    }
+
+    /// In a live run, a table that cannot start counts as a pipeline that has failed.
+    fn report(&self, outcomes: Vec<Result<Option<Rows>>>) {
+        for error in outcomes.into_iter().filter_map(Result::err) {
+            self.session.shared.supervisor.in_background(std::future::ready(Err(error)));
+        }
+    }
+
+    /// Starts those that are new.
+    async fn start(&mut self, mut found: Vec<Found>) -> Vec<Result<Option<Rows>>> {
+        let (mut clashes, mut seen) = (Vec::new(), HashMap::new());
+        found.retain(|table| {
+            let key = table.name.to_lowercase();
+            if let Some(twin) = seen.insert(key.clone(), table.name.clone()) {
+                let error = Error::new(format!("the tables {} differ only in case", some_of([&twin, &table.name])));
+                clashes.extend((!self.started.contains_key(&format!("={}", table.name))).then_some(error));
+                self.started.insert(format!("={}", table.name), table.clone());
+                return false;
+            }
+            self.started.insert(key, table.clone()).is_none_or(|earlier| earlier.merges != table.merges)
+        });
+        let mut outcomes = join_all(found.iter().map(|table| self.start_table(table))).await;
+        outcomes.extend(clashes.into_iter().map(|error| Err(error.hint("leave one out with EXCLUDING TABLE"))));
+        outcomes
+    }
+
+    async fn start_table(&self, table: &Found) -> Result<Option<Rows>> {
+        let (session, database) = (&self.session, &self.statement.name.last);
+        let qualifiers = vec![Ident::plain(WAREHOUSE), database.clone()];
+        check_name(&table.name).map_err(|error| error.hint("leave it out with EXCLUDING TABLE"))?;
+        let sink = session.table_ref(&Name { qualifiers, last: Ident::plain(&table.name) })?;
+        // A table keeps the form that it was created in.
+        let was_merged = match session.existing(&sink).await? {
+            Some(Existing::Stored(stored)) => {
+                Some(freshet_api::types::find(&stored.definition.columns, TABLE_COLUMN).is_some())
+            }
+            _ => None,
+        };
+        let (source, hint) = table.source(was_merged)?;
+        let (options, hint) = (&self.statement.options, self.statement.hint.overridden_by(&hint));
+        let mut text = format!(
+            "CREATE TABLE IF NOT EXISTS {WAREHOUSE}.{}.{}",
+            quote_name(&database.text),
+            quote_name(&table.name)
+        );
+        if !options.is_empty() {
+            text += &format!(" WITH ({})", written(options));
+        }
+        text += &format!(" AS TABLE {source}");
+        if !hint.is_empty() {
+            text += &format!(" /*+ OPTIONS({}) */", written(&hint));
+        }
+        let stored = StoredStatement { text, ..session.store_statement(&self.place) };
+        let (session, statement, place) = session.recall(&stored, &format!("pipeline {sink}"))?;
+        let Statement::CreateTable(statement) = statement else {
+            return Err(Error::internal("a mirror without a table"));
+        };
+        Box::pin(session.create_table_as(*statement, &place)).await.map_err(|error| place.locate(error))
+    }
+}

@@ -1,0 +1,287 @@
+//! Each row once, and whole transactions, whatever happens to the pipeline or the server.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use serde_json::json;
+
+use super::server::*;
+use crate::support::*;
+
+on!([mysql, mariadb, postgres] [
+    shards_under_writes_ddl_and_kills_end_equal,
+    a_copy_goes_on_where_it_was_killed,
+    a_table_without_a_key_has_each_row_once,
+    a_transaction_is_committed_whole_even_beyond_memory,
+    a_restart_loses_nothing_and_a_lost_log_stops_the_pipeline,
+]);
+
+const SMALL_RANGES: &str = "'scan.incremental.snapshot.chunk.size' = 200, 'schema.change.behavior' = evolve";
+
+/// Runs `work` while two connections each run one statement after another.
+fn while_writing(server: &Server, statement: impl Fn(&mut Dice) -> String + Sync, work: impl FnOnce()) {
+    struct Stop<'a>(&'a AtomicBool);
+    impl Drop for Stop<'_> {
+        fn drop(&mut self) {
+            self.0.store(true, Ordering::Relaxed);
+        }
+    }
+    let (is_done, statement) = (&AtomicBool::new(false), &statement);
+    std::thread::scope(|threads| {
+        let _stop = Stop(is_done);
+        for seed in 1..=2 {
+            let (mut connection, mut dice) = (server.connect(), Dice(seed));
+            threads.spawn(move || {
+                while !is_done.load(Ordering::Relaxed) {
+                    // A key may be taken, and two may deadlock.
+                    if connection.try_run(&statement(&mut dice)).is_err() {
+                        connection.run("ROLLBACK");
+                    }
+                    std::thread::sleep(std::time::Duration::from_millis(dice.below(4)));
+                }
+            });
+        }
+        work();
+    });
+}
+
+fn change(table: &str, dice: &mut Dice) -> String {
+    let [key, other, value] = [(); 3].map(|()| dice.below(4000));
+    let [key, other] = [key, other].map(|key| format!("'{}{key}'", ["a", "B", "c"][key as usize % 3]));
+    match dice.below(5) {
+        0 => format!("DELETE FROM {table} WHERE id = {key}"),
+        1 => format!("UPDATE {table} SET id = {other} WHERE id = {key}"),
+        2 => format!("UPDATE {table} SET v = v + 1 WHERE id IN ({key}, {other})"),
+        _ => format!("INSERT INTO {table} (id, v) VALUES ({key}, {value})"),
+    }
+}
+
+fn fill(server: &Server, table: &str, key: &str, rows: u32) {
+    let (collation, numbers) = (server.either("", "COLLATE \"und-x-icu\""), server.numbers(rows));
+    server.run(&format!(
+        "CREATE TABLE {table} (id VARCHAR(9) {collation} {key}, v INT);
+         INSERT INTO {table} SELECT CONCAT(CASE n % 3 WHEN 0 THEN 'a' WHEN 1 THEN 'B' ELSE 'c' END, n), n FROM {numbers}"
+    ));
+}
+
+fn shards_under_writes_ddl_and_kills_end_equal(server: Server) {
+    let (project, mirror) = (Project::new(), server.mirror("`@db\\d`.`user_*`", SMALL_RANGES));
+    let shards = ["@db1.user_1", "@db1.user_2", "@db2.user_1"];
+    server.run("CREATE SCHEMA @db1; CREATE SCHEMA @db2");
+    shards.iter().for_each(|shard| fill(&server, shard, "PRIMARY KEY", 3000));
+    let transaction = |dice: &mut Dice| {
+        let [first, second] = [(); 2].map(|()| change(shards[dice.below(3) as usize], dice));
+        format!("BEGIN; {first}; {second}; COMMIT")
+    };
+    while_writing(&server, transaction, || {
+        for (round, pause) in pauses(1500).take(20).enumerate() {
+            let _killed = project.start(&mirror);
+            std::thread::sleep(pause);
+            match (round % 6, shards[round / 6 % 3]) {
+                (1, shard) => server.run(&format!("ALTER TABLE {shard} ADD COLUMN c{round} INT DEFAULT {round}")),
+                (3, shard) => server.run(&format!("ALTER TABLE {shard} RENAME COLUMN c{} TO d{round}", round - 2)),
+                (5, shard) if round > 6 => server.run(&format!("ALTER TABLE {shard} DROP COLUMN d{}", round - 2)),
+                _ => Vec::new(),
+            };
+        }
+        project.run(&mirror);
+        let live = project.start(&mirror);
+        live.says("running");
+        assert_verifies(&project, "t");
+        live.stop();
+    });
+    project.run(&mirror);
+    assert_verifies(&project, "t");
+    let sums = shards.map(|shard| server.run(&format!("SELECT sum(v) FROM {shard}"))[0].parse::<u64>().unwrap());
+    assert_eq!(
+        project.column("SELECT sum(v) AS n FROM t GROUP BY _db_name, _table_name ORDER BY _db_name, _table_name"),
+        json!(sums)
+    );
+}
+
+/// The table has no key, so a row that came twice or a change that was out of place would show.
+fn a_copy_goes_on_where_it_was_killed(server: Server) {
+    let project = Project::new();
+    fill(&server, "big", "PRIMARY KEY", 4000);
+    let catalog = server.catalog("'scan.incremental.snapshot.chunk.size' = 5");
+    let script = format!(
+        "{catalog} CREATE TABLE IF NOT EXISTS t WITH ('checkpoint.interval' = '1ms') AS SELECT v FROM src.default.big;"
+    );
+    let position = || project.column("SELECT position FROM system.pipeline_sources WHERE source_table LIKE '%big'");
+    let mut positions = Vec::new();
+    while_writing(
+        &server,
+        |dice| change("big", dice),
+        || {
+            for _ in 0..4 {
+                let (_killed, before) = (project.start(&script), position());
+                eventually(|| position() != before || before == json!(["following the log"]));
+                positions.push(position());
+            }
+        },
+    );
+    assert_mentions(&positions[0].to_string(), &["copied through"]);
+    let log = project.run(&script);
+    assert!(!log.contains("found no row") && !log.contains("copied again"), "{log}");
+    assert_verifies(&project, "t");
+}
+
+fn a_table_without_a_key_has_each_row_once(server: Server) {
+    let (project, mirror) = (Project::new(), server.mirror("default.heap", ""));
+    fill(&server, "heap", "", 2000);
+    server.run(server.either("CREATE INDEX own ON heap (id)", "ALTER TABLE heap REPLICA IDENTITY FULL"));
+    while_writing(&server, |dice| change("heap", dice), || drop(project.run(&mirror)));
+    project.run(&mirror);
+    assert_verifies(&project, "t");
+}
+
+fn a_transaction_is_committed_whole_even_beyond_memory(server: Server) {
+    let (project, mirror) = (Project::new(), server.mirror("default.wide", ""));
+    server.run("CREATE TABLE wide (id INT PRIMARY KEY, note TEXT); INSERT INTO wide VALUES (0, '')");
+    project.run(&mirror);
+    server.run(&format!("INSERT INTO wide SELECT n, REPEAT(MD5(CONCAT(n, '')), 20) FROM {}", server.numbers(60_000)));
+    for pause in pauses(1500).take(3) {
+        let _killed = project.start(&mirror);
+        std::thread::sleep(pause);
+    }
+    assert_eq!(project.call(&["sql", "--memory-limit", "128MiB", "-e", &mirror]).code, Some(0));
+    let log =
+        |name: &String| std::fs::read_to_string(project.path("warehouse/default/t/_delta_log").join(name)).unwrap();
+    let entries = project.table_files("_delta_log", ".json").iter().map(log).collect::<Vec<_>>();
+    let adding = entries.iter().filter(|entry| entry.contains("\"add\"") && entry.contains("STREAMING UPDATE"));
+    assert_eq!((project.count("t"), adding.count()), (60_001, 2));
+}
+
+fn a_restart_loses_nothing_and_a_lost_log_stops_the_pipeline(shared: Server) {
+    let (project, server) = (Project::new(), shared.private());
+    let mirror = server.mirror("default.users", "");
+    server.run("CREATE TABLE users (id INT PRIMARY KEY); INSERT INTO users VALUES (1)");
+    let live = project.start(&mirror);
+    eventually(|| project.count("t") == 1);
+    server.run("INSERT INTO users VALUES (2)");
+    server.restart();
+    server.run("INSERT INTO users VALUES (3)");
+    eventually(|| project.ids() == json!([1, 2, 3]));
+    live.says("trying again");
+    live.stop();
+
+    let lose_the_log = || match server.is_postgres() {
+        true => eventually(|| {
+            server.connect().try_run("SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots").is_ok()
+        }),
+        false => eventually(|| {
+            let files = server.run("FLUSH BINARY LOGS; SHOW BINARY LOGS");
+            std::thread::sleep(std::time::Duration::from_millis(200));
+            server.run(&format!("PURGE BINARY LOGS TO '{}'; SHOW BINARY LOGS", files.last().unwrap())).len() == 1
+        }),
+    };
+    server.run("DELETE FROM users WHERE id = 1");
+    lose_the_log();
+    assert_mentions(&project.fails(&mirror), &[server.either("has purged", "is gone"), "RESNAPSHOT"]);
+    project.run("ALTER PIPELINE t RESNAPSHOT");
+    assert_eq!(project.ids(), json!([2, 3]));
+
+    if server.kind == "mysql" {
+        server.run("SET PERSIST gtid_mode = ON_PERMISSIVE; SET PERSIST gtid_mode = OFF_PERMISSIVE; SET PERSIST gtid_mode = OFF");
+        assert_mentions(&project.run("ALTER PIPELINE t RESNAPSHOT"), &["no GTIDs"]);
+        server.run("INSERT INTO users VALUES (4); FLUSH BINARY LOGS; SET binlog_transaction_compression = ON; INSERT INTO users VALUES (5)");
+        server.restart();
+        server.run("DELETE FROM users WHERE id = 2");
+        project.run(&mirror);
+        server.run("INSERT INTO users VALUES (6)");
+        project.run(&mirror);
+        assert_eq!(project.ids(), json!([3, 4, 5, 6]));
+        server.run("INSERT INTO users VALUES (7)");
+        lose_the_log();
+        assert_mentions(&project.fails(&mirror), &["has purged", "RESNAPSHOT"]);
+    }
+    if server.kind == "mariadb" {
+        server.run("SET GLOBAL log_bin_compress = ON, GLOBAL log_bin_compress_min_len = 10");
+        server.run("ALTER TABLE users ADD COLUMN note TEXT; UPDATE users SET note = REPEAT('x', 500)");
+        project.run(&mirror);
+        assert_eq!(project.column("SELECT length(note) AS n FROM t"), json!([500, 500]));
+    }
+}
+
+mod logs {
+    use super::*;
+
+    on!([mysql, mariadb] [xa_counts_once_it_commits, what_cannot_be_decoded_stops_only_its_table]);
+    on!([postgres] [large_values_survive_updates_that_leave_them_out, partitions_are_one_table]);
+
+    fn xa_counts_once_it_commits(server: Server) {
+        let (project, mirror) = (Project::new(), server.mirror("default.users", ""));
+        server.run("CREATE TABLE users (id INT PRIMARY KEY); INSERT INTO users VALUES (0)");
+        project.run(&mirror);
+        let (mut source, prepare) = (server.connect(), |id| {
+            format!("XA START '@{id}'; INSERT INTO users VALUES ({id}); XA END '@{id}'; XA PREPARE '@{id}';")
+        });
+        source.run(&format!("{} XA ROLLBACK '@1'; {} XA COMMIT '@2'", prepare(1), prepare(2)));
+        source.run(&format!(
+            "XA START 'one'; INSERT INTO users VALUES (3); XA END 'one'; XA COMMIT 'one' ONE PHASE; {}",
+            prepare(4)
+        ));
+        project.run(&mirror);
+        assert_eq!(project.ids(), json!([0, 2, 3]));
+        source.run("XA COMMIT '@4'");
+        project.run(&mirror);
+        assert_eq!(project.ids(), json!([0, 2, 3, 4]));
+    }
+
+    fn what_cannot_be_decoded_stops_only_its_table(server: Server) {
+        let project = Project::new();
+        let mirror = format!("{} CREATE DATABASE IF NOT EXISTS d AS DATABASE src.default", server.catalog(""));
+        server.run("CREATE TABLE odd_one (id INT PRIMARY KEY, doc JSON); CREATE TABLE sound (id INT PRIMARY KEY)");
+        server.run("INSERT INTO odd_one VALUES (0, JSON_OBJECT('a', 1, 'b', REPEAT('x', 100)))");
+        project.run(&mirror);
+        let settings =
+            ["binlog_row_image = MINIMAL", "binlog_format = STATEMENT", "binlog_row_value_options = PARTIAL_JSON"];
+        for (number, setting) in settings.into_iter().enumerate().take(if server.kind == "mysql" { 3 } else { 2 }) {
+            server.run(&format!("SET {setting}; UPDATE odd_one SET doc = JSON_SET(doc, '$.a', {number} + 2)"));
+            server.run(&format!("INSERT INTO sound VALUES ({number})"));
+            assert_mentions(&project.fails(&mirror), &[setting.split(' ').next().unwrap(), "RESNAPSHOT", "1 of 2"]);
+            assert_eq!(project.count("d.sound"), number as u64 + 1);
+            project.run("ALTER PIPELINE d.odd_one RESNAPSHOT");
+            assert_verifies(&project, "d.odd_one");
+        }
+    }
+
+    fn large_values_survive_updates_that_leave_them_out(server: Server) {
+        let (project, mirror) = (Project::new(), server.mirror("default.docs", ""));
+        server.run("CREATE TABLE docs (id int PRIMARY KEY, n int, body text); ALTER TABLE docs ALTER body SET STORAGE EXTERNAL");
+        server.run("INSERT INTO docs VALUES (1, 0, repeat('x', 9000))");
+        project.run(&mirror);
+        server.run("UPDATE docs SET n = 1; UPDATE docs SET id = 2; INSERT INTO docs VALUES (3, 0, repeat('y', 8000)); UPDATE docs SET n = n + 1");
+        project.run(&mirror);
+        assert_eq!(
+            project.rows("SELECT id, n, length(body) AS size FROM t ORDER BY id"),
+            json!([[2, 2, 9000], [3, 1, 8000]])
+        );
+    }
+
+    fn partitions_are_one_table(server: Server) {
+        let (project, mirror) = (Project::new(), server.mirror("default.`part.*`", ""));
+        server.run("CREATE TABLE parted (id int PRIMARY KEY) PARTITION BY LIST (id); CREATE TABLE part1 PARTITION OF parted FOR VALUES IN (1)");
+        let steps = [
+            ("INSERT INTO parted VALUES (1)", json!([1]), false),
+            (
+                "CREATE TABLE part2 PARTITION OF parted FOR VALUES IN (2); INSERT INTO parted VALUES (2)",
+                json!([1, 2]),
+                false,
+            ),
+            (
+                "CREATE TABLE part3 (LIKE parted); INSERT INTO part3 VALUES (3); ALTER TABLE parted ATTACH PARTITION part3 DEFAULT",
+                json!([1, 2, 3]),
+                true,
+            ),
+            ("DROP TABLE part1", json!([2, 3]), true),
+        ];
+        for (step, ids, is_copied_again) in steps {
+            server.run(step);
+            assert_eq!(
+                (project.run(&mirror).contains("copied again"), project.ids()),
+                (is_copied_again, ids),
+                "{step}"
+            );
+        }
+    }
+}

@@ -1,0 +1,109 @@
+//! DDL in the source, while the pipeline runs and while it is stopped.
+
+use serde_json::json;
+
+use super::server::*;
+use crate::support::*;
+
+on!([mysql, mariadb, postgres] [
+    evolve_mirrors_each_change_while_it_runs,
+    evolve_mirrors_a_backlog_of_changes,
+    lenient_keeps_what_the_source_has_lost,
+    new_shards_come_and_a_swapped_table_stays_whole,
+]);
+
+const TABLE: &str =
+    "CREATE TABLE users (id INT PRIMARY KEY, a INT, b VARCHAR(9)); INSERT INTO users VALUES (1, 10, 'x'), (2, 20, 'y')";
+const EVOLVE: &str = "'schema.change.behavior' = evolve";
+
+fn steps(server: &Server) -> Vec<&'static str> {
+    vec![
+        server.either("ALTER TABLE users ADD COLUMN c INT FIRST", "ALTER TABLE users ADD COLUMN c INT"),
+        "ALTER TABLE users ADD COLUMN d VARCHAR(9) NOT NULL DEFAULT 'new', ADD COLUMN e DECIMAL(5, 2) DEFAULT 1.5",
+        "ALTER TABLE users RENAME COLUMN b TO bb",
+        "ALTER TABLE users DROP COLUMN a",
+        "ALTER TABLE users ADD COLUMN a INT",
+        "UPDATE users SET a = 5; ALTER TABLE users DROP COLUMN a; ALTER TABLE users ADD COLUMN a INT",
+        server.either("ALTER TABLE users MODIFY c BIGINT", "ALTER TABLE users ALTER c TYPE bigint USING c * 100"),
+        server.either("ALTER TABLE users MODIFY e DECIMAL(5, 0)", "ALTER TABLE users ALTER e TYPE numeric(5, 0)"),
+        "ALTER TABLE users ADD COLUMN f TIMESTAMP(6) DEFAULT CURRENT_TIMESTAMP(6)",
+        "TRUNCATE TABLE users",
+    ]
+}
+
+fn evolve_mirrors_each_change_while_it_runs(server: Server) {
+    let project = Project::new();
+    server.run(TABLE);
+    let live = project.start(&server.mirror("default.users", EVOLVE));
+    eventually(|| project.count("t") == 2);
+    for (number, step) in steps(&server).into_iter().enumerate() {
+        server.run(step);
+        assert_eq!(project.rows("VERIFY TABLE t"), json!([["ok", 0, 0]]), "{step}");
+        server.run(&format!("INSERT INTO users (id, c) VALUES ({}, 7)", number + 3));
+    }
+    project.run("WAIT FOR PIPELINE t TIMEOUT '1 minute'");
+    let mut columns = project.column("DESCRIBE t").as_array().unwrap().clone();
+    columns.sort_by_key(ToString::to_string);
+    assert_eq!((json!(columns), project.ids()), (json!(["a", "bb", "c", "d", "e", "f", "id"]), json!([12])));
+    live.stop();
+}
+
+fn evolve_mirrors_a_backlog_of_changes(server: Server) {
+    let (project, mirror) = (Project::new(), server.mirror("default.users", EVOLVE));
+    server.run(TABLE);
+    project.run(&mirror);
+    for (round, steps) in steps(&server).chunks(3).enumerate() {
+        for (number, step) in steps.iter().enumerate() {
+            server.run(step);
+            server.run(&format!("INSERT INTO users (id, c) VALUES ({}, 7)", 3 * round + number + 3));
+        }
+        let log = project.run(&mirror);
+        assert_verifies(&project, "t");
+        assert!(round > 0 || !log.contains("copied again"), "{log}");
+    }
+}
+
+fn lenient_keeps_what_the_source_has_lost(server: Server) {
+    let (project, mirror) = (Project::new(), server.mirror("default.users", ""));
+    server.run(TABLE);
+    project.run(&mirror);
+    for step in ["ALTER TABLE users DROP COLUMN a", "ALTER TABLE users RENAME COLUMN b TO c", "TRUNCATE TABLE users"] {
+        server.run(step);
+        project.run(&mirror);
+    }
+    server.run("INSERT INTO users VALUES (3, 'z')");
+    project.run(&mirror);
+    assert_eq!(all_rows(&project), json!([[1, 10, "x", null], [2, 20, "y", null], [3, null, null, "z"]]));
+    let outcome = project.call(&["sql", "--format", "csv", "-e", "VERIFY TABLE t"]);
+    assert_eq!((outcome.code, &*outcome.out), (Some(1), "status,missing_rows,extra_rows\ndiffers,0,2\n"));
+    project.run("ALTER PIPELINE t RESNAPSHOT");
+    assert_eq!(project.ids(), json!([3]));
+    if !server.is_postgres() {
+        server.run("INSERT INTO users VALUES (4, ''); ALTER TABLE users ADD COLUMN must INT NOT NULL; INSERT INTO users VALUES (5, '', 1)");
+        assert_mentions(&project.fails(&mirror), &["`must`", "NOT NULL without a default"]);
+        assert_eq!(project.ids(), json!([3, 4]));
+        project.run(&format!("ALTER TABLE t ADD COLUMN must INT; {mirror}"));
+        assert_eq!(project.column("SELECT must FROM t ORDER BY id"), json!([null, null, 1]));
+    }
+}
+
+fn new_shards_come_and_a_swapped_table_stays_whole(server: Server) {
+    let project = Project::new();
+    server.run(TABLE);
+    let live = project.start(&server.mirror("`@.*`.`.*users.*`", EVOLVE));
+    eventually(|| project.count("t") == 2);
+    server.run("CREATE SCHEMA @more; CREATE TABLE @more.users_2 (id INT PRIMARY KEY, z INT); INSERT INTO @more.users_2 VALUES (1, 1)");
+    eventually(|| project.count("t") == 3);
+    server.run("CREATE TABLE _users_gho (id INT PRIMARY KEY, a INT, n INT DEFAULT 4); INSERT INTO _users_gho (id, a) SELECT id, a FROM users");
+    server.run(server.either(
+        "RENAME TABLE users TO _users_del, _users_gho TO users; DROP TABLE _users_del",
+        "DROP TABLE users; ALTER TABLE _users_gho RENAME TO users",
+    ));
+    server.run("UPDATE users SET a = 0 WHERE id = 2");
+    let rows = "WAIT FOR PIPELINE t; SELECT _table_name, id, a, n FROM t ORDER BY 1, 2";
+    eventually(|| project.rows(rows) == json!([["users", 1, 10, 4], ["users", 2, 0, 4], ["users_2", 1, null, null]]));
+    server.run(server.either("DROP DATABASE @more", "DROP SCHEMA @more CASCADE"));
+    eventually(|| project.count("t") == 2);
+    assert_verifies(&project, "t");
+    live.stop();
+}
