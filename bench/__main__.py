@@ -13,10 +13,10 @@ from bench import report
 from bench.cases import CASES
 from bench.common import REPOSITORY, WORK, BenchError, progress
 from bench.context import Context
-from bench.engines import delta_rs, duck, flink, freshet
+from bench.engines import debezium, delta_rs, duck, flink, freshet
 from bench.measure import measure
 
-ENGINES = ["freshet", "duckdb", "flink", "delta-rs"]
+ENGINES = ["freshet", "duckdb", "flink", "delta-rs", "debezium"]
 
 
 def positive(text: str) -> int:
@@ -79,6 +79,7 @@ def benchmark(arguments: argparse.Namespace) -> None:
             "duckdb": duck.version,
             "flink": flink.version,
             "delta-rs": delta_rs.version,
+            "debezium": debezium.version,
         }
         context.versions += [versions[engine]() for engine in ENGINES if engine in context.engines]
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from bench import clicks, commits, kafka, keys, orders, refresh, report, upsert
+from bench import clicks, commits, databases, kafka, keys, orders, refresh, report, upsert
 from bench.common import progress
 from bench.contest import Entrant, contest
 from bench.context import Context
@@ -143,6 +143,16 @@ CASES = {
     "orders": Case("sharded Debezium files to a keyed table, against DuckDB", {"freshet", "duckdb"}, _orders),
     "keys": Case("peak RSS with 50 million keys (slow; only when named)", {"freshet"}, _keys, False),
     "commits": Case("time and files over 5,000 small commits (slow; only when named)", {"freshet"}, commits.run, False),
+    "snapshot": Case(
+        "a large table of a database, against Debezium (slow; only when named)",
+        {"freshet", "debezium"},
+        databases.snapshot,
+        False,
+    ),
+    "backlog": Case(
+        "a database's log, against Debezium (slow; only when named)", {"freshet", "debezium"}, databases.backlog, False
+    ),
+    "many-tables": Case("500 tables of one server (slow; only when named)", {"freshet"}, databases.many_tables, False),
     "refresh": Case("TPC-H as dynamic tables, against full refreshes and DuckDB", {"freshet"}, refresh.run),
     "refresh-growth": Case(
         "one change on 10 x the TPC-H data (slow; only when named)", {"freshet"}, refresh.growth, False

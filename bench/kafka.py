@@ -1,7 +1,5 @@
 """The benchmarks' own broker, and topics loaded with `clicks`."""
 
-import os
-import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,13 +9,11 @@ from confluent_kafka import KafkaError, Message, Producer
 from confluent_kafka.admin import AdminClient
 from confluent_kafka.cimpl import NewTopic
 
-from bench import clicks
-from bench.common import REPOSITORY, WORK, BenchError, progress
+from bench import clicks, services
+from bench.common import REPOSITORY, BenchError, progress
 from bench.verify import Counts
 
 COMPRESSION = "lz4"
-
-_SERVICES = REPOSITORY / "scripts" / "services"
 
 
 @dataclass(frozen=True)
@@ -85,22 +81,8 @@ def version() -> str:
     return f"Kafka {pom.findtext('.//{*}kafka.version')}"
 
 
-def _services(command: str) -> str:
-    # A state directory of its own leaves the tests' broker alone.
-    environment = os.environ | {"FRESHET_SERVICES_DIR": str(WORK / "services")}
-    return subprocess.run(
-        [_SERVICES, command, "kafka"], env=environment, stdout=subprocess.PIPE, text=True, check=True
-    ).stdout
-
-
 @contextmanager
 def broker() -> Iterator[Broker]:
     """An empty broker, stopped on the way out."""
-    # A killed run may have left one behind, with half a topic.
-    _services("stop")
-    try:
-        _services("start")
-        variables = dict(line.removeprefix("export ").split("=", 1) for line in _services("env").splitlines())
+    with services.running("kafka") as variables:
         yield Broker(variables["FRESHET_TEST_KAFKA"])
-    finally:
-        _services("stop")

@@ -299,6 +299,7 @@ impl Session {
             ..Origin::single(format!("{catalog_name}.{}.{}", name.database, name.table), Vec::new(), Vec::new())
         };
         let (mut others, mut read_as) = (Vec::new(), String::new());
+        let mut vanished = None;
         for (catalog_name, options) in catalogs {
             let catalog = connectors::open_catalog(&connectors::with_hint(&options, hint)?)?;
             let tables = catalog.tables().await?;
@@ -312,6 +313,9 @@ impl Session {
             read_as = format!("catalog {which}, database {database}, table {table}");
             // The tables of the databases that were meant make the better hint, so they come first.
             let (near, far): (Vec<_>, Vec<_>) = tables.iter().partition(|other| database.matches(&other.database));
+            if let (Matcher::Literal(database), Matcher::Literal(table)) = (&database, &table) {
+                vanished = Some(format!("{catalog_name}.{database}.{table}"));
+            }
             let filter = move |name: &TableName| database.matches(&name.database) && table.matches(&name.table);
             origin
                 .matched
@@ -321,14 +325,17 @@ impl Session {
             source.discover().await?;
             origin.members.push(Member { catalog: catalog_name, source });
         }
-        if origin.matched.is_empty() {
+        if origin.matched.is_empty() && !(self.resumes && origin.current_rows().is_some()) {
             let message = match origin.merges {
                 Merges::Nothing => format!("the table `{}` does not exist", origin.name),
                 _ => format!("no table matches the pattern, which was read as {read_as}"),
             };
             return Err(Error::new(message).hint(format!("the tables that exist are {}", some_of(others))));
         }
-        Ok(Origin { literal: origin.matched.first().filter(|_| origin.merges == Merges::Nothing).cloned(), ..origin })
+        Ok(Origin {
+            literal: origin.matched.first().cloned().or(vanished).filter(|_| origin.merges == Merges::Nothing),
+            ..origin
+        })
     }
 }
 

@@ -25,6 +25,8 @@ pub struct Session {
     pub(super) resource: Option<String>,
     /// While it runs a statement that starts several pipelines: what names them all.
     pub(super) group: Option<String>,
+    /// Whether a database's table may be gone, as for a pipeline that still has to learn of that from its log.
+    pub(super) resumes: bool,
 }
 
 /// A script being executed.
@@ -83,6 +85,7 @@ impl Session {
             database: DEFAULT_DATABASE.into(),
             resource: None,
             group: None,
+            resumes: false,
         }
     }
 

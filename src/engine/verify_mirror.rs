@@ -5,6 +5,7 @@
 
 use std::collections::HashMap;
 
+use arrow::datatypes::Fields;
 use freshet_api::{
     Error, Result,
     types::{self, Zone},
@@ -21,7 +22,10 @@ use super::{
 };
 use crate::{
     catalog::{TableRef, store::PipelineEntry},
-    pipeline::supervisor,
+    pipeline::{
+        options::{Behavior, ReadOptions},
+        supervisor,
+    },
     query::{Planned, relabel},
 };
 
@@ -146,8 +150,10 @@ impl Comparison<'_> {
         self.catch_up().await?;
         let mut columns = types::relaxed(&self.stored().await?.definition.columns);
         for entry in &self.pipelines {
-            let (rows, names) = self.source_rows(entry).await?;
-            columns = columns.iter().filter(|column| types::has_name(&names, column.name())).cloned().collect();
+            let (rows, names, followed) = self.source_rows(entry).await?;
+            let shared = columns.iter().filter(|column| types::has_name(&names, column.name()));
+            let lacking = followed.iter().filter(|column| types::find(&columns, column.name()).is_none());
+            columns = shared.chain(lacking).cloned().collect();
             sides.push((rows, names));
         }
         let (digester, zone) = (Digester::new("", columns), session.settings.zone()?);
@@ -178,15 +184,21 @@ impl Comparison<'_> {
     }
 
     /// What a pipeline's statement gives now, with the table's name for each column. Added columns are left out, since
-    /// they may depend on when a row came.
-    async fn source_rows(&self, entry: &PipelineEntry) -> Result<(Rows, Vec<String>)> {
+    /// they may depend on when a row came. Also returns the columns that the table is meant to take on.
+    async fn source_rows(&self, entry: &PipelineEntry) -> Result<(Rows, Vec<String>, Fields)> {
         let (session, fill, place) = self.session.recall_fill(entry)?;
         let rows = async {
             let (mut planner, target) = (session.planner()?, session.target(&fill).await?);
+            let mut evolves = false;
             let reading = Reading::strict(&target.options);
             let planned = match &fill.from {
                 Feed::Table { name, hint, .. } => {
-                    let source = session.resolve_source(name, hint, &fill.sink).await?;
+                    let mut source = session.resolve_source(name, hint, &fill.sink).await?;
+                    if let Relation::Outside(origin) = &mut source {
+                        origin.stored_columns = target.columns.clone();
+                        let behavior = ReadOptions::new(&origin.options.overridden_by(&target.options))?.behavior;
+                        evolves = behavior != Behavior::Ignore;
+                    }
                     Planned::new(session.view(&mut planner, source, &[], reading).await?, &[])
                 }
                 Feed::Query(query) => {
@@ -195,9 +207,10 @@ impl Comparison<'_> {
                     planner.plan(query, views, target.filled.is_some()).await?
                 }
             };
+            let followed = if evolves { types::relaxed(&planned.columns) } else { Fields::empty() };
             let (rows, _) = start(&planner, planned, fill.query()).await?;
             let names = target.filled.unwrap_or_else(|| rows.columns().to_vec());
-            Ok::<_, Error>((rows, names))
+            Ok::<_, Error>((rows, names, followed))
         };
         rows.await.map_err(|error| place.locate(error))
     }

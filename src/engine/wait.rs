@@ -43,7 +43,7 @@ impl Session {
 
     /// The source of a pipeline, as it is now.
     pub(super) async fn origin_of(&self, entry: &PipelineEntry) -> Result<Origin> {
-        let (session, fill, place) = self.recall_fill(entry)?;
+        let (session, fill, place) = Self { resumes: true, ..self.clone() }.recall_fill(entry)?;
         let relation = match &fill.from {
             Feed::Table { name, hint, .. } => session.resolve_source(name, hint, &fill.sink).await.map(Some),
             Feed::Query(query) => session.resolve_tables(query).await.map(|mut all| all.pop()),

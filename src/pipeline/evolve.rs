@@ -35,6 +35,7 @@ struct Evolution<'a> {
     recipe: &'a Recipe,
     tables: &'a SourceTables,
     sink: &'a str,
+    changes: &'a [Implied],
     result: Evolved,
 }
 
@@ -58,12 +59,12 @@ pub fn evolve(
         warnings: Vec::new(),
         source,
     };
-    let mut evolution = Evolution { recipe, tables, sink, result };
+    let mut evolution = Evolution { recipe, tables, sink, changes, result };
     for Implied { change, or_renamed_to } in changes {
         match change {
             TableChange::Truncate => evolution.empty("truncated")?,
             TableChange::DropTable => evolution.empty("dropped")?,
-            TableChange::Reload => evolution.reload()?,
+            TableChange::Reload(key) => evolution.reload(key)?,
             TableChange::Unreadable(sql) => evolution.unreadable(sql)?,
             TableChange::RenameTable => evolution.note_table_rename()?,
             _ if !recipe.evolves() => evolution.pass_over(change),
@@ -153,7 +154,8 @@ impl Evolution<'_> {
         Ok(())
     }
 
-    fn reload(&mut self) -> Result<()> {
+    fn reload(&mut self, key: &[String]) -> Result<()> {
+        self.result.source.check_key(self.recipe, key)?;
         let name = self.result.source.name.clone();
         self.result.cleared = Some(self.own_rows().map_err(|obstacle| {
             Error::new(format!("`{name}` has to be copied again, and the table cannot take its rows back: {obstacle}"))
@@ -216,13 +218,12 @@ impl Evolution<'_> {
         Ok(column)
     }
 
-    /// A column that was dropped, and stayed for others' sake, must not show its old values when it is added again.
+    /// A column that was dropped, and stayed in the table, must not show its old values when it is added again.
     fn forget_old_values(&mut self, name: &str) {
         let own = &self.result.source;
         let was_gone = self.tables.iter().any(|before| before.is_same_table(own) && has_name(&before.gone, name));
-        if let (Behavior::Evolve | Behavior::TryEvolve, true, Ok(rows)) =
-            (self.recipe.input.options.behavior, was_gone, self.own_rows())
-        {
+        let drops = |own: &Implied| matches!(&own.change, TableChange::DropColumn(gone) if same_name(gone, name));
+        if let Some(rows) = self.own_rows().ok().filter(|_| was_gone || self.changes.iter().any(drops)) {
             self.result.edits.backfills.push(Backfill { column: name.into(), value: Filling::Null, rows });
         }
     }
@@ -306,7 +307,10 @@ impl Evolution<'_> {
 
     fn rename(&mut self, from: &str, to: &str) -> Result<()> {
         let Some(column) = self.column(from) else { return Ok(()) };
-        let cure = format!("ALTER TABLE {} RENAME COLUMN {} TO {}", self.sink, quote_name(from), quote_name(to));
+        let cure = match has_name(&self.recipe.keys.table, from) {
+            true => format!("DROP TABLE {} and create it again", self.sink),
+            false => format!("ALTER TABLE {} RENAME COLUMN {} TO {}", self.sink, quote_name(from), quote_name(to)),
+        };
         let how = self.check_unpinned(from).and_then(|()| self.own_rows());
         let rows = self.mirrors(
             &format!("has renamed `{from}` to `{to}`"),
@@ -338,6 +342,8 @@ impl Evolution<'_> {
         }
         if is_free {
             self.append(to, column.data_type())?;
+        } else {
+            self.forget_old_values(to);
         }
         match rows {
             Some(rows) => {

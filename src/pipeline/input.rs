@@ -67,13 +67,15 @@ pub struct Origin {
     pub columns: Vec<Column>,
     pub key: Vec<String>,
     pub options: Options,
+    /// Columns of a mirror, whose types hold values that those of its described source may not.
+    pub stored_columns: Fields,
 }
 
 impl Origin {
     /// A source that is no pattern, and declares nothing.
     pub fn single(name: String, members: Vec<Member>, matched: Vec<String>) -> Self {
-        let (columns, key, options) = Default::default();
-        Self { name, members, matched, merges: Merges::Nothing, literal: None, columns, key, options }
+        let (columns, key, options, stored_columns) = Default::default();
+        Self { name, members, matched, merges: Merges::Nothing, literal: None, columns, key, options, stored_columns }
     }
 
     /// Just the rows that it has now, if it can give those without their history.
@@ -147,7 +149,11 @@ impl Input {
     /// The columns and the key of a source that knows them.
     pub fn described(&self) -> Option<(Fields, Vec<String>)> {
         let described = self.origin.members.iter().filter_map(|member| member.source.describe());
-        described.reduce(|(columns, key), (more, _)| (widen::union(&columns, &more).unwrap_or(columns), key))
+        let union = |columns: Fields, more: &Fields| widen::union(&columns, more).unwrap_or(columns);
+        let (columns, key) = described.reduce(|(columns, key), (more, _)| (union(columns, &more), key))?;
+        let stored = self.origin.stored_columns.iter().filter(|stored| types::find(&columns, stored.name()).is_some());
+        let stored = stored.cloned().collect();
+        Some((union(columns, &stored), key))
     }
 
     pub fn timestamp_digits(&self) -> HashMap<String, u8> {

@@ -47,6 +47,16 @@ impl SourceTable {
         (&self.catalog, &self.carrier, &self.name) == (&other.catalog, &other.carrier, &other.name)
     }
 
+    pub fn check_key(&self, recipe: &Recipe, key: &[String]) -> Result<()> {
+        if recipe.keys.is_declared || types::same_names(key, &recipe.keys.source) {
+            return Ok(());
+        }
+        let (own, first) = (types::show_key(key), types::show_key(&recipe.keys.source));
+        Err(Error::new(format!("`{}` has {own}, and the table was created for a source with {first}", self.name)).hint(
+            "all of a source must have one key: narrow it, or DROP TABLE the table and create it again, if need be with a PRIMARY KEY that holds throughout",
+        ))
+    }
+
     fn is_typed(&self) -> bool {
         self.sequences.values().any(|columns| !columns.is_empty())
     }
@@ -76,7 +86,7 @@ impl SourceTable {
                 self.is_dropped = true;
                 return self.sequences.values_mut().for_each(Vec::clear);
             }
-            TableChange::Truncate | TableChange::Reload | TableChange::RenameTable | TableChange::Unreadable(_) => {
+            TableChange::Truncate | TableChange::Reload(_) | TableChange::RenameTable | TableChange::Unreadable(_) => {
                 return;
             }
         };
@@ -198,13 +208,8 @@ impl SourceTables {
         if is_new {
             self.check_second_table(recipe, &table)?;
         }
-        if !recipe.keys.is_declared
-            && (is_new || !heading.key.is_empty())
-            && !types::same_names(&heading.key, &recipe.keys.source)
-        {
-            let (own, first) = (types::show_key(&heading.key), types::show_key(&recipe.keys.source));
-            return Err(Error::new(format!("`{}` has {own}, and the table was created for a source with {first}", table.name))
-                .hint("all of a source must have one key: narrow it, or create the table with a PRIMARY KEY that holds throughout"));
+        if is_new || !heading.key.is_empty() {
+            table.check_key(recipe, &heading.key)?;
         }
         let implied = heading.columns.as_ref().map(|columns| table.compare(heading, columns)).unwrap_or_default();
         table.is_dropped = false;

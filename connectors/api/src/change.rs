@@ -119,8 +119,8 @@ pub enum TableChange {
     DropTable,
     /// The table has been given another name, or another table its name.
     RenameTable,
-    /// All its rows come again, in place of those that have come.
-    Reload,
+    /// All its rows come again, in place of those that have come, and with this key.
+    Reload(Vec<String>),
     /// A statement that alters the table in a way that could not be made out.
     Unreadable(String),
 }

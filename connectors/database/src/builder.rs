@@ -21,8 +21,8 @@ use freshet_api::{
 /// The columns of some rows. A log makes a new one whenever they may have changed.
 pub struct Layout {
     pub columns: Fields,
-    /// Each column's type in the server's own terms, where a dialect compares them.
-    pub spellings: Vec<String>,
+    /// What a dialect compares with what it knows of the table, in its own terms.
+    pub marks: Vec<String>,
     /// Whether old values are just the key.
     pub has_sparse_images: bool,
 }

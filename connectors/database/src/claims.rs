@@ -17,6 +17,8 @@ pub(crate) struct Claim {
     version: u32,
     pipeline: String,
     kind: String,
+    /// Where it was written, which in a copy of a warehouse is the original's.
+    pub file: PathBuf,
     pub address: String,
     pub slot: String,
     /// Those of the source, to reach the server by when the pipeline is dropped.
@@ -85,6 +87,7 @@ impl Claims {
         let claim = Claim {
             version: VERSION,
             pipeline: pipeline.name.clone(),
+            file: self.path(pipeline),
             kind: D::NAMES[0].into(),
             address: self.address.clone(),
             slot: slot.into(),
@@ -103,11 +106,12 @@ impl Claims {
         written.map_err(|cause| Error::io(format_args!("write `{}`", path.display()), &cause))
     }
 
-    /// The position that every pipeline of a slot has reached.
-    pub fn earliest<D: Dialect>(&self, slot: &str) -> Option<D::Position> {
+    /// The position that every pipeline of a slot has reached, and the one that is there.
+    pub fn earliest<D: Dialect>(&self, slot: &str) -> Option<(D::Position, String)> {
         let claims = D::HAS_SLOTS.then(|| all::<D>(&self.folder).ok())??.into_iter().map(|(_, claim)| claim);
         let own = claims.filter(|claim| claim.slot == slot && claim.address == self.address);
-        let positions = own.map(|claim| serde_json::from_value::<D::Position>(claim.position?).ok());
-        positions.reduce(|a, b| a.zip(b).map(|(a, b)| if a.covers(&b) { b } else { a }))?
+        let positions =
+            own.map(|claim| Some((serde_json::from_value::<D::Position>(claim.position?).ok()?, claim.pipeline)));
+        positions.reduce(|a, b| a.zip(b).map(|(a, b)| if a.0.covers(&b.0) { b } else { a }))?
     }
 }

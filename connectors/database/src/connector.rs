@@ -73,7 +73,12 @@ impl<D: Dialect> Connector for Database<D> {
         let (own, others): (Vec<_>, Vec<_>) =
             claims::all::<D>(&pipeline.folder)?.into_iter().partition(|(_, claim)| claim.is_of(pipeline));
         for (path, claim) in own {
-            if !others.iter().any(|(_, other)| (&other.address, &other.slot) == (&claim.address, &claim.slot)) {
+            if claim.file != path && claim.file.exists() {
+                tracing::warn!(
+                    "the slot `{}` stays, since the warehouse that this one is a copy of has it too",
+                    claim.slot
+                );
+            } else if !others.iter().any(|(_, other)| (&other.address, &other.slot) == (&claim.address, &claim.slot)) {
                 let dropped = async { Server::<D>::open(&claim.options)?.dialect.drop_slot(&claim.slot).await };
                 if let Err(error) = dropped.await {
                     let (slot, why) = (&claim.slot, error.message());
@@ -170,11 +175,14 @@ impl<D: Dialect> Tables<D> {
             (Some(named), _) => named.to_owned(),
             (None, Some(used)) => used.clone(),
             (None, None) => claims.slot_of(pipeline)?.unwrap_or_else(|| {
-                format!("freshet_{}", crate::digest(&format!("{} {}", pipeline.folder.display(), pipeline.group)))
+                format!(
+                    "freshet_{}",
+                    crate::digest(&format!("{} {} {}", pipeline.folder.display(), pipeline.group, dialect.address()))
+                )
             }),
         };
         claims.put::<D>(pipeline, &slot, &self.options, stored.as_ref().map(|cursor| &cursor.position))?;
-        let hub = self.server.hub(&slot, &claims);
+        let hub = self.server.hub(&slot, &claims)?;
         let holder = Holder {
             pipeline: pipeline.clone(),
             hub: Arc::clone(&hub),
@@ -186,7 +194,7 @@ impl<D: Dialect> Tables<D> {
             dialect.check_position(&slot, &position).await?;
             return Ok(Beginning { hub, splits, position, beyond: Some(beyond) });
         }
-        dialect.create_slot(&slot).await?;
+        hub.create_slot().await?;
         let position = dialect.head().await?;
         claims.put::<D>(pipeline, &slot, &self.options, Some(&position))?;
         Ok(Beginning { hub, splits, position, beyond: None })
@@ -287,10 +295,7 @@ impl<D: Dialect> Source for Tables<D> {
         if let (Some(Some(position)), Some(_)) = (committed.get(&splits.log()), claims.slot_of(pipeline)?) {
             claims.put::<D>(pipeline, &hub.slot, &self.options, Some(&state::read_cursor::<D>(position)?.position))?;
         }
-        match (!hub.has_members()).then(|| claims.earliest::<D>(&hub.slot)).flatten() {
-            Some(position) => self.server.dialect.advance_slot(&hub.slot, &position).await,
-            None => Ok(()),
-        }
+        hub.advance_idle_slot().await
     }
 
     async fn horizon(self: Arc<Self>, request: ReadRequest) -> Result<Progress> {

@@ -181,13 +181,11 @@ pub trait Dialect: Sized + Send + Sync + 'static {
 
     fn alter(table: &Self::Info, alteration: &Self::Alteration) -> Verdict<Self::Info>;
 
-    /// For a log without DDL: how a table has changed by the time of rows with `layout`, or without one, by now.
+    /// What no statement in the log has said: how a table has changed by the time of rows with `layout`, or without one, by now.
     async fn compare(
         &self,
-        _name: &TableName,
+        name: &TableName,
         table: &Self::Info,
-        _layout: Option<&Layout>,
-    ) -> Result<Verdict<Self::Info>> {
-        Ok(Verdict::Follow(table.clone(), Vec::new()))
-    }
+        layout: Option<&Layout>,
+    ) -> Result<Verdict<Self::Info>>;
 }

@@ -9,7 +9,11 @@ use std::{
     time::Duration,
 };
 
-use freshet_api::{Error, Result, source::TableFilter};
+use freshet_api::{
+    Error, Result,
+    options::units::show_size,
+    source::{Lag, TableFilter, TableName},
+};
 use parking_lot::Mutex;
 use tokio::{
     sync::Notify,
@@ -30,6 +34,8 @@ const LONGEST_SETTLING: Duration = Duration::from_secs(2);
 /// How long one pipeline may hold up the others.
 const PATIENCE: Duration = Duration::from_secs(5);
 const ACKNOWLEDGE_EVERY: Duration = Duration::from_secs(1);
+/// How much of the log a slot may keep for one pipeline, in bytes, before it is said.
+const WORTH_A_WARNING: u64 = 1 << 30;
 /// A pipeline's queue is full at either, in bytes and in batches.
 const QUEUE_SIZE: usize = 8 << 20;
 const QUEUE_LENGTH: usize = 64;
@@ -73,6 +79,8 @@ pub(crate) struct Hub<D: Dialect> {
     pub slot: String,
     claims: Claims,
     members: Mutex<Members<D>>,
+    /// Held while the slot, or what it carries, is changed.
+    changing: tokio::sync::Mutex<()>,
     /// Someone has joined, left or made room.
     stirred: Notify,
 }
@@ -140,11 +148,41 @@ struct Member<D: Dialect> {
 impl<D: Dialect> Hub<D> {
     pub fn new(dialect: Arc<D>, slot: String, claims: Claims) -> Self {
         let members = Mutex::new(Members { joining: Vec::new(), count: 0, is_running: false });
-        Self { dialect, slot, claims, members, stirred: Notify::new() }
+        Self { dialect, slot, claims, members, changing: Default::default(), stirred: Notify::new() }
     }
 
-    pub fn has_members(&self) -> bool {
-        self.members.lock().count > 0
+    pub async fn create_slot(&self) -> Result<()> {
+        let _turn = self.changing.lock().await;
+        self.dialect.create_slot(&self.slot).await
+    }
+
+    pub async fn publish(&self, tables: &[TableName]) -> Result<()> {
+        let _turn = self.changing.lock().await;
+        self.dialect.publish(&self.slot, tables).await
+    }
+
+    /// While it reads, the hub does this by itself.
+    pub async fn advance_idle_slot(&self) -> Result<()> {
+        let _turn = self.changing.lock().await;
+        let is_idle = self.members.lock().count == 0;
+        match is_idle.then(|| self.claims.earliest::<D>(&self.slot)).flatten() {
+            Some((position, _)) => self.dialect.advance_slot(&self.slot, &position).await,
+            None => Ok(()),
+        }
+    }
+
+    fn acknowledge(&self, log: &mut D::Log, read: &D::Position, warn_at: &mut u64) {
+        let Some((position, pipeline)) = self.claims.earliest::<D>(&self.slot) else { return };
+        log.acknowledge(&position);
+        if let Lag::Bytes(held) = position.lag_behind(read)
+            && held >= *warn_at
+        {
+            let (slot, size) = (&self.slot, show_size((held >> 20 << 20) as usize));
+            tracing::warn!(
+                "the slot `{slot}` keeps {size} of the server's log for `{pipeline}`; if that is not to run again, DROP PIPELINE it"
+            );
+            *warn_at = 2 * held;
+        }
     }
 
     pub fn subscribe(
@@ -208,6 +246,7 @@ impl<D: Dialect> Hub<D> {
         served.iter_mut().for_each(|member| member.insists = false);
         let mut log = Arc::clone(&self.dialect).open_log(&self.slot, &out.position).await?;
         let (mut is_changed, mut acknowledge_at) = (true, Instant::now() + ACKNOWLEDGE_EVERY);
+        let mut warn_at = WORTH_A_WARNING;
         loop {
             if std::mem::take(&mut is_changed) {
                 out.set_filters(served.iter().map(|member| Arc::clone(&member.filter)).collect());
@@ -216,7 +255,7 @@ impl<D: Dialect> Hub<D> {
             self.fill(&mut log, &mut out, acknowledge_at).await?;
             self.send(&mut out, served).await?;
             if Instant::now() >= acknowledge_at {
-                self.claims.earliest::<D>(&self.slot).into_iter().for_each(|position| log.acknowledge(&position));
+                self.acknowledge(&mut log, &out.position, &mut warn_at);
                 acknowledge_at = Instant::now() + ACKNOWLEDGE_EVERY * (1 + served.len() as u32 / 50);
             }
             if served.iter().all(|member| member.subscription.strong_count() == 0) {

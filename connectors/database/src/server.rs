@@ -18,7 +18,20 @@ const SNAPSHOTS: usize = 4;
 
 type Shared = dyn Any + Send + Sync;
 
-static SERVERS: LazyLock<Mutex<HashMap<String, Weak<Shared>>>> = LazyLock::new(Mutex::default);
+static SHARED: LazyLock<Mutex<HashMap<String, Weak<Shared>>>> = LazyLock::new(Mutex::default);
+
+/// The one of this name that is in use, or else a new one. Connections belong to the runtime that made them.
+fn shared<T: Any + Send + Sync>(name: &str, make: impl FnOnce() -> Result<T>) -> Result<Arc<T>> {
+    let runtime = tokio::runtime::Handle::try_current().map(|runtime| runtime.id()).ok();
+    let (key, mut all) = (format!("{} {runtime:?} {name}", std::any::type_name::<T>()), SHARED.lock());
+    if let Some(known) = all.get(&key).and_then(|known| known.upgrade()?.downcast().ok()) {
+        return Ok(known);
+    }
+    let made = Arc::new(make()?);
+    all.retain(|_, other| other.strong_count() > 0);
+    all.insert(key, Arc::downgrade(&(Arc::clone(&made) as Arc<Shared>)));
+    Ok(made)
+}
 
 /// An answer that those who ask at the same time share.
 struct Recent<T>(tokio::sync::Mutex<Option<(Instant, Duration, Arc<T>)>>);
@@ -53,7 +66,6 @@ pub(crate) struct Server<D: Dialect> {
     tables: Recent<Vec<Listed>>,
     survey: Recent<Survey<D>>,
     problems: Recent<Vec<Problem>>,
-    hubs: Mutex<HashMap<String, Weak<Hub<D>>>>,
 }
 
 impl<D: Dialect> Server<D> {
@@ -64,25 +76,17 @@ impl<D: Dialect> Server<D> {
         let mut values = own.map(|entry| Ok((&entry.key, entry.resolved()?))).collect::<Result<Vec<_>>>()?;
         values.sort();
         let settings = Settings::new(options, D::DEFAULT_PORT)?;
-        let runtime = tokio::runtime::Handle::try_current().map(|runtime| runtime.id()).ok();
-        let key = format!("{} {runtime:?} {values:?} {:?}", D::NAMES[0], settings.authorities);
-        let mut servers = SERVERS.lock();
-        if let Some(server) = servers.get(&key).and_then(|server| server.upgrade()?.downcast().ok()) {
-            return Ok(server);
-        }
-        let server = Arc::new(Self {
-            dialect: Arc::new(D::new(&settings, options)?),
-            settings,
-            snapshots: Semaphore::new(SNAPSHOTS),
-            databases: Recent(None.into()),
-            tables: Recent(None.into()),
-            survey: Recent(None.into()),
-            problems: Recent(None.into()),
-            hubs: Mutex::default(),
-        });
-        servers.retain(|_, server| server.strong_count() > 0);
-        servers.insert(key, Arc::downgrade(&(Arc::clone(&server) as Arc<Shared>)));
-        Ok(server)
+        shared(&format!("{values:?} {:?}", settings.authorities), || {
+            Ok(Self {
+                dialect: Arc::new(D::new(&settings, options)?),
+                settings,
+                snapshots: Semaphore::new(SNAPSHOTS),
+                databases: Recent(None.into()),
+                tables: Recent(None.into()),
+                survey: Recent(None.into()),
+                problems: Recent(None.into()),
+            })
+        })
     }
 
     pub async fn databases(&self) -> Result<Arc<Vec<String>>> {
@@ -105,12 +109,9 @@ impl<D: Dialect> Server<D> {
         self.survey.get(not_before, is_routine, survey).await
     }
 
-    pub fn hub(&self, slot: &str, claims: &Claims) -> Arc<Hub<D>> {
-        let (key, mut hubs) = (format!("{} {slot}", claims.folder.display()), self.hubs.lock());
-        hubs.get(&key).and_then(Weak::upgrade).unwrap_or_else(|| {
-            let hub = Arc::new(Hub::new(Arc::clone(&self.dialect), slot.into(), claims.clone()));
-            hubs.insert(key, Arc::downgrade(&hub));
-            hub
-        })
+    /// Sources whose options differ share it all the same.
+    pub fn hub(&self, slot: &str, claims: &Claims) -> Result<Arc<Hub<D>>> {
+        let name = format!("{} {} {slot}", claims.folder.display(), self.dialect.address());
+        shared(&name, || Ok(Hub::new(Arc::clone(&self.dialect), slot.into(), claims.clone())))
     }
 }

@@ -12,7 +12,7 @@ use sqlparser::tokenizer::Token;
 use crate::table::{Column, Table, stored_type, type_name};
 
 /// With these, the server fills a column's values in.
-const COMPUTED: [&str; 3] = ["AS", "AUTO_INCREMENT", "PRIMARY KEY"];
+const COMPUTED: [&str; 2] = ["AS", "PRIMARY KEY"];
 const CONVERTED: [&str; 3] = ["CHARACTER SET", "CHARSET", "COLLATE"];
 
 struct Definition {
@@ -20,6 +20,7 @@ struct Definition {
     spelling: String,
     is_required: bool,
     is_computed: bool,
+    is_counted: bool,
     /// The character set or collation that it names.
     charset: Option<String>,
     /// `Some(None)` for one that is no constant.
@@ -49,15 +50,21 @@ fn definition(mut tokens: Tokens) -> Option<Definition> {
     let default = tokens.after("DEFAULT").filter(|value| !value.clone().eat("NULL"));
     // Two strings in a row are one value.
     let is_whole = |value: &Tokens| !matches!(value.0.get(1), Some(Token::SingleQuotedString(_)));
+    let spelling = type_of(tokens)?;
+    // The server would first make a number of `007`.
+    let is_misread = |value: &Tokens| {
+        stored_type(&spelling) == DataType::Utf8 && !matches!(value.0, [Token::SingleQuotedString(_), ..])
+    };
     Some(Definition {
         name,
-        spelling: type_of(tokens)?,
+        spelling: spelling.clone(),
         is_required: has("NOT NULL") && default.is_none(),
-        is_computed: COMPUTED.into_iter().any(has) || tokens.clone().eat("SERIAL"),
+        is_computed: COMPUTED.into_iter().any(has),
+        is_counted: has("AUTO_INCREMENT") || has("SERIAL"),
         charset: CONVERTED
             .into_iter()
             .find_map(|words| Some(tokens.after(words)?.name().unwrap_or_default().to_lowercase())),
-        default: default.map(|value| literal(value.0).filter(|_| is_whole(&value))),
+        default: default.map(|value| literal(value.0).filter(|_| is_whole(&value) && !is_misread(&value))),
     })
 }
 
@@ -76,6 +83,8 @@ fn clauses(mut tokens: Tokens) -> Option<Vec<Clause>> {
             || (tokens.clone().eat("ADD CONSTRAINT") && tokens.after("PRIMARY KEY").is_some())
         {
             Clause::Unknown("has had its key changed")
+        } else if tokens.eat("ADD SYSTEM VERSIONING") {
+            Clause::Unknown("has become system-versioned")
         } else if tokens.eat_any(&["CONVERT TO CHARACTER SET", "CONVERT TO CHARSET"]) {
             if tokens.eat("utf8mb4") { return Some(Vec::new()) } else { Clause::Unknown("has had its text converted") }
         } else if tokens.eat("ADD") {
@@ -119,7 +128,8 @@ fn default_of(own: &Definition, text: &str) -> Option<String> {
 /// Whether every value stays what it was.
 fn keeps_values(old: &Column, new: &Definition) -> bool {
     let (from, to, kind) = (stored_type(&old.spelling), stored_type(&new.spelling), type_name(&new.spelling));
-    let is_same = old.spelling.eq_ignore_ascii_case(&new.spelling);
+    let labels = |spelling: &str| spelling.split_once("('").map(|(_, labels)| labels.to_owned());
+    let is_same = old.spelling.eq_ignore_ascii_case(&new.spelling) && labels(&old.spelling) == labels(&new.spelling);
     let is_number = |kind: &str| kind.ends_with("int") || ["integer", "decimal", "bool", "boolean"].contains(&kind);
     let is_text = |kind: &str| kind == "varchar" || kind.ends_with("text");
     let old_kind = type_name(&old.spelling);
@@ -135,10 +145,20 @@ fn keeps_values(old: &Column, new: &Definition) -> bool {
 }
 
 impl Alteration {
-    /// From what follows the table's name.
-    pub fn parse(tokens: Tokens) -> Self {
+    /// From what follows the table's name. Unless the server `is_strict`, it makes values fit a new definition.
+    pub fn parse(tokens: Tokens, is_strict: bool) -> Self {
         let unknown = || vec![Clause::Unknown("was altered by a statement that is not understood")];
-        Self(tokens.split(Token::Comma).flat_map(|clause| clauses(clause).unwrap_or_else(unknown)).collect())
+        let loosened = |clause| match clause {
+            Clause::Redefine(..) if !is_strict => Clause::Unknown("has had a column redefined outside strict mode"),
+            clause => clause,
+        };
+        Self(
+            tokens
+                .split(Token::Comma)
+                .flat_map(|clause| clauses(clause).unwrap_or_else(unknown))
+                .map(loosened)
+                .collect(),
+        )
     }
 
     pub fn apply(&self, table: &Table) -> Verdict<Table> {
@@ -154,7 +174,11 @@ impl Alteration {
                 Clause::Add(own, Presence::MayExist) if place(&own.name).is_some() => continue,
                 Clause::Add(own, _) => {
                     let default = own.default.as_ref().map(|text| default_of(own, text.as_ref()?));
-                    if own.is_computed || default == Some(None) || own.charset.as_deref() == Some("binary") {
+                    if own.is_computed
+                        || own.is_counted
+                        || default == Some(None)
+                        || own.charset.as_deref() == Some("binary")
+                    {
                         return Err(format!(
                             "has the new column `{}`, whose values the server has filled in",
                             own.name
@@ -169,7 +193,13 @@ impl Alteration {
                         is_required,
                         default,
                     }));
-                    columns.push(Some(Column { name, spelling, charset: String::new(), collation: String::new() }));
+                    columns.push(Some(Column {
+                        name,
+                        spelling,
+                        charset: String::new(),
+                        collation: String::new(),
+                        is_counted: false,
+                    }));
                     continue;
                 }
                 Clause::Drop(name) if has_name(&before.key, name) => return Err("has had its key changed".into()),
@@ -184,10 +214,10 @@ impl Alteration {
             };
             let Some(column) = place(from).and_then(|at| columns[at].as_mut()) else { continue };
             if let Clause::Redefine(_, own) = clause {
-                if !keeps_values(column, own) || (own.is_computed && !has_name(&before.key, from)) {
+                if !keeps_values(column, own) || own.is_computed || (own.is_counted && !column.is_counted) {
                     return Err(format!("has had `{from}` redefined, which can change its values"));
                 }
-                column.spelling.clone_from(&own.spelling);
+                (column.spelling, column.is_counted) = (own.spelling.clone(), own.is_counted);
             }
             changes.extend(
                 (!same_name(from, to)).then(|| TableChange::RenameColumn { from: from.clone(), to: to.clone() }),

@@ -16,9 +16,10 @@ use async_trait::async_trait;
 use freshet_api::{
     OptionSpec, Options, Result, options,
     source::{Problem, TableName},
+    types::same_names,
 };
 use freshet_database::{
-    Database, Dialect, Listed, Snapshot, Verdict,
+    Database, Dialect, Layout, Listed, Snapshot, Verdict,
     settings::{DATABASE_NAME, DB, Settings},
 };
 
@@ -121,5 +122,13 @@ impl Dialect for MySql {
 
     fn alter(table: &Table, alteration: &alter::Alteration) -> Verdict<Table> {
         alteration.apply(table)
+    }
+
+    /// A key can go by many a statement, and the log shows it with the next rows.
+    async fn compare(&self, _: &TableName, table: &Table, layout: Option<&Layout>) -> Result<Verdict<Table>> {
+        Ok(match layout.is_some_and(|layout| !table.key.is_empty() && !same_names(&layout.marks, &table.key)) {
+            true => Verdict::CopyAgain("has had its key changed".into()),
+            false => Verdict::Follow(table.clone(), Vec::new()),
+        })
     }
 }

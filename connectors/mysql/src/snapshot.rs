@@ -20,8 +20,8 @@ use crate::{
 
 /// Without GTIDs, nothing says when a transaction that is in the log has become visible. It is given this long.
 const COMMIT_TIME: Duration = Duration::from_millis(500);
-/// A table or column is gone, or the table is newer than the snapshot.
-const ALTERED: [u16; 4] = [1049, 1054, 1146, 1412];
+/// A table or column is gone, or the table is being altered or is newer than the snapshot.
+const ALTERED: [u16; 6] = [1049, 1054, 1146, 1205, 1213, 1412];
 
 pub struct Reader {
     connection: Conn,
@@ -59,7 +59,8 @@ pub async fn open(server: &Server, names: &[TableName], readers: usize, is_follo
     tables.retain(|table| !is_followed || before.contains(table));
     let mut readers = Vec::new();
     for mut connection in connections {
-        connection.query_drop("SET character_set_results = binary").await.map_err(failed)?;
+        // A reader that waits for DDL which waits for another reader is in a deadlock that the server cannot see.
+        connection.query_drop("SET character_set_results = binary, lock_wait_timeout = 1").await.map_err(failed)?;
         readers.push(Reader { connection, address: server.settings.address() });
     }
     Ok(Snapshot { readers, window, tables })

@@ -21,6 +21,7 @@ use crate::{
 };
 
 const SYSTEM: &str = "('mysql', 'sys', 'information_schema', 'performance_schema')";
+const IS_TABLE: &str = "table_type IN ('BASE TABLE', 'SYSTEM VERSIONED')";
 const GEOMETRIES: [&str; 9] = [
     "geometry",
     "point",
@@ -35,8 +36,9 @@ const GEOMETRIES: [&str; 9] = [
 /// MariaDB logs these as their bytes, with nothing to tell them from `BINARY`.
 pub const LOGGED_AS_BYTES: [&str; 3] = ["uuid", "inet4", "inet6"];
 
-/// The tables of gh-ost and pt-online-schema-change.
-static SHADOW: LazyLock<Option<Regex>> = LazyLock::new(|| Regex::new("^_.+_(gho|ghc|del|new|old)$").ok());
+/// The tables of gh-ost and pt-online-schema-change, with the name of the one that they stand beside.
+static SHADOW: LazyLock<Option<Regex>> =
+    LazyLock::new(|| Regex::new(r"^_+(.+?)(_\d{14})?_(gho|ghc|del|new|old)$").ok());
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Column {
@@ -46,6 +48,8 @@ pub struct Column {
     /// Empty unless it holds text.
     pub charset: String,
     pub collation: String,
+    /// `AUTO_INCREMENT`.
+    pub is_counted: bool,
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -62,6 +66,7 @@ pub struct Table {
 #[derive(Clone, Default)]
 struct Remarks {
     engine: String,
+    is_versioned: bool,
     /// A foreign key that changes its rows.
     cascade: Option<String>,
 }
@@ -121,7 +126,7 @@ impl Table {
 pub fn layout_of<'a>(columns: impl IntoIterator<Item = &'a Column>) -> Arc<Layout> {
     let columns =
         columns.into_iter().map(|column| types::nullable(&column.name, stored_type(&column.spelling))).collect();
-    Arc::new(Layout { columns, spellings: Vec::new(), has_sparse_images: false })
+    Arc::new(Layout { columns, marks: Vec::new(), has_sparse_images: false })
 }
 
 impl TableInfo for Table {
@@ -162,7 +167,7 @@ impl TableInfo for Table {
     }
 
     fn problems(&self, name: &TableName) -> Vec<Problem> {
-        let (Remarks { engine, cascade }, table) = (&self.remarks, sql_name(name));
+        let (Remarks { engine, is_versioned, cascade }, table) = (&self.remarks, sql_name(name));
         let is_transactional = ["InnoDB", "ROCKSDB", "TokuDB"].iter().any(|known| known.eq_ignore_ascii_case(engine));
         let engine = (!is_transactional).then(|| {
             let what =
@@ -173,7 +178,19 @@ impl TableInfo for Table {
             let what = format!("the foreign key `{key}` changes rows of `{name}`, and the server does not log that");
             Problem::warning(what, "make those changes with statements of their own, or check with VERIFY TABLE")
         });
-        engine.into_iter().chain(cascade).collect()
+        let versioned = is_versioned.then(|| {
+            Problem::fatal(
+                format!("`{name}` logs its history among its rows"),
+                format!("ALTER TABLE {table} DROP SYSTEM VERSIONING;"),
+            )
+        });
+        // MariaDB puts a comment after a type that it stores in a form of its own.
+        let odd = self.columns.iter().filter(|column| column.spelling.ends_with("*/")).map(|column| {
+            let plain = column.spelling.split("/*").next().unwrap_or_default().trim();
+            let what = format!("`{name}` logs `{}` in a form that is not supported", column.name);
+            Problem::fatal(what, format!("ALTER TABLE {table} MODIFY {} {plain};", quote(&column.name)))
+        });
+        [engine, cascade, versioned].into_iter().flatten().chain(odd).collect()
     }
 }
 
@@ -194,16 +211,19 @@ fn name_in(row: &[String]) -> TableName {
 pub async fn list(server: &Server) -> Result<Vec<Listed>> {
     let sql = format!(
         "SELECT table_schema, table_name FROM information_schema.tables
-         WHERE table_type = 'BASE TABLE' AND table_schema NOT IN {SYSTEM} ORDER BY 1, 2"
+         WHERE {IS_TABLE} AND table_schema NOT IN {SYSTEM} ORDER BY 1, 2"
     );
     let rows = server.ask(&sql).await?;
-    let is_shadow = |name: &TableName| SHADOW.as_ref().is_some_and(|shadow| shadow.is_match(&name.table));
-    Ok(rows
-        .iter()
-        .map(|row| name_in(row))
-        .filter(|name| !is_shadow(name))
-        .map(|name| Listed { name, stamp: None })
-        .collect())
+    let names: Vec<_> = rows.iter().map(|row| name_in(row)).collect();
+    let is_shadow = |name: &TableName| {
+        let beside = SHADOW.as_ref().and_then(|shadow| shadow.captures(&name.table));
+        beside.is_some_and(|beside| {
+            names
+                .iter()
+                .any(|other| other.database == name.database && other.table.trim_start_matches('_') == &beside[1])
+        })
+    };
+    Ok(names.iter().filter(|name| !is_shadow(name)).map(|name| Listed { name: name.clone(), stamp: None }).collect())
 }
 
 pub async fn describe(server: &Server, names: &[TableName]) -> Result<Vec<(TableName, Table)>> {
@@ -221,21 +241,27 @@ pub async fn describe(server: &Server, names: &[TableName]) -> Result<Vec<(Table
                 ))
                 .await
         };
-        for row in ask("engine", "table_schema", "tables", "AND table_type = 'BASE TABLE'").await? {
-            let remarks = Remarks { engine: row[2].clone(), cascade: None };
+        for row in ask("engine, table_type", "table_schema", "tables", &format!("AND {IS_TABLE}")).await? {
+            let remarks = Remarks { engine: row[2].clone(), is_versioned: row[3] != "BASE TABLE", cascade: None };
             tables
                 .insert(name_in(&row), Table { columns: Vec::new(), key: Vec::new(), has_prefix_key: false, remarks });
         }
-        let what = "column_name, column_type, character_set_name, collation_name, column_key";
+        let what = "column_name, column_type, character_set_name, collation_name, column_key, extra";
         for row in ask(what, "table_schema", "columns", "ORDER BY ordinal_position").await? {
-            let (Some(table), [_, _, name, spelling, charset, collation, role]) =
+            let (Some(table), [_, _, name, spelling, charset, collation, role, extra]) =
                 (tables.get_mut(&name_in(&row)), &row[..])
             else {
                 continue;
             };
             table.key.extend((role == "PRI").then(|| name.clone()));
             let (spelling, charset, collation) = (spelling.clone(), charset.clone(), collation.clone());
-            table.columns.push(Column { name: name.clone(), spelling, charset, collation });
+            table.columns.push(Column {
+                name: name.clone(),
+                spelling,
+                charset,
+                collation,
+                is_counted: extra.contains("auto_increment"),
+            });
         }
         for row in ask(
             "column_name, sub_part",

@@ -15,6 +15,9 @@ use crate::{
 /// From `before` to how it is `now`, or to how it was when the log had rows with `layout`.
 pub fn verdict(before: &Table, now: Option<Table>, layout: Option<&Layout>) -> Verdict<Table> {
     let compared = match (now, layout) {
+        (Some(now), _) if key_numbers(before) != key_numbers(&now) => Err("has had its key changed".into()),
+        // Whatever else has happened to it may lie further on in the log.
+        (_, Some(layout)) if before.has_layout(layout) => Ok((before.clone(), Vec::new())),
         (None, None) => Ok((before.clone(), Vec::new())),
         (None, Some(_)) => Err("was altered and then dropped".into()),
         (Some(now), Some(layout)) if !now.has_layout(layout) => changes(before, &now)
@@ -25,13 +28,17 @@ pub fn verdict(before: &Table, now: Option<Table>, layout: Option<&Layout>) -> V
     compared.map_or_else(Verdict::CopyAgain, |(table, changes)| Verdict::Follow(table, changes))
 }
 
+fn key_numbers(table: &Table) -> Vec<Option<i32>> {
+    table.key.iter().map(|name| Some(table.column(name)?.number)).collect()
+}
+
 /// The table as it was on its way from `before` to `now`, given that each column is one that either has.
 fn between(before: &Table, now: &Table, layout: &Layout) -> Result<Table, String> {
     let column = |(field, spelled): (&arrow::datatypes::FieldRef, &String)| {
         let named = [before, now].into_iter().filter_map(|table| table.column(field.name()));
         named.into_iter().find(|column| spelling(column.type_id) == *spelled).cloned()
     };
-    let columns = layout.columns.iter().zip(&layout.spellings).map(column).collect::<Option<Vec<_>>>();
+    let columns = layout.columns.iter().zip(&layout.marks).map(column).collect::<Option<Vec<_>>>();
     let columns = columns.filter(|columns| columns.is_sorted_by(|a, b| a.number < b.number));
     let mut then = before.clone();
     (then.columns, then.stamp) = (columns.ok_or("was altered several times over")?, String::new());
@@ -57,15 +64,14 @@ fn default_of(column: &Column, is_rewritten: bool) -> Result<Option<String>, Str
 }
 
 fn changes(before: &Table, after: &Table) -> Result<Vec<TableChange>, String> {
-    let numbers = |table: &Table| table.key.iter().map(|name| Some(table.column(name)?.number)).collect::<Vec<_>>();
-    let is_rewritten =
-        before.files.iter().any(|(oid, (file, _))| after.files.get(oid).is_none_or(|(now, _)| now != file));
+    let is_rewritten = before
+        .files
+        .iter()
+        .any(|(oid, (file, since, _))| after.files.get(oid).is_none_or(|now| (now.0, now.1) != (*file, *since)));
     let has_attached =
-        after.files.iter().any(|(oid, (_, is_attached))| *is_attached && !before.files.contains_key(oid));
-    if before.identity != after.identity {
-        return Err("was renamed or replaced".into());
-    } else if numbers(before) != numbers(after) {
-        return Err("has had its key changed".into());
+        after.files.iter().any(|(oid, (.., is_attached))| *is_attached && !before.files.contains_key(oid));
+    if before.identity != after.identity || !after.is_logged {
+        return Err("was renamed, replaced or kept out of the log".into());
     } else if after.is_partitioned && (is_rewritten || has_attached) {
         return Err("has had partitions changed".into());
     }

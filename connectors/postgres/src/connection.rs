@@ -31,10 +31,10 @@ const SESSION: &str = "-c DateStyle=ISO -c TimeZone=UTC -c IntervalStyle=iso_860
 pub struct Server {
     pub settings: Settings,
     pub database: String,
+    /// One that the user has named.
+    pub publication: Option<String>,
     /// For short questions.
     shared: Mutex<Option<Arc<Client>>>,
-    /// Held while a slot or a publication is changed.
-    pub changing: Mutex<()>,
     /// Held while a temporary slot exists, so that one spare is enough.
     pub exporting: Mutex<()>,
     /// By the oid and the modifier of each type.
@@ -153,9 +153,9 @@ pub fn explain(address: &str, cause: &tokio_postgres::Error) -> Error {
 }
 
 impl Server {
-    pub fn new(settings: &Settings, database: String) -> Self {
-        let (shared, changing, exporting, kinds) = Default::default();
-        Self { settings: settings.clone(), database, shared, changing, exporting, kinds }
+    pub fn new(settings: &Settings, database: String, publication: Option<String>) -> Self {
+        let (shared, exporting, kinds) = Default::default();
+        Self { settings: settings.clone(), database, publication, shared, exporting, kinds }
     }
 
     pub fn explain_replication(&self, cause: PgWireError) -> Error {
@@ -192,10 +192,31 @@ impl Server {
         let publication = Publication::from(quote(publication));
         let mut config = ReplicationConfig::new(&own.host, &own.user, &own.password, &self.database, slot, publication)
             .with_port(own.port)
-            .with_tls(TlsConfig { mode, ca_pem_path: own.authorities.clone(), ..TlsConfig::default() })
+            .with_tls(TlsConfig {
+                mode,
+                ca_pem_path: own.authorities.clone(),
+                sni_hostname: Some(own.host.clone()),
+                ..TlsConfig::default()
+            })
             .with_options(SESSION);
         config.application_name = Some("freshet".into());
         config
+    }
+
+    /// Making a slot waits for the transactions that are writing, and this says so if that takes a while.
+    pub async fn after_transactions<T>(&self, making: impl Future<Output = T>) -> T {
+        let mut making = std::pin::pin!(making);
+        if let Ok(made) = tokio::time::timeout(Duration::from_secs(5), &mut making).await {
+            return made;
+        }
+        let oldest =
+            "SELECT pid FROM pg_stat_activity WHERE backend_xid IS NOT NULL ORDER BY age(backend_xid) DESC LIMIT 3";
+        let processes = self.ask(oldest).await.unwrap_or_default().concat().join(", ");
+        tracing::warn!(
+            "a snapshot of Postgres at `{}` waits for the open transactions of the processes {processes}",
+            self.settings.address()
+        );
+        making.await
     }
 
     pub async fn shared(&self) -> Result<Arc<Client>> {

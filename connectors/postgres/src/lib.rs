@@ -45,12 +45,11 @@ pub struct Postgres {
     server: Server,
     default_schema: String,
     slot: Option<String>,
-    publication: Option<String>,
 }
 
 impl Postgres {
     fn publication<'a>(&'a self, slot: &'a str) -> &'a str {
-        self.publication.as_deref().unwrap_or(slot)
+        self.server.publication.as_deref().unwrap_or(slot)
     }
 }
 
@@ -83,10 +82,9 @@ impl Dialect for Postgres {
             (None, database) => (database.unwrap_or_else(|| "postgres".into()), None),
         };
         Ok(Self {
-            server: Server::new(settings, database),
+            server: Server::new(settings, database, options.text(&PUBLICATION)?.or(options.text(&PUBLICATION_ALIAS)?)),
             default_schema: schema.map_or_else(|| Self::database_pattern(options), Ok)?,
             slot: options.optional(&SLOT_NAME, slot)?,
-            publication: options.text(&PUBLICATION)?.or(options.text(&PUBLICATION_ALIAS)?),
         })
     }
 
@@ -116,11 +114,11 @@ impl Dialect for Postgres {
     }
 
     async fn describe(&self, tables: &[TableName]) -> Result<Vec<(TableName, Table)>> {
-        table::describe(&self.server, &*self.server.shared().await?, tables, self.publication.as_deref()).await
+        table::describe(&self.server, &*self.server.shared().await?, tables).await
     }
 
     async fn problems(&self) -> Result<Vec<Problem>> {
-        slot::problems(&self.server, self.publication.as_deref()).await
+        slot::problems(&self.server).await
     }
 
     async fn create_slot(&self, slot: &str) -> Result<()> {
@@ -136,7 +134,7 @@ impl Dialect for Postgres {
     }
 
     async fn drop_slot(&self, slot: &str) -> Result<()> {
-        slot::remove(&self.server, slot, self.publication.is_none()).await
+        slot::remove(&self.server, slot, self.server.publication.is_none()).await
     }
 
     async fn head(&self) -> Result<Position> {
@@ -168,9 +166,6 @@ impl Dialect for Postgres {
     }
 
     async fn compare(&self, name: &TableName, table: &Table, layout: Option<&Layout>) -> Result<Verdict<Table>> {
-        if layout.is_some_and(|layout| table.has_layout(layout)) {
-            return Ok(Verdict::Follow(table.clone(), Vec::new()));
-        }
         let now = self.describe(std::slice::from_ref(name)).await?.pop();
         Ok(compare::verdict(table, now.map(|(_, now)| now), layout))
     }

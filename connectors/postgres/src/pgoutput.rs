@@ -165,14 +165,14 @@ impl Stream {
         if self.relations.get(&id).is_some_and(|known| known.message == message) {
             return Ok(());
         }
-        let (mut fields, mut kinds, mut spellings) = (Vec::new(), Vec::new(), Vec::new());
+        let (mut fields, mut kinds, mut marks) = (Vec::new(), Vec::new(), Vec::new());
         for (name, oid, modifier) in columns {
             let kind = Kind::of(&self.source.server, oid, modifier).await?;
             fields.push(types::nullable(name, kind.data_type()));
-            spellings.push(spelling((oid, modifier)));
+            marks.push(spelling((oid, modifier)));
             kinds.push(kind);
         }
-        let layout = Arc::new(Layout { columns: fields.into(), spellings, has_sparse_images: identity != b'f' });
+        let layout = Arc::new(Layout { columns: fields.into(), marks, has_sparse_images: identity != b'f' });
         self.relations.insert(id, Relation { name, layout, kinds, message: message.to_vec().into() });
         Ok(())
     }

@@ -98,17 +98,19 @@ pub async fn check(server: &Server, slot: &str, position: &Position) -> Result<(
 }
 
 pub async fn create(server: &Server, slot: &str, publication: &str) -> Result<()> {
-    let _turn = server.changing.lock().await;
     // The log is decoded under the catalog of its own time, so the publication has to be older than the slot.
     if server
         .ask(&format!("SELECT 1 FROM pg_publication WHERE pubname = {}", text_literal(publication)))
         .await?
         .is_empty()
     {
+        if state(server, slot).await?.is_some() {
+            return Err(Error::new(format!("the slot `{slot}` exists, and the publication `{publication}` does not"))
+                .hint("name the one that it was read with in 'publication.name', choose another 'slot.name', or drop the slot"));
+        }
         server
             .ask(&format!("CREATE PUBLICATION {} WITH (publish_via_partition_root = true)", quote(publication)))
             .await?;
-        remove(server, slot, false).await?;
     }
     match state(server, slot).await? {
         Some((Some(_), _)) => return Ok(()),
@@ -118,7 +120,7 @@ pub async fn create(server: &Server, slot: &str, publication: &str) -> Result<()
     }
     // It waits for the transactions that are running, which would hold up the shared connection.
     let sql = format!("SELECT pg_create_logical_replication_slot({}, 'pgoutput')", text_literal(slot));
-    server.ask_on(&server.connect().await?, &sql).await.map(drop)
+    server.after_transactions(server.ask_on(&server.connect().await?, &sql)).await.map(drop)
 }
 
 pub async fn publish(server: &Server, publication: &str, tables: &[TableName]) -> Result<()> {
@@ -126,7 +128,6 @@ pub async fn publish(server: &Server, publication: &str, tables: &[TableName]) -
         "SELECT schemaname, tablename FROM pg_publication_tables WHERE pubname = {}",
         text_literal(publication)
     );
-    let _turn = server.changing.lock().await;
     let published = server.ask(&sql).await?;
     let lacks = |name: &&TableName| !published.iter().any(|row| row[0] == name.database && row[1] == name.table);
     let lacking: Vec<_> = tables.iter().filter(lacks).map(|name| format!("ONLY {}", sql_name(name))).collect();
@@ -138,7 +139,6 @@ pub async fn publish(server: &Server, publication: &str, tables: &[TableName]) -
 }
 
 pub async fn advance(server: &Server, slot: &str, position: &Position) -> Result<()> {
-    let _turn = server.changing.lock().await;
     let sql = format!(
         "SELECT pg_replication_slot_advance(slot_name, '{position}') FROM pg_replication_slots
          WHERE slot_name = {} AND confirmed_flush_lsn < '{position}' AND NOT active AND wal_status <> 'lost'",
@@ -162,7 +162,8 @@ pub async fn remove(server: &Server, slot: &str, with_publication: bool) -> Resu
     Ok(())
 }
 
-pub async fn problems(server: &Server, publication: Option<&str>) -> Result<Vec<Problem>> {
+pub async fn problems(server: &Server) -> Result<Vec<Problem>> {
+    let publication = server.publication.as_deref();
     let sql = format!(
         "SELECT current_setting('server_version_num')::int < 140000, pg_is_in_recovery(), current_setting('wal_level') <> 'logical',
            NOT (rolsuper OR rolreplication OR EXISTS (SELECT FROM pg_roles WHERE rolname = 'rds_replication' AND pg_has_role(oid, 'MEMBER'))),

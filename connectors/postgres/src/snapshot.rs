@@ -15,7 +15,8 @@ use crate::{
     table::{self, Column, Table, layout_of, sql_name},
 };
 
-const BEGIN: &str = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY";
+/// A reader that waits for DDL which waits for another reader is in a deadlock that the server cannot see.
+const BEGIN: &str = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SET LOCAL lock_timeout = '900ms'";
 
 pub struct Reader {
     client: Client,
@@ -30,7 +31,7 @@ async fn export(server: &Server) -> Result<(ReplicationClient, Position, String)
     let slot = format!("freshet_snapshot_{}", uuid::Uuid::new_v4().simple());
     let mut client = ReplicationClient::connect_gated(server.replication(&slot, "")).await.map_err(failed)?;
     let sql = format!("CREATE_REPLICATION_SLOT {slot} TEMPORARY LOGICAL pgoutput EXPORT_SNAPSHOT");
-    let row = client.simple_query(&sql).await.map_err(failed)?.concat();
+    let row = server.after_transactions(client.simple_query(&sql)).await.map_err(failed)?.concat();
     let text = |index: usize| {
         String::from_utf8_lossy(row.get(index).and_then(Option::as_deref).unwrap_or_default()).into_owned()
     };
@@ -57,7 +58,7 @@ pub async fn open(
         server.ask_on(client, &format!("{BEGIN}; SET TRANSACTION SNAPSHOT {}", text_literal(&name))).await?;
     }
     drop((exporter, turn));
-    let tables = table::describe(server, &clients[0], names, None).await?;
+    let tables = table::describe(server, &clients[0], names).await?;
     let readers =
         clients.into_iter().map(|client| Reader { client, address: server.settings.address(), checked: None });
     Ok(Snapshot { readers: readers.collect(), window, tables })
@@ -123,7 +124,7 @@ impl Reader {
     async fn is_unaltered(&self, name: &TableName, table: &Table) -> Result<bool, tokio_postgres::Error> {
         let (oid, name) = (table.identity.0, sql_name(name));
         let mut tests = vec![format!("{}::regclass::oid = {oid}", text_literal(&name))];
-        tests.extend(table.files.iter().map(|(oid, (file, _))| format!("pg_relation_filenode({oid}) = {file}")));
+        tests.extend(table.files.iter().map(|(oid, (file, ..))| format!("pg_relation_filenode({oid}) = {file}")));
         tests.extend(table.columns.iter().map(|column| {
             let address = format!("pg_identify_object_as_address('pg_class'::regclass, {oid}, {})", column.number);
             format!("({address}).object_names[3] = {}", text_literal(&column.name))
@@ -145,7 +146,13 @@ impl freshet_database::Reader<Table> for Reader {
     ) -> Result<bool> {
         let failed = |cause: tokio_postgres::Error| explain(&self.address, &cause);
         if self.checked.as_ref() != Some(name) {
-            let is_gone = [SqlState::UNDEFINED_TABLE, SqlState::UNDEFINED_SCHEMA, SqlState::IN_FAILED_SQL_TRANSACTION];
+            let is_gone = [
+                SqlState::UNDEFINED_TABLE,
+                SqlState::UNDEFINED_SCHEMA,
+                SqlState::IN_FAILED_SQL_TRANSACTION,
+                SqlState::LOCK_NOT_AVAILABLE,
+                SqlState::T_R_DEADLOCK_DETECTED,
+            ];
             match self.is_unaltered(name, table).await {
                 Ok(true) => self.checked = Some(name.clone()),
                 Err(cause) if cause.code().is_none_or(|code| !is_gone.contains(code)) => return Err(failed(cause)),

@@ -22,6 +22,9 @@ const TABLES: &str = "pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace J
     WHERE c.relkind IN ('r', 'p') AND NOT c.relispartition";
 const COLUMNS: &str = "pg_attribute a WHERE a.attrelid = c.oid AND a.attnum > 0 AND NOT a.attisdropped";
 const LEAVES: &str = "pg_partition_tree(c.oid) tree JOIN pg_class p ON p.oid = tree.relid WHERE tree.isleaf";
+const ATTACHED_BY: &str = "(SELECT xmin::text::bigint FROM pg_inherits WHERE inhrelid = p.oid)";
+const LABELS: &str =
+    "pg_enum e, pg_type own WHERE own.oid = a.atttypid AND e.enumtypid IN (own.oid, own.typelem, own.typbasetype)";
 /// The index that names a row in the log. A key that is checked late can hold two rows for a moment, and is none.
 const KEY: &str = "pg_index i WHERE i.indrelid = c.oid AND i.indimmediate
     AND CASE c.relreplident WHEN 'i' THEN i.indisreplident ELSE i.indisprimary END";
@@ -34,6 +37,8 @@ pub struct Column {
     pub type_id: (u32, i32),
     /// Its type and collation in SQL.
     cast: String,
+    /// Whether its operators are the built-in ones, which are the only ones that our sessions find.
+    is_built_in: bool,
     /// The transaction that last changed its definition.
     pub altered_by: u32,
     /// Those of an enum.
@@ -50,12 +55,14 @@ fn unknown() -> Kind {
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Table {
-    /// Its oid, and the transaction that last gave it a name or an owner.
-    pub identity: (u32, u32),
+    /// Its oid, the transaction that last gave it a name or an owner, and its entry in the user's publication.
+    pub identity: (u32, u32, u32),
+    pub is_logged: bool,
     pub stamp: String,
     pub is_partitioned: bool,
-    /// The oid of each relation that holds its rows, with its file and whether it had a life before it was attached.
-    pub files: BTreeMap<u32, (u32, bool)>,
+    /// The oid of each relation that holds its rows, with its file, the transaction that made it a partition, and whether
+    /// it had a life before that.
+    pub files: BTreeMap<u32, (u32, u32, bool)>,
     pub columns: Vec<Column>,
     pub key: Vec<String>,
     #[serde(default, skip_serializing)]
@@ -66,8 +73,9 @@ pub struct Table {
 #[derive(Clone, Default, Deserialize)]
 struct Remarks {
     user: String,
-    is_identified: bool,
-    is_logged: bool,
+    /// It and its partitions, as far as the log cannot name their rows.
+    unidentified: Vec<String>,
+    is_row_secured: bool,
     may_read: bool,
     may_publish: bool,
     /// Whether the publication gives only some of it, or its partitions in its place.
@@ -91,8 +99,8 @@ pub fn spelling((oid, modifier): (u32, i32)) -> String {
 
 pub fn layout_of<'a>(columns: impl IntoIterator<Item = &'a Column>) -> Arc<Layout> {
     let field = |column: &Column| (types::nullable(&column.name, column.kind.data_type()), spelling(column.type_id));
-    let (fields, spellings): (Vec<_>, _) = columns.into_iter().map(field).unzip();
-    Arc::new(Layout { columns: fields.into(), spellings, has_sparse_images: false })
+    let (fields, marks): (Vec<_>, _) = columns.into_iter().map(field).unzip();
+    Arc::new(Layout { columns: fields.into(), marks, has_sparse_images: false })
 }
 
 impl Table {
@@ -102,7 +110,7 @@ impl Table {
 
     pub fn has_layout(&self, other: &Layout) -> bool {
         let own = self.columns.iter().map(|column| (&column.name, spelling(column.type_id)));
-        own.eq(other.columns.iter().map(|column| column.name()).zip(other.spellings.iter().cloned()))
+        own.eq(other.columns.iter().map(|column| column.name()).zip(other.marks.iter().cloned()))
     }
 }
 
@@ -121,7 +129,8 @@ impl TableInfo for Table {
     }
 
     fn is_ordered(&self) -> bool {
-        let is_exact = |column: &Column| !matches!(column.kind, Kind::Float | Kind::Double | Kind::Array(_));
+        let is_exact =
+            |column: &Column| column.is_built_in && !matches!(column.kind, Kind::Float | Kind::Double | Kind::Array(_));
         !self.key.is_empty() && self.key.iter().all(|name| self.column(name).is_some_and(is_exact))
     }
 
@@ -138,14 +147,15 @@ impl TableInfo for Table {
     fn problems(&self, name: &TableName) -> Vec<Problem> {
         let (own, table, schema) = (&self.remarks, sql_name(name), quote(&name.database));
         let fatal = |what: &str, fix: String| Problem::fatal(format!("`{name}` {what}"), fix);
-        let partitions = if self.is_partitioned { " -- and for each partition" } else { "" };
+        let identify = own.unidentified.iter().map(|name| format!("ALTER TABLE {name} REPLICA IDENTITY FULL;"));
         let generated = format!(
             "the log lacks generated columns, so `{name}` comes without {}",
             freshet_api::error::some_of(&own.generated)
         );
         [
-            (own.is_identified, fatal("has no key that the log names its rows by", format!("ALTER TABLE {table} REPLICA IDENTITY FULL;{partitions}"))),
-            (own.is_logged, fatal("is unlogged", format!("ALTER TABLE {table} SET LOGGED;"))),
+            (own.unidentified.is_empty(), fatal("has no key that the log names its rows by", identify.collect::<Vec<_>>().join(" "))),
+            (!own.is_row_secured, fatal("hides rows from the role", format!("ALTER ROLE {} BYPASSRLS;", own.user))),
+            (self.is_logged, fatal("is unlogged", format!("ALTER TABLE {table} SET LOGGED;"))),
             (own.may_read, fatal("may not be read", format!("GRANT USAGE ON SCHEMA {schema} TO {0}; GRANT SELECT ON {table} TO {0};", own.user))),
             (
                 own.may_publish,
@@ -166,12 +176,24 @@ impl TableInfo for Table {
     }
 }
 
+/// A table that is taken out of a publication misses changes, even if it is put back.
+fn entry_in_publication(server: &Server) -> String {
+    let entry = |name: &str| {
+        format!(
+            "coalesce((SELECT r.oid::bigint FROM pg_publication_rel r, pg_publication p WHERE p.oid = prpubid AND prrelid = c.oid AND pubname = {}), 0)",
+            text_literal(name)
+        )
+    };
+    server.publication.as_deref().map_or("0".into(), entry)
+}
+
 /// Differs after anything that [`describe`] would show.
-fn stamp() -> String {
+fn stamp(server: &Server) -> String {
+    let entry = entry_in_publication(server);
     format!(
-        "md5(concat_ws(' ', c.oid, t.xmin, c.relfilenode, c.relreplident, (SELECT min(i.indexrelid) FROM {KEY}),
-           (SELECT string_agg(concat(a.attnum, '/', a.xmin, '/', (SELECT max(e.xmin::text) FROM pg_enum e WHERE e.enumtypid = a.atttypid)), ' ' ORDER BY a.attnum) FROM {COLUMNS}),
-           CASE c.relkind WHEN 'p' THEN (SELECT string_agg(concat(p.oid, '/', p.relfilenode), ' ' ORDER BY p.oid) FROM {LEAVES}) END))"
+        "md5(concat_ws(' ', c.oid, t.xmin, {entry}, c.relfilenode, c.relpersistence, c.relreplident, (SELECT min(i.indexrelid) FROM {KEY}),
+           (SELECT string_agg(concat(a.attnum, '/', a.xmin, '/', (SELECT max(e.xmin::text) FROM {LABELS})), ' ' ORDER BY a.attnum) FROM {COLUMNS}),
+           CASE c.relkind WHEN 'p' THEN (SELECT string_agg(concat(p.oid, '/', p.relfilenode, '/', {ATTACHED_BY}), ' ' ORDER BY p.oid) FROM {LEAVES}) END))"
     )
 }
 
@@ -185,44 +207,46 @@ fn name_in(row: &[String]) -> TableName {
 
 pub async fn list(server: &Server) -> Result<Vec<Listed>> {
     let rows = server
-        .ask(&format!("SELECT nspname, c.relname, {} FROM {TABLES} AND {OWN_SCHEMA} ORDER BY 1, 2", stamp()))
+        .ask(&format!("SELECT nspname, c.relname, {} FROM {TABLES} AND {OWN_SCHEMA} ORDER BY 1, 2", stamp(server)))
         .await?;
     Ok(rows.iter().map(|row| Listed { name: name_in(row), stamp: Some(row[2].clone()) }).collect())
 }
 
-/// As `client` sees them. `publication` is one that the user has named.
-pub async fn describe(
-    server: &Server,
-    client: &Client,
-    names: &[TableName],
-    publication: Option<&str>,
-) -> Result<Vec<(TableName, Table)>> {
+/// As `client` sees them.
+///
+/// Attaching a partition alters each of its columns, which is how it is told from one that was created as such.
+pub async fn describe(server: &Server, client: &Client, names: &[TableName]) -> Result<Vec<(TableName, Table)>> {
     let wanted: Vec<_> =
         names.iter().map(|name| format!("({}, {})", text_literal(&name.database), text_literal(&name.table))).collect();
     if wanted.is_empty() {
         return Ok(Vec::new());
     }
-    let publication = publication.map_or("NULL".into(), text_literal);
+    let publication = server.publication.as_deref().map_or("NULL".into(), text_literal);
     let published = format!(
         "pg_publication_tables p WHERE pubname = {publication} AND schemaname = nspname AND tablename = c.relname"
     );
     let sql = format!(
         "SELECT nspname, c.relname, json_build_object(
-           'identity', ARRAY[c.oid::bigint, t.xmin::text::bigint], 'stamp', {stamp}, 'is_partitioned', c.relkind = 'p',
-           'files', CASE c.relkind WHEN 'r' THEN json_build_object(c.oid::text, json_build_array(c.relfilenode::bigint, false))
-             ELSE (SELECT coalesce(json_object_agg(p.oid, json_build_array(p.relfilenode::bigint,
-               NOT (SELECT xmin FROM pg_type WHERE oid = p.reltype) = (SELECT xmin FROM pg_inherits WHERE inhrelid = p.oid))), '{{}}') FROM {LEAVES}) END,
+           'identity', ARRAY[c.oid::bigint, t.xmin::text::bigint, {entry}], 'is_logged', c.relpersistence = 'p',
+           'stamp', {stamp}, 'is_partitioned', c.relkind = 'p',
+           'files', CASE c.relkind WHEN 'r' THEN json_build_object(c.oid::text, json_build_array(c.relfilenode::bigint, 0, false))
+             ELSE (SELECT coalesce(json_object_agg(p.oid, json_build_array(p.relfilenode::bigint, {ATTACHED_BY},
+               NOT EXISTS (SELECT FROM pg_attribute own, pg_type born WHERE own.attrelid = p.oid AND own.attnum > 0
+                 AND born.oid = p.reltype AND own.xmin = born.xmin AND own.cmin = born.cmin))), '{{}}') FROM {LEAVES}) END,
            'columns', ARRAY(SELECT json_build_object(
                'number', a.attnum, 'name', a.attname, 'type_id', ARRAY[a.atttypid::bigint, a.atttypmod],
                'cast', concat(format_type(a.atttypid, a.atttypmod), ' COLLATE ' || nullif(a.attcollation, 0)::regcollation),
-               'altered_by', a.xmin::text::bigint, 'labels', ARRAY(SELECT enumlabel FROM pg_enum WHERE enumtypid = a.atttypid),
+               'is_built_in', (SELECT own.typtype = 'e' OR coalesce(base.typnamespace, own.typnamespace) = 'pg_catalog'::regnamespace
+                 FROM pg_type own LEFT JOIN pg_type base ON base.oid = own.typbasetype WHERE own.oid = a.atttypid),
+               'altered_by', a.xmin::text::bigint, 'labels', ARRAY(SELECT enumlabel FROM {LABELS}),
                'missing', a.attmissingval::text)
              FROM {COLUMNS} AND a.attgenerated = '' ORDER BY a.attnum),
            'key', ARRAY(SELECT a.attname FROM (SELECT i.indkey, i.indnkeyatts FROM {KEY}) i, generate_series(0, i.indnkeyatts - 1) place,
              {COLUMNS} AND a.attnum = i.indkey[place] ORDER BY place),
            'remarks', json_build_object(
-             'user', quote_ident(current_user), 'is_logged', c.relpersistence = 'p',
-             'is_identified', c.relreplident = 'f' OR (c.relreplident <> 'n' AND EXISTS (SELECT FROM {KEY})),
+             'user', quote_ident(current_user), 'is_row_secured', row_security_active(c.oid),
+             'unidentified', ARRAY(SELECT parts.oid::regclass::text FROM (SELECT c.oid UNION SELECT p.oid FROM {LEAVES}) parts
+               WHERE NOT (SELECT c.relreplident = 'f' OR (c.relreplident <> 'n' AND EXISTS (SELECT FROM {KEY})) FROM pg_class c WHERE c.oid = parts.oid)),
              'may_read', has_schema_privilege(n.oid, 'USAGE') AND has_table_privilege(c.oid, 'SELECT'),
              'may_publish', pg_has_role(c.relowner, 'USAGE') OR EXISTS (SELECT FROM {published}),
              'is_published_in_part', EXISTS (SELECT FROM {published} AND (to_jsonb(p) ->> 'rowfilter' IS NOT NULL
@@ -230,7 +254,8 @@ pub async fn describe(
                OR (c.relkind = 'p' AND EXISTS (SELECT FROM pg_publication WHERE pubname = {publication} AND NOT pubviaroot)),
              'generated', ARRAY(SELECT a.attname FROM {COLUMNS} AND a.attgenerated <> '')))
          FROM {TABLES} AND (nspname, c.relname) IN (SELECT a::name, b::name FROM (VALUES {wanted}) wanted (a, b))",
-        stamp = stamp(),
+        stamp = stamp(server),
+        entry = entry_in_publication(server),
         wanted = wanted.join(", ")
     );
     let mut tables = BTreeMap::new();

@@ -144,6 +144,7 @@ impl Mirror {
             text += &format!(" /*+ OPTIONS({}) */", written(&hint));
         }
         let stored = StoredStatement { text, ..session.store_statement(&self.place) };
+        let session = Session { resumes: was_merged.is_some(), ..session.clone() };
         let (session, statement, place) = session.recall(&stored, &format!("pipeline {sink}"))?;
         let Statement::CreateTable(statement) = statement else {
             return Err(Error::internal("a mirror without a table"));

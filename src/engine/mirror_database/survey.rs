@@ -81,6 +81,8 @@ pub(super) struct Surveyor {
     database: Ident,
     /// The one topic or folder to split.
     carrier: Option<Ident>,
+    /// The tables that it has mirrored before, whose pipelines go on even if the source has dropped them.
+    mirrored: Vec<String>,
     including: Option<Matcher>,
     excluding: Option<Matcher>,
     /// How far the carriers have been read, and each table that they had, with its carrier.
@@ -118,7 +120,15 @@ impl Surveyor {
         let (including, excluding, (progress, carried)) =
             (matcher(including)?, matcher(excluding)?, Default::default());
         let source = connectors::open_catalog(&options)?;
-        Ok(Self { catalog, source, options, database, carrier, including, excluding, progress, carried })
+        let mut pipelines = session.warehouse.store.pipelines()?;
+        pipelines.retain(|own| {
+            let is_alike = own.source.starts_with(&format!("{catalog}.{database}."))
+                && own.source.ends_with(&format!(".{}", own.sink.table));
+            is_alike && statement.name.last.is(&own.sink.database)
+        });
+        let is_database = Arc::clone(&source).source(Arc::new(|_| false)).current_rows().is_some();
+        let mirrored = pipelines.into_iter().filter(|_| is_database).map(|own| own.sink.table).collect();
+        Ok(Self { catalog, source, options, database, carrier, mirrored, including, excluding, progress, carried })
     }
 
     fn takes(&self, names: &[&str]) -> bool {
@@ -141,7 +151,7 @@ impl Surveyor {
         };
         let tables: Vec<_> = all.iter().filter(is_within).cloned().collect();
         let written = match &database {
-            Matcher::Literal(name) => quote_name(name),
+            Matcher::Literal(_) => quote_name(&self.database.text),
             Matcher::Pattern { .. } => backticks(&self.database.text),
         };
         let found = |name: &str, carriers, merges, hint| Found {
@@ -160,8 +170,13 @@ impl Surveyor {
                 .hint("set its 'format', or name a database"));
             }
             None => {
-                let names: BTreeSet<_> =
-                    tables.iter().map(|name| &*name.table).filter(|name| self.takes(&[name])).collect();
+                let names: BTreeSet<_> = tables
+                    .iter()
+                    .map(|name| &name.table)
+                    .chain(&self.mirrored)
+                    .map(String::as_str)
+                    .filter(|name| self.takes(&[name]))
+                    .collect();
                 names.into_iter().map(|name| found(name, [name.into()].into(), false, Options::default())).collect()
             }
             Some(option) => {

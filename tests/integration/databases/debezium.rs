@@ -38,6 +38,9 @@ fn its_events_amount_to_the_same_rows(shared: Server) {
         "CREATE TABLE users (id BIGINT PRIMARY KEY, price DECIMAL(9, 2), ratio DOUBLE PRECISION, name VARCHAR(9), born DATE, seen {moment}, sent {instant}, raw {bytes});
          INSERT INTO users VALUES (1, {values}), (2, {values})"
     ));
+    server.run(
+        server.either("DO 0", "ALTER DATABASE @app SET datestyle = ISO; ALTER DATABASE @app SET bytea_output = hex"),
+    );
     let mirror = server.mirror("default.users", "");
     project.run(&mirror);
     project.write("debezium.properties", properties(&server, &project));

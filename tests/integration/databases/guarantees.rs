@@ -11,6 +11,7 @@ on!([mysql, mariadb, postgres] [
     shards_under_writes_ddl_and_kills_end_equal,
     a_copy_goes_on_where_it_was_killed,
     a_table_without_a_key_has_each_row_once,
+    ddl_gets_through_while_tables_are_copied,
     a_transaction_is_committed_whole_even_beyond_memory,
     a_restart_loses_nothing_and_a_lost_log_stops_the_pipeline,
 ]);
@@ -102,6 +103,7 @@ fn shards_under_writes_ddl_and_kills_end_equal(server: Server) {
 fn a_copy_goes_on_where_it_was_killed(server: Server) {
     let project = Project::new();
     fill(&server, "big", "PRIMARY KEY", 4000);
+    server.run(server.either("DO 0", "ALTER TABLE big REPLICA IDENTITY FULL"));
     let catalog = server.catalog("'scan.incremental.snapshot.chunk.size' = 5");
     let script = format!(
         "{catalog} CREATE TABLE IF NOT EXISTS t WITH ('checkpoint.interval' = '1ms') AS SELECT v FROM src.default.big;"
@@ -123,6 +125,19 @@ fn a_copy_goes_on_where_it_was_killed(server: Server) {
     let log = project.run(&script);
     assert!(!log.contains("found no row") && !log.contains("copied again"), "{log}");
     assert_verifies(&project, "t");
+}
+
+fn ddl_gets_through_while_tables_are_copied(server: Server) {
+    let (project, mirror) =
+        (Project::new(), server.mirror("default.`s_*`", "'scan.incremental.snapshot.chunk.size' = 5"));
+    [("s_1", 1), ("s_2", 5000), ("s_3", 1)]
+        .into_iter()
+        .for_each(|(name, rows)| fill(&server, name, "PRIMARY KEY", rows));
+    let live = project.start(&mirror);
+    eventually(|| project.count("t") > 1);
+    server.run("BEGIN; ALTER TABLE s_3 ADD c INT; ALTER TABLE s_1 ADD c INT; COMMIT");
+    assert_verifies(&project, "t");
+    live.stop();
 }
 
 fn a_table_without_a_key_has_each_row_once(server: Server) {
@@ -195,10 +210,13 @@ fn a_restart_loses_nothing_and_a_lost_log_stops_the_pipeline(shared: Server) {
         assert_mentions(&project.fails(&mirror), &["has purged", "RESNAPSHOT"]);
     }
     if server.kind == "mariadb" {
+        let failing = "SET binlog_alter_two_phase = 1; ALTER TABLE users ADD other INT DEFAULT 1, ADD UNIQUE (other)";
+        assert!(server.connect().try_run(failing).is_err());
         server.run("SET GLOBAL log_bin_compress = ON, GLOBAL log_bin_compress_min_len = 10");
         server.run("ALTER TABLE users ADD COLUMN note TEXT; UPDATE users SET note = REPEAT('x', 500)");
         project.run(&mirror);
         assert_eq!(project.column("SELECT length(note) AS n FROM t"), json!([500, 500]));
+        assert_eq!(project.column("DESCRIBE t"), json!(["id", "note"]));
     }
 }
 
@@ -206,7 +224,7 @@ mod logs {
     use super::*;
 
     on!([mysql, mariadb] [xa_counts_once_it_commits, what_cannot_be_decoded_stops_only_its_table]);
-    on!([postgres] [large_values_survive_updates_that_leave_them_out, partitions_are_one_table]);
+    on!([postgres] [large_values_survive_updates_that_leave_them_out, what_keeps_changes_out_of_the_log_is_noticed, partitions_are_one_table]);
 
     fn xa_counts_once_it_commits(server: Server) {
         let (project, mirror) = (Project::new(), server.mirror("default.users", ""));
@@ -231,6 +249,7 @@ mod logs {
         let project = Project::new();
         let mirror = format!("{} CREATE DATABASE IF NOT EXISTS d AS DATABASE src.default", server.catalog(""));
         server.run("CREATE TABLE odd_one (id INT PRIMARY KEY, doc JSON); CREATE TABLE sound (id INT PRIMARY KEY)");
+        server.run("CREATE DATABASE @sums; CREATE TABLE @sums.checksums (n INT)");
         server.run("INSERT INTO odd_one VALUES (0, JSON_OBJECT('a', 1, 'b', REPEAT('x', 100)))");
         project.run(&mirror);
         let settings =
@@ -238,6 +257,7 @@ mod logs {
         for (number, setting) in settings.into_iter().enumerate().take(if server.kind == "mysql" { 3 } else { 2 }) {
             server.run(&format!("SET {setting}; UPDATE odd_one SET doc = JSON_SET(doc, '$.a', {number} + 2)"));
             server.run(&format!("INSERT INTO sound VALUES ({number})"));
+            server.run("SET binlog_format = STATEMENT; REPLACE INTO @sums.checksums SELECT count(*) FROM sound");
             assert_mentions(&project.fails(&mirror), &[setting.split(' ').next().unwrap(), "RESNAPSHOT", "1 of 2"]);
             assert_eq!(project.count("d.sound"), number as u64 + 1);
             project.run("ALTER PIPELINE d.odd_one RESNAPSHOT");
@@ -255,6 +275,29 @@ mod logs {
         assert_eq!(
             project.rows("SELECT id, n, length(body) AS size FROM t ORDER BY id"),
             json!([[2, 2, 9000], [3, 1, 8000]])
+        );
+    }
+
+    fn what_keeps_changes_out_of_the_log_is_noticed(server: Server) {
+        let (project, mirror) = (Project::new(), server.mirror("default.users", "'publication.name' = 'Mine'"));
+        server.run("CREATE EXTENSION citext; CREATE TYPE mood AS ENUM ('ok'); CREATE TABLE other (id int) PARTITION BY LIST (id)");
+        server.run("CREATE TABLE users (id citext PRIMARY KEY, moods mood[]); INSERT INTO users VALUES ('a', '{ok}'), ('B', NULL), ('c', NULL)");
+        let steps = [
+            r#"CREATE PUBLICATION "Mine" FOR TABLE users"#,
+            r#"ALTER PUBLICATION "Mine" SET TABLE other; INSERT INTO users VALUES ('d')"#,
+            "ALTER TYPE mood RENAME VALUE 'ok' TO 'fine'",
+            "ALTER TABLE users RENAME TO away; INSERT INTO away VALUES ('E'); ALTER TABLE away RENAME TO users",
+        ];
+        for step in steps {
+            server.run(step);
+            project.run(&mirror.replace("'Mine'", "'Mine', 'scan.incremental.snapshot.chunk.size' = 1"));
+            assert_verifies(&project, "t");
+        }
+        assert_eq!(project.count("t"), 5);
+        server.run("CREATE TABLE leaf PARTITION OF other DEFAULT; ALTER TABLE other REPLICA IDENTITY FULL");
+        assert_mentions(
+            &Project::new().fails(&server.mirror("default.other", "")),
+            &["app.leaf REPLICA IDENTITY FULL;"],
         );
     }
 

@@ -10,6 +10,9 @@ on!([mysql, mariadb, postgres] [
     evolve_mirrors_a_backlog_of_changes,
     lenient_keeps_what_the_source_has_lost,
     new_shards_come_and_a_swapped_table_stays_whole,
+    a_column_that_is_added_again_has_no_old_values,
+    a_lost_key_stops_the_pipeline_and_leaves_its_rows,
+    a_table_that_went_while_it_was_stopped_is_followed_to_its_end,
 ]);
 
 const TABLE: &str =
@@ -106,4 +109,66 @@ fn new_shards_come_and_a_swapped_table_stays_whole(server: Server) {
     eventually(|| project.count("t") == 2);
     assert_verifies(&project, "t");
     live.stop();
+}
+
+fn a_column_that_is_added_again_has_no_old_values(server: Server) {
+    let (project, mirror) = (Project::new(), server.mirror("default.users", ""));
+    server.run(TABLE);
+    for step in ["SELECT 1", "ALTER TABLE users DROP COLUMN a", "ALTER TABLE users ADD COLUMN a INT DEFAULT 9"] {
+        server.run(step);
+        project.run(&mirror);
+    }
+    assert_eq!(project.column("SELECT a FROM t"), json!([9, 9]));
+    server.run("ALTER TABLE users ADD COLUMN c INT DEFAULT 1");
+    assert_mentions(&project.fails("VERIFY TABLE t"), &["differs"]);
+}
+
+fn a_lost_key_stops_the_pipeline_and_leaves_its_rows(server: Server) {
+    let (project, mirror) = (Project::new(), server.mirror("default.users", ""));
+    server.run(TABLE);
+    project.run(&mirror);
+    server.run(server.either(
+        "DROP INDEX `PRIMARY` ON users",
+        "ALTER TABLE users DROP CONSTRAINT users_pkey, REPLICA IDENTITY FULL",
+    ));
+    server.run("INSERT INTO users VALUES (1, 11, 'z')");
+    assert_mentions(&project.fails(&mirror), &["has no key", "DROP TABLE"]);
+    assert_eq!(all_rows(&project), json!([[1, 10, "x"], [2, 20, "y"]]));
+}
+
+fn a_table_that_went_while_it_was_stopped_is_followed_to_its_end(server: Server) {
+    let project = Project::new();
+    let mirror = server.catalog("") + "CREATE DATABASE IF NOT EXISTS d AS DATABASE src.default";
+    server.run(TABLE);
+    project.run(&mirror);
+    server.run("INSERT INTO users VALUES (3, 30, 'z')");
+    server.run("DROP TABLE users");
+    assert_mentions(&project.run(&mirror), &["was dropped"]);
+    assert_eq!(project.count("d.users"), 3);
+}
+
+mod statements {
+    use super::*;
+
+    on!([mysql, mariadb][what_the_server_makes_of_a_definition_is_mirrored]);
+
+    fn what_the_server_makes_of_a_definition_is_mirrored(server: Server) {
+        let (project, mirror) = (Project::new(), server.mirror("default.odd", EVOLVE));
+        server.run("CREATE TABLE odd (id INT PRIMARY KEY, n INT, e ENUM('a', 'b'), s VARCHAR(9)); INSERT INTO odd VALUES (0, NULL, 'a', 'long')");
+        project.run(&mirror);
+        let steps = [
+            "SET sql_mode = ''; ALTER TABLE odd MODIFY n INT NOT NULL, MODIFY s VARCHAR(2)",
+            "ALTER TABLE odd MODIFY e ENUM('A', 'B')",
+            "ALTER TABLE odd MODIFY id INT AUTO_INCREMENT",
+            "ALTER TABLE odd ADD zeros VARCHAR(9) DEFAULT 007",
+            "ALTER TABLE odd ADD `period` INT DEFAULT 5, ADD (`key` DOUBLE DEFAULT -1.5, day DATE DEFAULT '2025-03-09')",
+            r"SET sql_mode = NO_BACKSLASH_ESCAPES; ALTER TABLE odd ADD path VARCHAR(9) DEFAULT 'a\tb'",
+            "ALTER TABLE odd ADD one INT /*M!100100 , ADD two INT DEFAULT 2 */",
+        ];
+        for step in steps {
+            server.run(step);
+            project.run(&mirror);
+            assert_eq!(project.call(&["sql", "-e", "VERIFY TABLE t"]).code, Some(0), "{step}");
+        }
+    }
 }

@@ -37,7 +37,7 @@ impl Connection {
                             result.map(|row| row.get::<Option<String>, _>(0).flatten().unwrap_or_default()).await?,
                         );
                     }
-                    Ok(values)
+                    result.drop_result().await.map(|()| values)
                 })
                 .map_err(|error: mysql_async::Error| error.to_string()),
             Client::Postgres(client) => {

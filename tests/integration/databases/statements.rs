@@ -104,7 +104,7 @@ fn a_stopped_member_of_a_set_loses_nothing(server: Server) {
     server.run("CREATE TABLE a (id INT PRIMARY KEY); CREATE TABLE b (id INT PRIMARY KEY); INSERT INTO a VALUES (1)");
     let [first, second] = [
         "CREATE TABLE IF NOT EXISTS a AS TABLE src.default.a;",
-        "CREATE TABLE IF NOT EXISTS t AS SELECT id FROM src.default.b;",
+        "CREATE TABLE IF NOT EXISTS t AS SELECT id FROM src.default.b /*+ OPTIONS('scan.snapshot.parallelism' = 1) */;",
     ];
     project.run(&format!("{} BEGIN STATEMENT SET; {first} {second} END;", server.catalog("")));
     for id in 2..5 {

@@ -41,7 +41,7 @@ impl<D: Dialect> Follower<D> {
         let described = server.dialect.describe(wanted).await?;
         Problem::refuse(described.iter().flat_map(|(name, info)| info.problems(name)))?;
         let wanted: Vec<_> = described.into_iter().map(|(name, _)| name).collect();
-        server.dialect.publish(&self.hub.slot, &wanted).await?;
+        self.hub.publish(&wanted).await?;
         self.advance_to(&server.dialect.head().await?).await?;
         let Snapshot { readers, window, tables } =
             server.dialect.open_snapshot(&wanted, server.settings.parallelism, true).await?;
@@ -105,7 +105,7 @@ impl<D: Dialect> Follower<D> {
 
     async fn begin_copy(&mut self, copy: &mut Copy<D::Info>) -> Result<()> {
         if !std::mem::replace(&mut copy.has_begun, true) && copy.replaces {
-            self.put(copy.table.clone(), vec![TableChange::Reload]).await?;
+            self.put(copy.table.clone(), vec![TableChange::Reload(copy.table.info.key().to_vec())]).await?;
         }
         Ok(())
     }

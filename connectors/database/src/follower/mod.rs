@@ -102,7 +102,7 @@ impl<D: Dialect> Follower<D> {
 
     async fn start_at_the_end(&mut self) -> Result<()> {
         let wanted = self.wanted(&*self.server.survey(Instant::now(), false).await?);
-        self.server.dialect.publish(&self.hub.slot, &wanted).await?;
+        self.hub.publish(&wanted).await?;
         let mut advance = Advance::new();
         for (name, info) in self.server.dialect.describe(&wanted).await? {
             let table = TableState { name, phase: Phase::Followed, info: Arc::new(info) };
@@ -130,9 +130,11 @@ impl<D: Dialect> Follower<D> {
                 self.changed_at = Instant::now();
                 if tries == MOST_TRIES {
                     return Err(Error::transient(format!(
-                        "`{first}` changes at every moment at which a snapshot begins"
+                        "`{first}` is locked, or changes at every moment at which a snapshot begins"
                     ))
-                    .hint("give the table a primary key, or pause its writers for a moment"));
+                    .hint(
+                        "end what locks it; if it has no primary key, give it one or pause its writers for a moment",
+                    ));
                 }
             } else if has_no_end || survey.taken_at >= self.changed_at {
                 self.outlet.send(Event::Lag(Lag::Records(0))).await;

@@ -25,7 +25,7 @@ pub const NOT_COLUMNS: [&str; 11] = [
     "CONSTRAINT",
     "CHECK",
     "PARTITION",
-    "PERIOD",
+    "PERIOD FOR",
 ];
 /// These remove or bring rows without a change for each.
 pub const MOVING_ROWS: [&str; 5] = ["DROP PARTITION", "TRUNCATE", "EXCHANGE", "DISCARD", "IMPORT"];

@@ -25,6 +25,7 @@ use mysql_async::{
 
 use self::{
     bytes::Bytes,
+    statements::Context,
     table_map::{Collations, TableMap},
     xa::Held,
 };
@@ -88,6 +89,8 @@ struct Transaction {
     /// An XA transaction's rows wait for its commit.
     held: Option<Held>,
     tables: Vec<Arc<Mapped>>,
+    /// MariaDB can also log an `ALTER` when it starts, and when it has failed.
+    is_void: bool,
 }
 
 pub struct Binlog {
@@ -181,6 +184,10 @@ impl Binlog {
                     return Err(self.undecodable("a damaged GTID"));
                 };
                 domains.insert(domain as u32, [header.server_id().into(), number]);
+                // The flags of an XA transaction come later, and it alters nothing.
+                bytes.take(if flags & 2 != 0 { 8 } else { 0 });
+                transaction.is_void =
+                    flags & (64 | 128) == 0 && bytes.little(1).is_some_and(|more| more & (2 | 8) != 0);
                 let (is_standalone, is_prepared) = (flags & 1 != 0, flags & 64 != 0);
                 (transaction.is_open, transaction.held) = (!is_standalone, is_prepared.then(Held::default));
             }
@@ -251,7 +258,7 @@ impl Binlog {
         let read = || {
             let mut bytes = Bytes(event.data().get(8..)?);
             let (length, _) = (bytes.little(1)?, bytes.take(2)?);
-            bytes.counted(2)?;
+            let settings = bytes.counted(2)?;
             let database = String::from_utf8_lossy(bytes.take(length as usize)?);
             bytes.take(1)?;
             let is_compressed = event.header().event_type_raw() == kind::COMPRESSED_QUERY;
@@ -260,11 +267,12 @@ impl Binlog {
             } else {
                 String::from_utf8_lossy(bytes.0)
             };
-            Some((database, sql))
+            Some((Context::new(database.into(), settings, self.folds_case), sql))
         };
-        let (database, sql) = read().ok_or_else(|| self.undecodable("a damaged statement"))?;
+        let (context, sql) = read().ok_or_else(|| self.undecodable("a damaged statement"))?;
         let transaction = self.transaction.get_or_insert_default();
         match &*sql {
+            _ if transaction.is_void => {}
             "BEGIN" => transaction.is_open = true,
             "COMMIT" => return Ok(true),
             // The log has one only where some tables could not roll back, and does not say which.
@@ -280,7 +288,7 @@ impl Binlog {
             _ if let Some(step) = sql.strip_prefix("XA ") => return self.take_xa_step(step, out),
             _ => {
                 transaction.is_open |= sql.starts_with("CREATE") && sql.ends_with("START TRANSACTION");
-                for (subject, what) in statements::effects(&sql, &database, self.folds_case) {
+                for (subject, what) in context.effects(&sql) {
                     out.add(subject, what)?;
                 }
             }

@@ -9,7 +9,9 @@ use crate::alter::Alteration;
 
 type Effects = Vec<(Subject, Happening<Alteration>)>;
 
-const WRITING: [&str; 6] = ["INSERT", "REPLACE", "UPDATE", "DELETE", "LOAD", "WITH"];
+/// Bits of `sql_mode`.
+const NO_BACKSLASH_ESCAPES: u64 = 1 << 20;
+const STRICT: u64 = 3 << 21;
 
 /// The words of any text, among which are the names of its tables.
 fn words(sql: &str) -> Subject {
@@ -17,20 +19,56 @@ fn words(sql: &str) -> Subject {
     Subject::Named(plain.chain(sql.split(['`', '"'])).filter(|word| !word.is_empty()).map(String::from).collect())
 }
 
-struct Context<'a> {
-    database: &'a str,
+/// What a statement ran under.
+pub struct Context {
+    database: String,
+    mode: u64,
     /// Whether the server keeps names in lower case.
     folds_case: bool,
 }
 
-impl Context<'_> {
+impl Context {
+    /// `settings` start with the session's flags, and then its mode, each after a byte that says so.
+    pub fn new(database: String, settings: &[u8], folds_case: bool) -> Self {
+        let mode = match settings {
+            [0, _, _, _, _, 1, mode @ ..] | [1, mode @ ..] => super::bytes::Bytes(mode).little(8),
+            _ => None,
+        };
+        Self { database, mode: mode.unwrap_or_default(), folds_case }
+    }
+
+    pub fn effects(&self, sql: &str) -> Effects {
+        let has_other_escapes = self.mode & NO_BACKSLASH_ESCAPES != 0 && sql.contains('\\');
+        let is_doubtful = has_other_escapes || sql.contains(char::REPLACEMENT_CHARACTER);
+        let tokens = tokenize(sql).filter(|_| !sql.contains("/*M!"));
+        let tokens = tokens.filter(|tokens| !(is_doubtful && Tokens(tokens).eat("ALTER")));
+        let unknown = || Happening::Replaced(format!("may have been changed by `{}`", excerpt(sql)));
+        tokens.and_then(|tokens| self.understood(Tokens(&tokens), sql)).unwrap_or_else(|| vec![(words(sql), unknown())])
+    }
+
+    /// The tables that a statement which writes rows may write to.
+    fn written(&self, mut tokens: Tokens) -> Option<Vec<Subject>> {
+        if tokens.eat_any(&["INSERT", "REPLACE"]) {
+            while tokens.eat_any(&["LOW_PRIORITY", "DELAYED", "HIGH_PRIORITY", "IGNORE", "INTO"]) {}
+            return Some(vec![self.table(&mut tokens)?]);
+        } else if tokens.eat_any(&["SELECT", "DO"]) {
+            // It is in the log because it calls a function that writes.
+            return Some(vec![Subject::All]);
+        }
+        let mut tables = Vec::new();
+        while !tokens.0.is_empty() && !tokens.eat_any(&["SET", "WHERE"]) {
+            tables.extend(self.table(&mut tokens));
+        }
+        Some(tables)
+    }
+
     fn fold(&self, name: String) -> String {
         if self.folds_case { name.to_lowercase() } else { name }
     }
 
     fn table(&self, tokens: &mut Tokens) -> Option<Subject> {
         let (database, table) = tokens.qualified_name()?;
-        let database = self.fold(database.unwrap_or_else(|| self.database.into()));
+        let database = self.fold(database.unwrap_or_else(|| self.database.clone()));
         Some(Subject::Table(TableName { database, table: self.fold(table) }))
     }
 
@@ -51,7 +89,7 @@ impl Context<'_> {
         tokens.eat("IF EXISTS");
         let table = self.table(&mut tokens)?;
         let _ = tokens.eat("NOWAIT") || (tokens.eat("WAIT") && tokens.0.split_off_first().is_some());
-        let mut effects = vec![(table.clone(), Happening::Altered(Alteration::parse(tokens)))];
+        let mut effects = vec![(table.clone(), Happening::Altered(Alteration::parse(tokens, self.mode & STRICT != 0)))];
         for mut clause in tokens.split(Token::Comma) {
             if let Some(mut other) = clause.after("WITH TABLE").filter(|_| clause.eat("EXCHANGE")) {
                 effects.push((self.table(&mut other)?, Happening::Replaced("was exchanged with a partition".into())));
@@ -64,7 +102,7 @@ impl Context<'_> {
     }
 
     /// `None` if it is not understood.
-    fn effects(&self, mut tokens: Tokens, sql: &str) -> Option<Effects> {
+    fn understood(&self, mut tokens: Tokens, sql: &str) -> Option<Effects> {
         if tokens.eat("SET STATEMENT") {
             tokens = tokens.after("FOR")?;
         }
@@ -94,18 +132,14 @@ impl Context<'_> {
             tokens.eat("IF EXISTS");
             let pair = |mut own: Tokens| Some((self.table(&mut own)?, self.table(&mut own.after("TO")?)?));
             Self::renames(tokens.split(Token::Comma).map(pair).collect::<Option<_>>()?)
-        } else if tokens.eat_any(&WRITING) {
+        } else if tokens.clone().eat_any(&["INSERT", "REPLACE", "UPDATE", "DELETE", "WITH", "SELECT", "DO"]) {
             let error = Error::new(format!("the log has the statement `{}` in place of its rows", excerpt(sql)));
-            vec![(words(sql), Happening::Undecodable(error.hint("set binlog_format to ROW, in every session")))]
+            let stop = |subject| {
+                (subject, Happening::Undecodable(error.clone().hint("set binlog_format to ROW, in every session")))
+            };
+            self.written(tokens)?.into_iter().map(stop).collect()
         } else {
             Vec::new()
         })
     }
-}
-
-/// `database` is the one that it ran in.
-pub fn effects(sql: &str, database: &str, folds_case: bool) -> Effects {
-    let understood = tokenize(sql).and_then(|tokens| Context { database, folds_case }.effects(Tokens(&tokens), sql));
-    let unknown = || Happening::Replaced(format!("may have been changed by `{}`", excerpt(sql)));
-    understood.unwrap_or_else(|| vec![(words(sql), unknown())])
 }

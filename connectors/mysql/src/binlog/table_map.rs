@@ -16,6 +16,8 @@ const COLUMN_CHARSET: u64 = 3;
 const COLUMN_NAME: u64 = 4;
 const SET_LABELS: u64 = 5;
 const ENUM_LABELS: u64 = 6;
+const KEY: u64 = 8;
+const PREFIX_KEY: u64 = 9;
 const LABEL_DEFAULT_CHARSET: u64 = 10;
 const LABEL_COLUMN_CHARSET: u64 = 11;
 
@@ -27,6 +29,7 @@ pub struct Collations {
 }
 
 pub struct TableMap {
+    /// Its marks are the columns of the key.
     pub layout: Arc<Layout>,
     /// Each with its place in the layout, unless the server keeps the column to itself.
     pub codecs: Vec<(Codec, Option<usize>)>,
@@ -173,6 +176,9 @@ impl TableMap {
             server,
             unsupported: None,
         };
+        let numbers = |kind| field(kind).all(Bytes::packed).unwrap_or_default();
+        let key = numbers(KEY).into_iter().chain(numbers(PREFIX_KEY).into_iter().step_by(2));
+        let key = key.filter_map(|index| Some(String::from_utf8_lossy(names.get(index as usize)?).into())).collect();
         let (mut fields, mut codecs) = (Vec::new(), Vec::new());
         for (kind, name) in kinds.iter().zip(names.into_iter().map(String::from_utf8_lossy)) {
             let Some((codec, data_type)) = columns.next(*kind) else {
@@ -186,9 +192,6 @@ impl TableMap {
             codecs.push((codec, is_shown.then_some(fields.len())));
             fields.extend(is_shown.then(|| types::nullable(name, data_type)));
         }
-        Ok(Self {
-            layout: Arc::new(Layout { columns: fields.into(), spellings: Vec::new(), has_sparse_images: false }),
-            codecs,
-        })
+        Ok(Self { layout: Arc::new(Layout { columns: fields.into(), marks: key, has_sparse_images: false }), codecs })
     }
 }
