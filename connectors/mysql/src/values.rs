@@ -17,8 +17,7 @@ impl Moment {
     #[inline]
     pub fn push(&self, out: &mut RowsBuilder, column: usize, has_time: bool) {
         let Self { date: [year, month, day], time: [hour, minute, second], micros } = *self;
-        let days =
-            NaiveDate::from_ymd_opt(year as i32, month, day).map(|date| (date - NaiveDate::default()).num_days());
+        let days = NaiveDate::from_ymd_opt(year as i32, month, day).map(|date| i64::from(date.to_epoch_days()));
         let seconds = i64::from(hour * 3600 + minute * 60 + second);
         match days {
             _ if month == 0 || day == 0 => out.push(column, &Cell::Null),

@@ -1,12 +1,19 @@
 //! Follows a slot through `pgoutput`, which sends each transaction whole once it has committed.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{
+    collections::HashMap,
+    sync::{Arc, LazyLock},
+    time::Duration,
+};
 
 use async_trait::async_trait;
 use freshet_api::{Error, Result, change::ChangeKind, source::TableName, types};
 use freshet_database::{Cell, Collector, Happening, Layout, Log, RESNAPSHOT, RowsBuilder, Subject};
 use pgwire_replication::{Lsn, ReplicationClient, ReplicationEvent};
-use tokio::time::Instant;
+use tokio::{
+    runtime::{self, Runtime},
+    time::Instant,
+};
 
 use crate::{
     Postgres,
@@ -19,6 +26,18 @@ use crate::{
 const EPOCH_MICROS: i64 = 946_684_800_000_000;
 /// How many messages the connection reads ahead.
 const MESSAGES_AHEAD: usize = 1024;
+
+/// Runs the connections. The server sends each row in a packet of its own, and waking for each costs more than
+/// decoding it, so this thread lets them gather before it waits.
+static CONNECTIONS: LazyLock<std::io::Result<Runtime>> = LazyLock::new(|| {
+    let gather = || std::thread::sleep(Duration::from_millis(1));
+    runtime::Builder::new_multi_thread()
+        .worker_threads(1)
+        .thread_name("pgoutput")
+        .on_thread_park(gather)
+        .enable_all()
+        .build()
+});
 
 struct Relation {
     name: TableName,
@@ -120,12 +139,18 @@ impl Relation {
 impl Stream {
     pub async fn open(source: Arc<Postgres>, slot: &str, from: &Position) -> Result<Self> {
         let (server, began) = (&source.server, Instant::now());
+        let unstarted = |cause: &dyn std::fmt::Display| {
+            Error::transient(format!("cannot start the thread that reads the log: {cause}"))
+        };
+        let connections = CONNECTIONS.as_ref().map_err(|cause| unstarted(cause))?;
         let client = loop {
             let config =
                 server.replication(slot, source.publication(slot)).with_start_lsn(Lsn(from.0)).with_ack_lsn(Lsn(0));
             let config = config.with_status_interval(Duration::from_secs(1)).with_buffer_size(MESSAGES_AHEAD);
+            let connected =
+                connections.spawn(ReplicationClient::connect(config)).await.map_err(|cause| unstarted(&cause))?;
             let starting = async {
-                let mut client = ReplicationClient::connect(config).await?;
+                let mut client = connected?;
                 client.wait_started().await.map(|()| client)
             };
             match server.settings.in_time(async { Ok(starting.await) }).await? {

@@ -162,7 +162,7 @@ fn micros(text: &str) -> Option<i64> {
         Some(_) => return None,
         None => 0,
     };
-    Some((date - NaiveDate::default()).num_days() * DAY + i64::from(seconds) * 1_000_000 + i64::from(fraction))
+    Some(i64::from(date.to_epoch_days()) * DAY + i64::from(seconds) * 1_000_000 + i64::from(fraction))
 }
 
 fn bytes(text: &str) -> Option<Vec<u8>> {

@@ -19,6 +19,27 @@ pub fn integer(text: &str) -> Option<i64> {
 
 /// The unscaled value, if no digit is lost.
 pub fn decimal(text: &str, precision: u8, scale: i8) -> Option<i128> {
+    plain_decimal(text, precision, scale).or_else(|| any_decimal(text, precision, scale))
+}
+
+/// The quick way, for a short number with just the digits of its scale, as databases print it.
+fn plain_decimal(text: &str, precision: u8, scale: i8) -> Option<i128> {
+    let unsigned = text.strip_prefix('-').unwrap_or(text).as_bytes();
+    let (whole, fraction) = unsigned.split_at(unsigned.len().checked_sub(usize::try_from(scale).ok()?)?);
+    let whole = if scale == 0 { whole } else { whole.strip_suffix(b".")? };
+    if whole.is_empty() || whole.len() + fraction.len() > usize::from(precision.min(18)) {
+        return None;
+    }
+    let value = i128::from(append_digits(append_digits(0, whole)?, fraction)?);
+    Some(if unsigned.len() < text.len() { -value } else { value })
+}
+
+/// For at most 18 digits in all.
+fn append_digits(value: i64, digits: &[u8]) -> Option<i64> {
+    digits.iter().try_fold(value, |value, digit| digit.is_ascii_digit().then(|| value * 10 + i64::from(digit - b'0')))
+}
+
+fn any_decimal(text: &str, precision: u8, scale: i8) -> Option<i128> {
     let (mantissa, exponent) = match text.split_once(['e', 'E']) {
         Some((mantissa, exponent)) => (mantissa, i64::from(exponent.parse::<i32>().ok()?)),
         None => (text, 0),
@@ -118,6 +139,17 @@ mod tests {
         assert_eq!(decimal("0e999999", 4, 1), Some(0));
         for lossy in ["1.005", "100", "1e400", "1e-400", "", ".", "1.2.3", "--1", "NaN"] {
             assert_eq!(decimal(lossy, 4, 2), None, "{lossy}");
+        }
+    }
+
+    #[test]
+    fn the_quick_way_to_a_decimal_agrees_with_the_general_one() {
+        let texts =
+            ["0", "-0.00", "7", "-12.50", "12.5", "123.45", ".50", "5.", "-", "1-.50", "1.é", "999999999999999999"];
+        for text in texts.into_iter().chain(["9999999999999999999", "00012.50", "+1.00", "1.e2"]) {
+            for (precision, scale) in [(4, 2), (5, 2), (2, 2), (3, 1), (18, 0), (38, 0), (38, 2), (4, -1)] {
+                assert_eq!(decimal(text, precision, scale), any_decimal(text, precision, scale), "{text}");
+            }
         }
     }
 
