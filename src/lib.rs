@@ -28,7 +28,9 @@ mod incremental;
 mod pipeline;
 mod query;
 mod scan;
+mod server;
 mod sql;
+mod timing;
 
 pub use freshet_api::{Error, Result};
 

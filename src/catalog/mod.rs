@@ -2,6 +2,7 @@
 
 pub mod connectors;
 pub mod history;
+pub mod pipelines;
 pub mod refreshes;
 pub mod store;
 pub mod warehouse;

@@ -10,6 +10,9 @@ use super::{
 };
 use crate::dynamic::{definition::DynamicTable, modes::Mode};
 
+/// For each partition. A table that refreshes every second would otherwise have millions.
+const RUNS_KEPT: u32 = 1000;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Trigger {
@@ -88,7 +91,7 @@ impl Store {
         self.change("DELETE FROM resources WHERE key = ?", [name.to_lowercase()])
     }
 
-    /// Also forgets the runs that are too old.
+    /// Also forgets the runs that are too old, and those beyond [`RUNS_KEPT`].
     pub fn add_refresh(&self, table_id: &str, run: &RefreshRun) -> Result<()> {
         let (text, started) = (to_json(run)?, run.started_at_micros);
         self.with(|connection| {
@@ -96,6 +99,11 @@ impl Store {
             let insert = "INSERT INTO refresh_history (table_id, partition_name, started_at, run) VALUES (?, ?, ?, ?)";
             transaction.execute(insert, params![table_id, run.partition, started, text])?;
             transaction.execute("DELETE FROM refresh_history WHERE started_at < ?", [started - HISTORY_MICROS])?;
+            transaction.execute(
+                "DELETE FROM refresh_history WHERE table_id = ?1 AND partition_name IS ?2 AND id <=
+                 (SELECT id FROM refresh_history WHERE table_id = ?1 AND partition_name IS ?2 ORDER BY id DESC LIMIT 1 OFFSET ?3)",
+                params![table_id, run.partition, RUNS_KEPT],
+            )?;
             transaction.commit()
         })
     }

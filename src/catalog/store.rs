@@ -15,7 +15,7 @@ use super::{TableRef, history::SchemaChange};
 use crate::sql::ast::TableSpec;
 
 /// Each entry takes the format from one version to the next. Released entries never change.
-const MIGRATIONS: [&str; 3] = [
+const MIGRATIONS: [&str; 4] = [
     "
     CREATE TABLE catalogs (key TEXT PRIMARY KEY, name TEXT NOT NULL, options TEXT NOT NULL);
     CREATE TABLE declared_tables (key TEXT PRIMARY KEY, database TEXT NOT NULL, name TEXT NOT NULL, spec TEXT NOT NULL);
@@ -42,6 +42,13 @@ const MIGRATIONS: [&str; 3] = [
     CREATE INDEX refreshes_by_table ON refresh_history (table_id, partition_name);
     CREATE INDEX refreshes_by_age ON refresh_history (started_at);
 ",
+    "
+    ALTER TABLE pipelines ADD COLUMN is_suspended INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE pipelines ADD COLUMN epoch INTEGER NOT NULL DEFAULT 0;
+    CREATE TABLE mirrors (key TEXT PRIMARY KEY, database TEXT NOT NULL, statement TEXT NOT NULL, epoch INTEGER NOT NULL);
+    CREATE TABLE revisions (definitions INTEGER NOT NULL, pipelines INTEGER NOT NULL);
+    INSERT INTO revisions VALUES (1, 1);
+",
 ];
 
 pub(super) const HISTORY_MICROS: i64 = 30 * 86_400 * 1_000_000;
@@ -54,18 +61,24 @@ pub struct StoredStatement {
     pub catalog: String,
     pub database: String,
     pub settings: Options,
+    /// What names the pipelines that share their readers with it.
+    #[serde(default)]
+    pub group: Option<String>,
+    #[serde(default)]
+    pub is_from_client: bool,
 }
 
-#[derive(Clone, Debug)]
-pub struct PipelineEntry {
-    pub name: String,
-    pub sink: TableRef,
-    /// What its progress is stored under in the sink.
-    pub progress_key: String,
-    pub source: String,
-    pub state: String,
-    pub error: Option<String>,
-    pub statement: Option<StoredStatement>,
+impl StoredStatement {
+    pub fn means_the_same(&self, other: &Self) -> bool {
+        serde_json::to_value(self).ok() == serde_json::to_value(other).ok()
+    }
+}
+
+/// Numbers that change with the catalog, by which a process sees what others have done.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub struct Revisions {
+    pub definitions: i64,
+    pub pipelines: i64,
 }
 
 pub struct HistoryEntry {
@@ -196,7 +209,23 @@ impl Store {
     }
 
     pub(super) fn change(&self, sql: &str, values: impl Params) -> Result<()> {
-        self.with(|connection| connection.execute(sql, values).map(drop))
+        self.change_under("definitions", sql, values)
+    }
+
+    /// `revision` names the one of [`Revisions`] that goes up, if any row changes.
+    pub(super) fn change_under(&self, revision: &str, sql: &str, values: impl Params) -> Result<()> {
+        self.with(|connection| {
+            let transaction = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
+            if transaction.execute(sql, values)? > 0 {
+                transaction.execute(&format!("UPDATE revisions SET {revision} = {revision} + 1"), [])?;
+            }
+            transaction.commit()
+        })
+    }
+
+    pub fn revisions(&self) -> Result<Revisions> {
+        let read = |row: &Row| Ok(Revisions { definitions: row.get(0)?, pipelines: row.get(1)? });
+        Ok(self.select("SELECT definitions, pipelines FROM revisions", read)?.pop().unwrap_or_default())
     }
 
     pub fn catalogs(&self) -> Result<Vec<(String, Options)>> {
@@ -250,50 +279,6 @@ impl Store {
 
     pub fn remove_view(&self, name: &TableRef) -> Result<()> {
         self.change("DELETE FROM views WHERE key = ?", [name.key()])
-    }
-
-    pub fn pipelines(&self) -> Result<Vec<PipelineEntry>> {
-        let sql = "SELECT name, sink_database, sink_table, progress_key, source, state, error, statement FROM pipelines ORDER BY key";
-        self.select(sql, |row| {
-            Ok(PipelineEntry {
-                name: row.get(0)?,
-                sink: TableRef { database: row.get(1)?, table: row.get(2)? },
-                progress_key: row.get(3)?,
-                source: row.get(4)?,
-                state: row.get(5)?,
-                error: row.get(6)?,
-                statement: json(row, 7)?,
-            })
-        })
-    }
-
-    pub fn put_pipeline(&self, pipeline: &PipelineEntry) -> Result<()> {
-        let PipelineEntry { name, sink, progress_key, source, state, error, statement } = pipeline;
-        let statement = to_json(statement)?;
-        let values = params![
-            name.to_lowercase(),
-            name,
-            sink.database,
-            sink.table,
-            progress_key,
-            source,
-            state,
-            error,
-            statement
-        ];
-        self.change("REPLACE INTO pipelines VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", values)
-    }
-
-    /// A pipeline that has been dropped meanwhile stays dropped.
-    pub fn set_pipeline_state(&self, name: &str, state: &str, error: Option<&str>) -> Result<()> {
-        self.change(
-            "UPDATE pipelines SET state = ?, error = ? WHERE key = ?",
-            params![state, error, name.to_lowercase()],
-        )
-    }
-
-    pub fn remove_pipeline(&self, name: &str) -> Result<()> {
-        self.change("DELETE FROM pipelines WHERE key = ?", [name.to_lowercase()])
     }
 
     /// Records changes once, however often they come under the same `delivery`, and forgets those that are too old.

@@ -59,7 +59,7 @@ pub fn check_name(name: &str) -> Result<()> {
 }
 
 /// Resolves links and `..` in the part of `path` that exists.
-fn resolve(path: &Path) -> io::Result<PathBuf> {
+pub fn resolve(path: &Path) -> io::Result<PathBuf> {
     match (path.canonicalize(), path.parent(), path.file_name()) {
         (Err(cause), Some(parent), Some(name)) if cause.kind() == io::ErrorKind::NotFound => {
             Ok(resolve(parent)?.join(name))
@@ -110,6 +110,10 @@ impl Warehouse {
 
     pub fn is_rehearsal(&self) -> bool {
         self.rehearsal.is_some()
+    }
+
+    pub fn root(&self) -> &Path {
+        &self.root
     }
 
     pub fn own_folder(&self) -> PathBuf {
@@ -181,7 +185,7 @@ impl Warehouse {
         Ok(TableRef { database: database.into(), table: pick(&existing, table).map_or(table, String::as_str).into() })
     }
 
-    fn folder(&self, name: &TableRef) -> Result<PathBuf> {
+    pub fn folder(&self, name: &TableRef) -> Result<PathBuf> {
         check_name(&name.table).map(|()| self.root.join(&name.database).join(&name.table))
     }
 
@@ -229,6 +233,9 @@ impl Warehouse {
             return Ok(());
         }
         let (folder, database) = (self.folder(name)?, self.root.join(&name.database));
+        if !folder.exists() {
+            return Ok(());
+        }
         let doomed =
             database.join(format!(".dropped-{}-{}", std::process::id(), chrono::Utc::now().timestamp_micros()));
         fs::rename(&folder, &doomed)

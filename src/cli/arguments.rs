@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use clap::{Parser, Subcommand};
 use freshet_api::options::units;
 
-use super::output::Format;
+use super::{log::LogFormat, output::Format};
 
 /// Turns one SQL statement into a running, exactly-once ingestion pipeline.
 #[derive(Parser)]
@@ -29,6 +29,10 @@ pub struct Arguments {
     /// The memory that pipelines and queries share
     #[arg(long, global = true, value_name = "SIZE", default_value = "1GiB", value_parser = units::size)]
     pub memory_limit: usize,
+
+    /// How progress, warnings and errors are written to standard error
+    #[arg(long, global = true, value_enum, env = "FRESHET_LOG_FORMAT", default_value_t = LogFormat::Text)]
+    pub log_format: LogFormat,
 }
 
 #[derive(Subcommand)]
@@ -49,7 +53,12 @@ pub enum Command {
         /// A file of statements
         #[arg(short, long)]
         file: Option<PathBuf>,
+        /// Sends them to a daemon, as in postgres://127.0.0.1:5480
+        #[arg(long, value_name = "URL")]
+        connect: Option<String>,
     },
+    /// Runs all that the warehouse has registered, and serves SQL, the API and the console
+    Serve(crate::server::Options),
     /// Shows what pipeline files would do, and writes nothing
     Check {
         #[arg(required = true, value_name = "FILE")]
@@ -57,6 +66,8 @@ pub enum Command {
     },
     /// Lists every option and setting
     Options,
+    /// Prints a shell's completions
+    Completions { shell: clap_complete::Shell },
 }
 
 fn setting(text: &str) -> Result<(String, String), String> {

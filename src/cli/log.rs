@@ -24,9 +24,16 @@ static PROGRESS: Mutex<Option<ProgressBar>> = Mutex::new(None);
 
 static WARNED: LazyLock<Mutex<HashMap<String, Instant>>> = LazyLock::new(Mutex::default);
 
-pub fn install() {
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+pub enum LogFormat {
+    Text,
+    /// One object per line, with time, level and message
+    Json,
+}
+
+pub fn install(format: LogFormat) {
     let ours = Targets::new().with_target("freshet", Level::INFO);
-    tracing_subscriber::registry().with(ours).with(Lines).init();
+    tracing_subscriber::registry().with(ours).with(Lines(format)).init();
     // Whoever runs the work that panicked reports it as an error, with what was being done.
     std::panic::set_hook(Box::new(|panic| {
         if let Some(place) = panic.location().filter(|_| std::env::var_os("FRESHET_BACKTRACE").is_some()) {
@@ -95,19 +102,28 @@ pub fn show_progress(engine: &Engine) -> AbortOnDropHandle<()> {
     }))
 }
 
-struct Lines;
+struct Lines(LogFormat);
 
 impl<S: Subscriber> Layer<S> for Lines {
     fn on_event(&self, event: &Event<'_>, _: Context<'_, S>) {
         let mut message = String::new();
         event.record(&mut |_: &Field, value: &dyn std::fmt::Debug| message = format!("{value:?}"));
-        let prefix = match *event.metadata().level() {
-            Level::ERROR => "error: ",
+        let (level, message) = (*event.metadata().level(), secrets::mask(&message));
+        crate::server::notices::forward(level <= Level::WARN, &message);
+        let level = match level {
+            Level::ERROR => "error",
             Level::WARN if is_repeated(&message) => return,
-            Level::WARN => "warning: ",
-            _ => "",
+            Level::WARN => "warning",
+            _ => "info",
         };
-        let line = format!("{prefix}{}\n", printable(&secrets::mask(&message)));
+        let line = match self.0 {
+            LogFormat::Json => {
+                let time = chrono::Utc::now().to_rfc3339_opts(chrono::SecondsFormat::Millis, true);
+                format!("{}\n", serde_json::json!({"time": time, "level": level, "message": message}))
+            }
+            LogFormat::Text if level == "info" => format!("{}\n", printable(&message)),
+            LogFormat::Text => format!("{level}: {}\n", printable(&message)),
+        };
         let _ = above_progress(|| std::io::stderr().write_all(line.as_bytes()));
     }
 }

@@ -3,6 +3,7 @@
 mod arguments;
 mod log;
 mod output;
+mod remote;
 mod shell;
 
 use std::{
@@ -10,23 +11,30 @@ use std::{
     process::ExitCode,
 };
 
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 use freshet_api::{Error, Result};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use self::{
     arguments::{Arguments, Command},
     output::Format,
+    remote::Remote,
 };
-use crate::{Config, Engine, Script, Session, query::STACK_SIZE};
+use crate::{
+    Config, Engine, Script, Session,
+    query::STACK_SIZE,
+    server::{self, Daemon},
+};
 
 pub fn main() -> ExitCode {
     let arguments = Arguments::parse();
-    log::install();
+    log::install(arguments.log_format);
     // Each pipeline keeps a few files open, and the usual soft limit is 1,024.
     let _ = rlimit::increase_nofile_limit(u64::MAX);
     let result = tokio::runtime::Builder::new_multi_thread()
         .thread_stack_size(STACK_SIZE)
+        // Each source that is being read holds one.
+        .max_blocking_threads(8192)
         .enable_all()
         .build()
         .map_err(|cause| Error::io("start the runtime", &cause))
@@ -47,16 +55,33 @@ pub fn main() -> ExitCode {
 }
 
 async fn run(arguments: Arguments) -> Result<()> {
-    let Arguments { command, warehouse, memory_limit, format, settings } = arguments;
+    let Arguments { command, warehouse, memory_limit, format, settings, .. } = arguments;
     let config = Config::new(warehouse).memory_limit(memory_limit);
     let read_all = |files: Vec<std::path::PathBuf>| files.iter().map(Script::from_file).collect::<Result<Vec<_>>>();
     let (config, scripts, is_live) = match command {
         Command::Run { files, once } => (config.live(!once), read_all(files)?, !once),
         Command::Check { files } => (config.rehearse(), read_all(files)?, false),
-        Command::Sql { execute: Some(text), .. } => (config, vec![Script::new("<command line>", &text)], false),
-        Command::Sql { file: Some(file), .. } => (config, vec![Script::from_file(file)?], false),
-        Command::Sql { .. } if std::io::stdin().is_terminal() => return shell::run(config, &settings, format).await,
-        Command::Sql { .. } => (config, vec![read_standard_input()?], false),
+        Command::Sql { execute, file, connect } => {
+            let script = match (execute, file) {
+                (Some(text), _) => Some(Script::new("<command line>", &text)),
+                (_, Some(file)) => Some(Script::from_file(file)?),
+                _ if std::io::stdin().is_terminal() => None,
+                _ => Some(read_standard_input()?),
+            };
+            match (script, connect) {
+                (Some(script), Some(url)) => {
+                    return Remote::connect(&url, &settings, script.base_dir()).await?.execute(&script, format).await;
+                }
+                (Some(script), None) => (config, vec![script], false),
+                (None, url) => return shell::run(config, url, &settings, format).await,
+            }
+        }
+        Command::Serve(options) => return serve(config, &settings, options).await,
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Arguments::command(), "freshet", &mut script);
+            return output::finish(std::io::stdout().write_all(&script));
+        }
         Command::Options => {
             return output::finish(std::io::stdout().write_all(crate::engine::option_reference().as_bytes()));
         }
@@ -76,13 +101,31 @@ async fn run(arguments: Arguments) -> Result<()> {
     engine.stop();
     let stopped = tokio::select! {
         result = engine.wait() => result,
-        () = signals.next() => return Err(Error::new("stopped at once; what was not committed will be read again")),
+        () = signals.next() => return Err(stopped_at_once()),
     };
     match outcome {
         Some(result) => result,
         None if is_live => stopped,
         None => Err(interrupted()),
     }
+}
+
+async fn serve(config: Config, settings: &[(String, String)], options: server::Options) -> Result<()> {
+    let (mut signals, hangups, engine) =
+        (Signals::new()?, listen(SignalKind::hangup())?, Engine::open(config.daemon())?);
+    let daemon = Daemon::start(&engine, session(&engine, settings)?, options)?;
+    tokio::select! {
+        () = daemon.run(hangups) => {}
+        () = signals.next() => {}
+    }
+    tokio::select! {
+        () = daemon.drain() => Ok(()),
+        () = signals.next() => Err(stopped_at_once()),
+    }
+}
+
+fn stopped_at_once() -> Error {
+    Error::new("stopped at once; what was not committed will be read again")
 }
 
 fn interrupted() -> Error {
@@ -98,8 +141,8 @@ fn session(engine: &Engine, settings: &[(String, String)]) -> Result<Session> {
 
 async fn execute(session: &mut Session, script: &Script, format: Format) -> Result<()> {
     let mut execution = session.execute(script);
-    while let Some(rows) = execution.next().await? {
-        output::print(rows, format).await?;
+    while let Some(mut rows) = execution.next().await? {
+        output::print(&mut rows, format).await?;
     }
     Ok(())
 }
@@ -110,6 +153,10 @@ fn read_standard_input() -> Result<Script> {
     Script::from_bytes("<stdin>", bytes)
 }
 
+fn listen(kind: SignalKind) -> Result<Signal> {
+    signal(kind).map_err(|cause| Error::io("listen for signals", &cause))
+}
+
 struct Signals {
     interrupt: Signal,
     terminate: Signal,
@@ -117,7 +164,6 @@ struct Signals {
 
 impl Signals {
     fn new() -> Result<Self> {
-        let listen = |kind| signal(kind).map_err(|cause| Error::io("listen for signals", &cause));
         Ok(Self { interrupt: listen(SignalKind::interrupt())?, terminate: listen(SignalKind::terminate())? })
     }
 

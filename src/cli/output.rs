@@ -40,16 +40,41 @@ fn emit(text: &str) -> Result<bool> {
     finish(written).map(|()| is_read)
 }
 
-pub async fn print(mut rows: Rows, format: Format) -> Result<()> {
+/// A result, of this process or of a daemon.
+pub trait Printable {
+    fn columns(&self) -> &[String];
+
+    /// Some more rows, each as its cells' text.
+    async fn cells(&mut self) -> Result<Option<Vec<Vec<Option<String>>>>>;
+
+    /// Some more rows, each as a JSON object.
+    async fn objects(&mut self) -> Result<Option<Vec<String>>>;
+}
+
+impl Printable for Rows {
+    fn columns(&self) -> &[String] {
+        self.columns()
+    }
+
+    async fn cells(&mut self) -> Result<Option<Vec<Vec<Option<String>>>>> {
+        self.next().await
+    }
+
+    async fn objects(&mut self) -> Result<Option<Vec<String>>> {
+        Ok(self.next_batch().await?.as_ref().map(json_rows).transpose()?)
+    }
+}
+
+pub async fn print(rows: &mut impl Printable, format: Format) -> Result<()> {
     match format {
         Format::Json => {
-            while let Some(batch) = rows.next_batch().await?
-                && emit(&json_rows(&batch)?.into_iter().map(|row| row + "\n").collect::<String>())?
+            while let Some(objects) = rows.objects().await?
+                && emit(&objects.into_iter().map(|row| row + "\n").collect::<String>())?
             {}
         }
         Format::Csv => {
             let mut text = csv_line(rows.columns().iter().map(|name| Some(name.as_str())));
-            while let Some(cells) = rows.next().await? {
+            while let Some(cells) = rows.cells().await? {
                 text.extend(cells.iter().map(|row| csv_line(row.iter().map(Option::as_deref))));
                 if !emit(&std::mem::take(&mut text))? {
                     break;
@@ -59,7 +84,7 @@ pub async fn print(mut rows: Rows, format: Format) -> Result<()> {
         }
         Format::Table => {
             let (mut gathered, mut is_first) = (Vec::new(), true);
-            while let Some(cells) = rows.next().await.or_else(|error| match gathered.is_empty() {
+            while let Some(cells) = rows.cells().await.or_else(|error| match gathered.is_empty() {
                 true => Err(error),
                 false => emit(&table(rows.columns(), &gathered)?).and(Err(error)),
             })? {

@@ -1,7 +1,10 @@
-//! `ALTER PIPELINE`. A request is committed to the table like any progress, so whichever process runs the pipeline
-//! next carries it out, and one that is running it is fenced.
+//! `ALTER PIPELINE`. A suspension is kept in the catalog. Any other request is committed to the table like progress, so
+//! whichever process runs the pipeline next carries it out, and one that is running it is fenced.
 
-use std::sync::atomic::Ordering;
+use std::{
+    sync::atomic::Ordering,
+    time::{Duration, Instant},
+};
 
 use freshet_api::{
     Error, Result,
@@ -18,14 +21,17 @@ use super::{
     session::Place,
 };
 use crate::{
-    catalog::{store::PipelineEntry, warehouse::pick},
+    catalog::{pipelines::PipelineEntry, warehouse::pick},
     pipeline::{
         note::{Note, Resnapshot},
         resnapshot::Reset,
-        supervisor::{self, Goal, Pipeline, Run, count},
+        supervisor::{Errand, Goal, Pipeline, Run, count, presence},
     },
     sql::ast::{IfExists, Name, PipelineAction, Statement},
 };
+
+/// How long another process is given to stop a pipeline.
+const PATIENCE: Duration = Duration::from_secs(30);
 
 impl Session {
     pub(super) fn pipeline_named(&self, name: &Name) -> Result<PipelineEntry> {
@@ -65,6 +71,13 @@ impl Session {
             return Ok(());
         }
         let goal = match action {
+            PipelineAction::Suspend => return self.suspend(&entry.name).await,
+            PipelineAction::Resume if presence::is_running(&self.warehouse, entry) => return Ok(()),
+            PipelineAction::Resume => {
+                let _lock = presence::hold_lock(&self.warehouse, &entry.name)?;
+                self.warehouse.store.set_pipeline_suspended(&entry.name, false)?;
+                return self.run_again(entry, None).await;
+            }
             PipelineAction::Skip(position) => {
                 self.request(entry, |note, _| skip(note, &position)).await?;
                 Some(Goal::Skip).filter(|_| !self.shared.live)
@@ -84,12 +97,28 @@ impl Session {
         // The process that runs it holds its slot, and so has to carry the request out.
         if goal != Some(Goal::Replay)
             && !self.shared.live
-            && supervisor::is_running(&self.warehouse, entry)
+            && presence::is_running(&self.warehouse, entry)
             && self.reads_database(entry).await
         {
             return self.wait_for(entry).await;
         }
         self.run_again(entry, goal).await
+    }
+
+    /// Returns once it has committed what it held, whichever process runs it.
+    pub(super) async fn suspend(&self, name: &str) -> Result<()> {
+        let (supervisor, since) = (&self.shared.supervisor, Instant::now());
+        self.warehouse.store.set_pipeline_suspended(name, true)?;
+        supervisor.call_off(&Errand::Start(name.to_lowercase()));
+        supervisor.stop_pipeline(name).await;
+        while presence::is_held(&self.warehouse, name) {
+            if since.elapsed() > PATIENCE {
+                tracing::warn!("{name}: another process still runs it; a one-shot run goes on until it has caught up");
+                break;
+            }
+            tokio::time::sleep(Duration::from_millis(20)).await;
+        }
+        Ok(())
     }
 
     /// Commits a change of the pipeline's own state.
@@ -121,6 +150,10 @@ impl Session {
             return Ok(());
         }
         let (session, fill, place) = self.recall_fill(entry)?;
+        let _lock = presence::hold_lock(&self.warehouse, &entry.name)?;
+        if goal != Some(Goal::Replay) {
+            self.shared.supervisor.stop_pipeline(&entry.name).await;
+        }
         session.fill(Fill { goal, ..fill }, &place).await.map(drop).map_err(|error| place.locate(error))
     }
 

@@ -79,6 +79,7 @@ impl Session {
         let Some(written) = self.write_once(rows, target, &fill.sink).await.map_err(Error::permanent)? else {
             return Ok(Attempt::Raced);
         };
+        self.count_changed(written);
         tracing::info!("{}: {} inserted", fill.sink, count(written, "row"));
         Ok(Attempt::Done(None))
     }

@@ -5,6 +5,7 @@ use freshet_api::{Error, Options, Result, error::some_of, options::Entry, types}
 use super::{Session, create_table::is_a_view};
 use crate::{
     catalog::{DEFAULT_DATABASE, SYSTEM_DATABASE, TableRef, WAREHOUSE, connectors, warehouse::pick},
+    pipeline::supervisor::Errand,
     sql::ast::{Ident, IfExists, Name, ObjectKind},
 };
 
@@ -120,7 +121,12 @@ impl Session {
                 Ok(table) if self.warehouse.store.view(&table)?.is_some() => {
                     return Err(is_a_view(&table).at(name.span()));
                 }
-                Ok(table) => ("table", self.warehouse.tables(&table.database)?, table.table),
+                Ok(table) => {
+                    // A pipeline that waits for its source has yet to create its table.
+                    let sinks = self.warehouse.store.pipelines()?.into_iter().map(|entry| entry.sink);
+                    let awaited = sinks.filter(|sink| sink.key() == table.key()).map(|sink| sink.table);
+                    ("table", self.warehouse.tables(&table.database)?.into_iter().chain(awaited).collect(), table.table)
+                }
                 Err(_) if may_be_absent && self.lacks_database_of(name)? => return Ok(()),
                 Err(error) => return Err(error),
             },
@@ -179,7 +185,7 @@ impl Session {
 
     async fn drop_pipeline(&self, name: &str) -> Result<()> {
         if !self.warehouse.is_rehearsal() {
-            self.shared.supervisor.stop_pipeline(name).await;
+            self.suspend(name).await?;
             self.release_source(name).await?;
             for connector in connectors::SOURCES {
                 connector.release(&self.identity(name)).await?;
@@ -210,6 +216,20 @@ impl Session {
         if !tables.is_empty() && !cascade {
             return Err(Error::new(format!("the database `{database}` still has tables: {}", some_of(&tables)))
                 .hint("add CASCADE to drop them too"));
+        }
+        for mirror in
+            self.warehouse.store.mirrors()?.into_iter().filter(|own| types::same_name(&own.database, database))
+        {
+            self.shared.supervisor.call_off(&Errand::Mirror(mirror.key));
+        }
+        self.warehouse.store.remove_mirrors_into(database)?;
+        let mut pipelines = self.warehouse.store.pipelines()?;
+        pipelines.retain(|entry| entry.sink.database == database);
+        // Stopped together, they wait for another process only once.
+        let running = pipelines.iter().filter(|_| !self.warehouse.is_rehearsal());
+        futures::future::try_join_all(running.map(|entry| self.suspend(&entry.name)).collect::<Vec<_>>()).await?;
+        for entry in pipelines {
+            self.drop_pipeline(&entry.name).await?;
         }
         for table in tables {
             self.drop_table(&TableRef { database: database.into(), table }).await?;

@@ -1,10 +1,7 @@
-//! `CREATE TABLE .. AS` and `INSERT`: whether they start a pipeline or copy once, and waiting for a source.
-
-use std::time::Duration;
+//! `CREATE TABLE .. AS` and `INSERT`: whether they start a pipeline or copy once, and into what.
 
 use arrow::datatypes::{FieldRef, Fields};
 use freshet_api::{Error, Options, Result, error::some_of, types};
-use tokio_util::sync::CancellationToken;
 
 use super::{
     Rows, Session,
@@ -17,18 +14,19 @@ use super::{
 };
 use crate::{
     catalog::{
-        TableRef,
+        SYSTEM_DATABASE, TableRef,
         store::StoredStatement,
         warehouse::{Stored, check_name},
     },
     pipeline::{
         input::{Origin, physical_columns},
         options::{SinkKind, WriteOptions},
-        supervisor::{Backoff, Goal},
+        pattern,
+        supervisor::Goal,
         transform::not_stateless,
     },
     sql::{
-        Query,
+        Query, TableUse,
         ast::{Body, Column, ColumnKind, CreateTable, Ident, IfExists, Insert, Name, PartitionColumn, TableSpec},
     },
 };
@@ -43,6 +41,8 @@ pub(super) struct Fill {
     pub statement: StoredStatement,
     /// Unless it is simply to run.
     pub goal: Option<Goal>,
+    /// That of the pipeline's entry in the catalog, if it is to run by that.
+    pub epoch: Option<i64>,
 }
 
 #[derive(Clone)]
@@ -131,7 +131,7 @@ impl Session {
         };
         let (sink, into) = (self.table_ref(&name)?, Destination::NewTable { spec, if_exists });
         check_name(&sink.table).map_err(|error| error.at(name.span()))?;
-        Ok(Fill { sink, name, from, into, statement: self.store_statement(place), goal: None })
+        Ok(Fill { sink, name, from, into, statement: self.store_statement(place), goal: None, epoch: None })
     }
 
     pub(super) async fn insert(&self, statement: Insert, place: &Place) -> Result<Option<Rows>> {
@@ -158,46 +158,28 @@ impl Session {
             into,
             statement: self.store_statement(place),
             goal: None,
+            epoch: None,
         })
     }
 
-    /// In a live run, a statement whose source is down or has no record yet goes on trying in the background, so
-    /// that it holds up only the statements that need its table.
-    pub(super) async fn fill(&self, fill: Fill, place: &Place) -> Result<Option<Rows>> {
-        let mut origin = None;
-        let mut reason = match self.try_fill(&fill, &mut origin).await {
-            Err(error)
-                if error.is_transient()
-                    && self.shared.live
-                    && fill.goal.is_none()
-                    && !self.warehouse.is_rehearsal() =>
-            {
-                error
+    /// As far as the names tell, without reaching a source.
+    pub(super) fn starts_pipeline(&self, fill: &Fill) -> Result<bool> {
+        let leaves = fill.query().map(Query::leaves).unwrap_or_default();
+        let is_outside = |used: &&TableUse| match self.table_ref_of_use(used) {
+            Ok(table) if pattern::split(&used.name.last).len() < 2 => {
+                self.warehouse.store.declared_table(&table).is_ok_and(|found| found.is_some())
             }
-            result => return result,
+            _ => !used.name.qualifiers.last().is_some_and(|database| database.is(SYSTEM_DATABASE)),
         };
-        let (session, place, ended) = (self.clone(), place.clone(), CancellationToken::new());
-        self.shared.awaited_tables.lock().insert(fill.sink.key(), ended.clone());
-        self.shared.supervisor.in_background(async move {
-            let (_ended, stop) = (ended.drop_guard(), &session.shared.supervisor.stop);
-            let mut backoff = Backoff::up_to(Duration::from_secs(2));
-            while reason.is_transient() {
-                tracing::warn!("{}: waiting: {}", fill.sink, reason.message());
-                if !backoff.wait(stop).await {
-                    return Ok(());
-                }
-                match stop.run_until_cancelled(session.try_fill(&fill, &mut origin)).await {
-                    Some(Err(error)) => reason = error,
-                    _ => return Ok(()),
-                }
-            }
-            Err(place.locate(reason))
-        });
-        Ok(None)
+        let follows = match &fill.into {
+            Destination::NewTable { .. } => fill.query().is_none() || !leaves.is_empty(),
+            Destination::Columns { overwrite, .. } => overwrite.is_none() && leaves.iter().any(is_outside),
+        };
+        Ok(follows && !self.settings.is_batch()?)
     }
 
     /// `opened` keeps the source between tries, since "the latest offset" means the one when it was first reached.
-    async fn try_fill(&self, fill: &Fill, opened: &mut Option<Origin>) -> Result<Option<Rows>> {
+    pub(super) async fn try_fill(&self, fill: &Fill, opened: &mut Option<Origin>) -> Result<Option<Rows>> {
         let mut turn = None;
         loop {
             let mut target = self.target(fill).await?;
@@ -213,6 +195,9 @@ impl Session {
             let has_stored = relations.iter().any(|relation| matches!(relation, Relation::Stored(..)));
             let is_pipeline = outside > 0 || (has_stored && fill.spec().is_some());
             let attempt = if self.settings.is_batch()? || target.overwrite.is_some() || !is_pipeline {
+                if self.applied.is_some() && fill.spec().is_none() {
+                    return Err(super::pipeline_file::one_time("this INSERT"));
+                }
                 self.copy(fill, target, relations).await?
             } else {
                 let cure = "to insert once, first SET 'execution.runtime-mode' = 'batch'";

@@ -19,7 +19,7 @@ use super::{
     show::spec_of,
 };
 use crate::{
-    catalog::store::PipelineEntry,
+    catalog::pipelines::{PipelineEntry, new_epoch},
     pipeline::{
         blackhole::Blackhole,
         input::{Origin, timestamp_digits},
@@ -27,13 +27,17 @@ use crate::{
         options::{NAME, SinkKind},
         recipe::{Recipe, Stage},
         sample::{columns_for_query, stage_for_following},
-        supervisor::{Goal, Pipeline, RUNNING},
+        supervisor::{
+            Errand, Goal, Pipeline,
+            presence::{RUNNING, STOPPED},
+        },
     },
 };
 
 impl Session {
     pub(super) async fn ingest(&self, fill: &Fill, mut target: Target, origin: Origin) -> Result<Attempt> {
-        let entry = self.pipeline_entry(fill, &target, &origin)?;
+        let entry = self.pipeline_entry(fill, &target, origin.name.clone())?;
+        let holder = origin.holder();
         let (mut sink, mut note) = (None, None);
         if let Some(table) = target.stored.as_mut().and_then(|stored| stored.table.take()) {
             table.check_writable()?;
@@ -66,7 +70,20 @@ impl Session {
             return Ok(Attempt::Done(Some(report(&entry, &target, &recipe, &stage).into_rows())));
         }
         let goal = fill.goal.unwrap_or(if self.shared.live { Goal::Follow } else { Goal::CatchUp });
+        if goal != Goal::Replay && self.warns_of_suspension(&entry.name)? {
+            let entry = PipelineEntry { state: STOPPED.into(), ..entry };
+            fill.epoch.map_or_else(|| self.warehouse.store.put_pipeline(&entry), |_| Ok(()))?;
+            return Ok(Attempt::Done(None));
+        }
+        if goal == Goal::Follow {
+            self.keep_watch();
+        }
+        if self.shared.is_daemon && goal == Goal::Follow && fill.epoch.is_none() {
+            self.shared.supervisor.call_off(&Errand::Start(entry.name.to_lowercase()));
+        }
         let pipeline = Pipeline {
+            is_resumed: fill.epoch.is_some(),
+            basis: if goal == Goal::Follow { self.basis(fill, holder)? } else { Default::default() },
             entry,
             recipe: Arc::new(recipe),
             is_durable: sink.is_some(),
@@ -92,12 +109,9 @@ impl Session {
         Ok(Attempt::Done(None))
     }
 
-    fn pipeline_entry(&self, fill: &Fill, target: &Target, origin: &Origin) -> Result<PipelineEntry> {
+    pub(super) fn pipeline_entry(&self, fill: &Fill, target: &Target, source: String) -> Result<PipelineEntry> {
         let (sink, (name, progress_key)) = (fill.sink.clone(), target.pipeline_names(&fill.sink));
-        let pipelines = self.warehouse.store.pipelines()?;
-        if let Some(other) =
-            pipelines.iter().find(|other| types::same_name(&other.name, &name) && other.sink.key() != sink.key())
-        {
+        if let Some(other) = self.warehouse.store.pipeline(&name)?.filter(|other| other.sink.key() != sink.key()) {
             return Err(Error::new(format!("the pipeline `{name}` already feeds the table `{}`", other.sink))
                 .hint(format!(
                     "give this one another '{}', or first DROP PIPELINE {}",
@@ -106,8 +120,18 @@ impl Session {
                 ))
                 .at(target.options.span_of(&NAME)));
         }
-        let (source, statement) = (origin.name.clone(), Some(fill.statement.clone()));
-        Ok(PipelineEntry { name, sink, progress_key, source, state: RUNNING.into(), error: None, statement })
+        let (statement, epoch) = (Some(fill.statement.clone()), fill.epoch.unwrap_or_else(new_epoch));
+        Ok(PipelineEntry {
+            name,
+            sink,
+            progress_key,
+            source,
+            state: RUNNING.into(),
+            error: None,
+            statement,
+            is_suspended: false,
+            epoch,
+        })
     }
 
     pub(super) fn identity(&self, pipeline: &str) -> Identity {

@@ -13,7 +13,8 @@ impl Session {
         source: &Name,
         rules: &[(LikeRule, LikePart)],
     ) -> Result<TableSpec> {
-        merge(self.spec_named(source).await?, own, rules).map_err(|error| error.at(source.span()))
+        let merged = merge(self.spec_named(source).await?, own, rules).map_err(|error| error.at(source.span()))?;
+        self.client.iter().try_for_each(|client| client.check_inherited(&merged.options)).map(|()| merged)
     }
 
     /// A warehouse table's definition, or just the columns of anything else.

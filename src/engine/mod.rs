@@ -1,5 +1,6 @@
 //! Executes statements.
 
+mod access;
 mod alter;
 mod alter_pipeline;
 mod copy;
@@ -9,11 +10,16 @@ mod dynamic;
 mod fill;
 mod follow;
 mod ingest;
+mod keeper;
 mod keys;
+mod launch;
 mod like;
 mod mirror_database;
 mod modify;
+mod outline;
+mod overview;
 mod overwrite;
+mod pipeline_file;
 mod reference;
 mod resolve;
 mod rows;
@@ -34,9 +40,11 @@ use std::{collections::HashMap, path::PathBuf, sync::Arc};
 use datafusion::execution::memory_pool::{FairSpillPool, MemoryPool};
 use freshet_api::Result;
 use parking_lot::Mutex;
-use tokio_util::sync::CancellationToken;
 
-pub(crate) use self::reference::option_reference;
+pub(crate) use self::{
+    access::Access, dynamic::DynamicOverview, outline::TableOutline, overview::PipelineOverview,
+    pipeline_file::Applied, reference::option_reference, session::Outcome,
+};
 pub use self::{
     rows::Rows,
     session::{Execution, Session},
@@ -52,6 +60,7 @@ pub struct Config {
     warehouse: PathBuf,
     memory_limit: usize,
     live: bool,
+    is_daemon: bool,
     rehearse: bool,
     storage_layer: Option<StorageLayer>,
 }
@@ -59,7 +68,14 @@ pub struct Config {
 impl Config {
     /// A one-shot engine: each pipeline catches up with its source, and ends, before the next statement runs.
     pub fn new(warehouse: impl Into<PathBuf>) -> Self {
-        Self { warehouse: warehouse.into(), memory_limit: 1 << 30, live: false, rehearse: false, storage_layer: None }
+        Self {
+            warehouse: warehouse.into(),
+            memory_limit: 1 << 30,
+            live: false,
+            is_daemon: false,
+            rehearse: false,
+            storage_layer: None,
+        }
     }
 
     /// In bytes. The default is 1 GiB.
@@ -70,6 +86,11 @@ impl Config {
     /// Leaves pipelines and the schedules of dynamic tables running, until [`Engine::stop`].
     pub fn live(self, live: bool) -> Self {
         Self { live, ..self }
+    }
+
+    /// A live engine that can take up all that its warehouse has registered, with [`Engine::resume_all`].
+    pub(crate) fn daemon(self) -> Self {
+        Self { live: true, is_daemon: true, ..self }
     }
 
     /// Writes nothing. Statements describe what they would do.
@@ -93,24 +114,26 @@ pub struct Engine {
 
 struct Shared {
     live: bool,
+    is_daemon: bool,
+    keeper: keeper::Keeper,
     supervisor: Supervisor,
     query_memory: Arc<dyn MemoryPool>,
     resources: Resources,
     triggers: dynamic::Triggers,
-    /// Tables whose statement waits for its source, each with a token that is cancelled once it has ended.
-    awaited_tables: Mutex<HashMap<String, CancellationToken>>,
+    /// By their keys, the tables whose statement waits for its source.
+    awaited_tables: Mutex<HashMap<String, launch::Awaited>>,
 }
 
 impl Engine {
     /// Nothing is created on disk until a statement needs it.
     pub fn open(config: Config) -> Result<Self> {
-        let warehouse = Warehouse::open(&config.warehouse, config.storage_layer)?;
+        let warehouse = Warehouse::open(&config.warehouse, config.storage_layer.clone())?;
         let warehouse = Arc::new(if config.rehearse { warehouse.rehearsal()? } else { warehouse });
         let supervisor = Supervisor::new(config.memory_limit);
         let query_memory: Arc<dyn MemoryPool> = Arc::new(FairSpillPool::new(supervisor.memory.for_queries()));
         let resources = Resources::new(&query_memory, supervisor.memory.for_queries());
-        let (triggers, awaited_tables) = Default::default();
-        let shared = Shared { live: config.live, supervisor, query_memory, resources, triggers, awaited_tables };
+        let (Config { live, is_daemon, .. }, (keeper, triggers, awaited_tables)) = (config, Default::default());
+        let shared = Shared { live, is_daemon, keeper, supervisor, query_memory, resources, triggers, awaited_tables };
         Ok(Self { shared: Arc::new(shared), warehouse })
     }
 
@@ -133,6 +156,11 @@ impl Engine {
         for (name, _) in self.activity() {
             self.shared.supervisor.stop_pipeline(&name).await;
         }
+    }
+
+    /// What queries hold of their pool, in bytes.
+    pub(crate) fn query_memory(&self) -> usize {
+        self.shared.query_memory.reserved()
     }
 
     pub(crate) fn activity(&self) -> Vec<(String, Arc<Activity>)> {

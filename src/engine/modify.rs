@@ -143,6 +143,7 @@ impl Session {
         if staging.commit(operation, Some(matches.doomed(&files))).await? == Outcome::Fenced {
             return Ok(Some(table));
         }
+        self.count_changed(matched);
         tracing::info!("{table_name}: {} {done}", count(matched, "row"));
         Ok(None)
     }

@@ -171,9 +171,8 @@ impl Session {
     /// A table that has to exist. If an earlier statement is still waiting to create it, this waits too.
     pub(super) async fn required(&self, name: &TableRef) -> Result<Existing> {
         let mut existing = self.existing(name).await?;
-        let awaited = self.shared.awaited_tables.lock().get(&name.key()).cloned();
-        if let (None, Some(created)) = (&existing, awaited) {
-            created.cancelled().await;
+        if existing.is_none() {
+            self.await_creation(name, false).await?;
             existing = self.existing(name).await?;
         }
         match existing {

@@ -2,7 +2,10 @@
 
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, RecordBatch, StringArray};
+use arrow::{
+    array::{ArrayRef, RecordBatch, StringArray},
+    datatypes::Fields,
+};
 use freshet_api::{
     Error, Result,
     types::{self, render::Renderer},
@@ -12,17 +15,17 @@ use futures::{StreamExt, TryStreamExt, stream::BoxStream};
 /// The rows of a query, which are computed as they are taken.
 pub struct Rows {
     columns: Vec<String>,
+    fields: Fields,
     batches: BoxStream<'static, Result<RecordBatch>>,
 }
 
 impl Rows {
-    pub(crate) fn new(columns: Vec<String>, batches: BoxStream<'static, Result<RecordBatch>>) -> Self {
-        Self { columns, batches }
+    pub(crate) fn new(fields: Fields, batches: BoxStream<'static, Result<RecordBatch>>) -> Self {
+        Self { columns: fields.iter().map(|field| field.name().clone()).collect(), fields, batches }
     }
 
     pub(crate) fn of_batch(rows: RecordBatch) -> Self {
-        let columns = rows.schema_ref().fields().iter().map(|field| field.name().clone()).collect();
-        Self::new(columns, futures::stream::iter([Ok(rows)]).boxed())
+        Self::new(rows.schema_ref().fields().clone(), futures::stream::iter([Ok(rows)]).boxed())
     }
 
     /// One after the other. All have the same columns.
@@ -33,7 +36,7 @@ impl Rows {
     /// Fails after its last row, if `outcome` is a failure.
     pub(crate) fn followed_by(self, outcome: Result<()>) -> Self {
         let failure = futures::stream::iter(outcome.err().map(Err));
-        Self { columns: self.columns, batches: self.batches.chain(failure).boxed() }
+        Self { batches: self.batches.chain(failure).boxed(), ..self }
     }
 
     /// Rows whose cells are all text.
@@ -46,11 +49,15 @@ impl Rows {
             .map(|index| Arc::new(rows.iter().map(|row| row[index].as_deref()).collect::<StringArray>()) as ArrayRef);
         let fields = columns.iter().map(|name| types::nullable(*name, arrow::datatypes::DataType::Utf8)).collect();
         let batch = types::batch(&fields, arrays.collect(), rows.len()).map_err(Error::from);
-        Self::new(columns.map(String::from).into(), futures::stream::iter([batch]).boxed())
+        Self::new(fields, futures::stream::iter([batch]).boxed())
     }
 
     pub(crate) fn map_errors(self, map: impl Fn(Error) -> Error + Send + 'static) -> Self {
-        Self { columns: self.columns, batches: self.batches.map_err(map).boxed() }
+        Self { batches: self.batches.map_err(map).boxed(), ..self }
+    }
+
+    pub(crate) fn fields(&self) -> &Fields {
+        &self.fields
     }
 
     pub fn columns(&self) -> &[String] {

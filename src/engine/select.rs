@@ -158,9 +158,11 @@ pub(super) async fn netting_recipe(input: Arc<Input>) -> Result<Recipe> {
 /// Returns the rows, of which none is computed until it is taken, and the plan for people.
 pub(super) async fn start(planner: &Planner, planned: Planned, query: Option<&Query>) -> Result<(Rows, String)> {
     let (plan, physical) = planner.compile(&planned.plan, query).await?;
-    let names: Vec<_> = planned.columns.iter().map(|column| column.name().clone()).collect();
-    let (labels, task) = (names.clone(), planner.context.task_ctx());
+    let labels: Vec<_> = planned.columns.iter().map(|column| column.name().clone()).collect();
+    let typed = |(name, own): (&String, &arrow::datatypes::FieldRef)| types::nullable(name, own.data_type().clone());
+    let (fields, task) =
+        (labels.iter().zip(physical.schema().fields()).map(typed).collect(), planner.context.task_ctx());
     let batches = futures::stream::once(async move { execute_stream(physical, task) }).try_flatten();
     let batches = batches.map(move |batch| relabel(&batch.map_err(explain)?, &labels));
-    Ok((Rows::new(names, batches.boxed()), plan.display_indent().to_string()))
+    Ok((Rows::new(fields, batches.boxed()), plan.display_indent().to_string()))
 }

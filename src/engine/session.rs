@@ -1,14 +1,22 @@
 //! A connection's state, and the dispatch of its statements.
 
-use std::sync::Arc;
+use std::sync::{
+    Arc,
+    atomic::{AtomicU64, Ordering},
+};
 
 use freshet_api::{Error, Result, Span};
 
-use super::{Engine, Rows, Shared, settings::Settings};
+use super::{
+    Engine, Rows, Shared,
+    access::{Client, Marker},
+    pipeline_file::Applied,
+    settings::Settings,
+};
 use crate::{
     catalog::{DEFAULT_DATABASE, WAREHOUSE, store::StoredStatement, warehouse::Warehouse},
     sql::{
-        Parser, Script,
+        Censor, Parser, Script,
         ast::{DynamicStatement, Ident, Statement},
     },
 };
@@ -27,14 +35,28 @@ pub struct Session {
     pub(super) group: Option<String>,
     /// Whether a database's table may be gone, as for a pipeline that still has to learn of that from its log.
     pub(super) resumes: bool,
+    /// Set for a daemon's client, who is not trusted.
+    pub(super) client: Option<Arc<Client>>,
+    /// Whether the statement at hand came from a client, now or when it was stored.
+    pub(super) is_from_client: bool,
+    /// Set while it applies a daemon's pipeline file.
+    pub(super) applied: Option<Arc<Applied>>,
+    /// How many rows the statement at hand has inserted, updated or deleted.
+    pub(super) changed_rows: Arc<AtomicU64>,
+}
+
+/// What a statement has come to.
+pub(crate) struct Outcome {
+    pub rows: Option<Rows>,
+    pub changed_rows: u64,
 }
 
 /// A script being executed.
 pub struct Execution<'a> {
     session: &'a mut Session,
     script: &'a Script,
-    /// `None` after a failure.
-    parser: Option<Parser<'a>>,
+    /// Where the next statement starts. `None` after a failure.
+    at: Option<usize>,
 }
 
 /// Where a statement stands, for errors that come after it has returned.
@@ -45,6 +67,10 @@ pub(super) struct Place {
 }
 
 impl Place {
+    pub fn new(script: &Script, span: Span) -> Self {
+        Self { script: script.clone(), span }
+    }
+
     /// That of a statement within this one.
     pub fn narrowed(&self, span: Span) -> Self {
         Self { script: self.script.clone(), span }
@@ -58,17 +84,12 @@ impl Place {
 impl Execution<'_> {
     /// Executes statements up to the next one that returns rows, or to the end. A failure ends the script.
     pub async fn next(&mut self) -> Result<Option<Rows>> {
-        while let Some(mut parser) = self.parser.take() {
-            let Some((span, statement)) = parser.next(self.session.settings.statement_size()?) else { break };
-            let place = Place { script: self.script.clone(), span };
-            let result = match statement {
-                Ok(statement) => self.session.dispatch(statement, &place).await,
-                Err(error) => Err(error),
-            };
-            let rows = result.map_err(|error| place.locate(error))?;
-            self.parser = Some(parser);
-            if let Some(rows) = rows {
-                return Ok(Some(rows.map_errors(move |error| place.locate(error))));
+        while let Some(at) = self.at.take() {
+            let Some((span, statement)) = self.session.parse(self.script, at)? else { break };
+            let Outcome { rows, .. } = self.session.run(self.script, span, statement).await?;
+            self.at = Some(span.end);
+            if rows.is_some() {
+                return Ok(rows);
             }
         }
         Ok(None)
@@ -86,7 +107,37 @@ impl Session {
             resource: None,
             group: None,
             resumes: false,
+            client: None,
+            is_from_client: false,
+            applied: None,
+            changed_rows: Arc::default(),
         }
+    }
+
+    /// The first statement from the offset `at` on, if there is one.
+    pub(crate) fn parse(&self, script: &Script, at: usize) -> Result<Option<(Span, Statement)>> {
+        let censor = self.client.as_deref().map(|client| client as &dyn Censor);
+        let parsed = Parser::new(script, at, censor).next(self.settings.statement_size()?);
+        parsed
+            .map(|(span, statement)| statement.map(|own| (span, own)).map_err(|error| script.locate(error, span)))
+            .transpose()
+    }
+
+    pub(crate) async fn run(&mut self, script: &Script, span: Span, statement: Statement) -> Result<Outcome> {
+        let place = Place::new(script, span);
+        self.changed_rows = Arc::default();
+        let rows = self.dispatch(statement, &place).await.map_err(|error| place.locate(error))?;
+        let rows = rows.map(|rows| rows.map_errors(move |error| place.locate(error)));
+        Ok(Outcome { rows, changed_rows: self.changed_rows.load(Ordering::Relaxed) })
+    }
+
+    pub(super) fn count_changed(&self, rows: u64) {
+        self.changed_rows.fetch_add(rows, Ordering::Relaxed);
+    }
+
+    /// A session in which nothing is written.
+    pub(super) fn rehearsal(&self) -> Result<Self> {
+        Ok(Self { warehouse: Arc::new(self.warehouse.rehearsal()?), ..self.clone() })
     }
 
     /// The statement at `place`, as this session reads it.
@@ -97,19 +148,30 @@ impl Session {
             catalog: self.catalog.clone(),
             database: self.database.clone(),
             settings: self.settings.0.clone(),
+            group: self.group.clone(),
+            is_from_client: self.is_from_client,
         }
     }
 
     /// A stored statement, with a session like the one that it came from. `name` is the place that errors give.
     pub(super) fn recall(&self, stored: &StoredStatement, name: &str) -> Result<(Self, Statement, Place)> {
-        let script = Script::recalled(name, &stored.text, &stored.base_dir);
-        let (span, statement) =
-            Parser::new(&script).next(("", usize::MAX)).ok_or_else(|| Error::internal("an empty statement"))?;
+        let script = Script::based(name, &stored.text, &stored.base_dir);
+        let marker = stored.is_from_client.then_some(&Marker as &dyn Censor);
+        let (span, statement) = Parser::new(&script, 0, marker)
+            .next(("", usize::MAX))
+            .ok_or_else(|| Error::internal("an empty statement"))?;
         let place = Place { script: script.clone(), span };
         let (catalog, database, settings) =
             (stored.catalog.clone(), stored.database.clone(), Settings(stored.settings.clone()));
         Ok((
-            Self { catalog, database, settings, ..self.clone() },
+            Self {
+                catalog,
+                database,
+                settings,
+                group: stored.group.clone(),
+                is_from_client: stored.is_from_client,
+                ..self.clone()
+            },
             statement.map_err(|error| place.locate(error))?,
             place,
         ))
@@ -117,15 +179,32 @@ impl Session {
 
     /// Nothing runs until [`Execution::next`] is called.
     pub fn execute<'a>(&'a mut self, script: &'a Script) -> Execution<'a> {
-        Execution { session: self, script, parser: Some(Parser::new(script)) }
+        Execution { session: self, script, at: Some(0) }
     }
 
     /// As `SET key = value`.
     pub fn set(&mut self, key: &str, value: &str) -> Result<()> {
-        self.settings.set(&Ident::plain(key), value)
+        self.change_setting(&Ident::plain(key), value)
     }
 
-    async fn dispatch(&mut self, statement: Statement, place: &Place) -> Result<Option<Rows>> {
+    fn change_setting(&mut self, key: &Ident, value: &str) -> Result<()> {
+        let mut settings = self.settings.clone();
+        self.client.iter().try_for_each(|client| client.check_setting(key, value))?;
+        settings.set(key, value)?;
+        self.client.iter().try_for_each(|client| client.check_statement_size(&settings, key))?;
+        self.settings = settings;
+        Ok(())
+    }
+
+    pub(crate) fn setting(&self, key: &str) -> Option<String> {
+        self.settings.list().remove(&key.to_lowercase())
+    }
+
+    pub(crate) fn zone(&self) -> Result<freshet_api::types::Zone> {
+        self.settings.zone()
+    }
+
+    pub(super) async fn dispatch(&mut self, statement: Statement, place: &Place) -> Result<Option<Rows>> {
         match statement {
             Statement::Query(query) => return self.select(&self.bind(query)?).await.map(Some),
             Statement::Describe(name) => return self.describe(&name).await.map(Some),
@@ -160,7 +239,7 @@ impl Session {
                 (self.catalog, self.database) = (self.catalog_name(&name)?, DEFAULT_DATABASE.into())
             }
             Statement::UseDatabase(name) => (self.catalog, self.database) = self.find_database(&name).await?,
-            Statement::Set { key, value } => self.settings.set(&key, &value)?,
+            Statement::Set { key, value } => self.change_setting(&key, &value)?,
             Statement::Reset(key) => self.settings.reset(key.as_ref())?,
         }
         Ok(None)
@@ -183,8 +262,7 @@ impl Session {
                 "EXPLAIN takes a query, CREATE TABLE, CREATE DYNAMIC TABLE, AS DATABASE, INSERT, a statement set or REFRESH",
             ));
         }
-        let mut rehearsal = Self { warehouse: Arc::new(self.warehouse.rehearsal()?), ..self.clone() };
-        Box::pin(rehearsal.dispatch(statement, place)).await
+        Box::pin(self.rehearsal()?.dispatch(statement, place)).await
     }
 }
 

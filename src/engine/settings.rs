@@ -63,7 +63,7 @@ pub struct Settings(pub Options);
 impl Settings {
     pub fn set(&mut self, key: &Ident, value: &str) -> Result<()> {
         let Some(key_text) = known_key(key)? else { return Ok(()) };
-        let entry = Entry { key: key_text, value: value.into(), base_dir: Path::new("").into(), span: key.span };
+        let entry = Entry { span: key.span, ..Entry::new(&key_text, value, Path::new("")) };
         let mut changed = self.clone();
         changed.0.set(entry.clone());
         changed.zone()?;

@@ -1,6 +1,6 @@
 //! Runs several statements side by side, as one group that shares its readers.
 
-use std::{collections::HashSet, sync::Arc};
+use std::collections::HashSet;
 
 use freshet_api::{Error, Result, Span};
 use futures::future::join_all;
@@ -63,7 +63,7 @@ impl Session {
         let session = Self { group: names.into_iter().next(), ..self.clone() };
         if !self.warehouse.is_rehearsal() {
             // Nothing is created if one of them cannot be planned, unless that is for a source which may yet come.
-            let rehearsal = Self { warehouse: Arc::new(self.warehouse.rehearsal()?), ..session.clone() };
+            let rehearsal = session.rehearsal()?;
             let tables = members.iter().filter(|(member, _)| matches!(member, Member::Table(_)));
             let plans: Vec<_> = tables.map(|(member, place)| rehearsal.run_member(member, place)).collect();
             for outcome in join_all(plans).await {

@@ -3,14 +3,19 @@
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, Int64Array, RecordBatch, StringArray, TimestampMicrosecondArray};
-use freshet_api::{Error, Result, error::some_of, progress::Progress, sink::Sink, source::Lag, types};
+use freshet_api::{Error, Result, error::some_of, progress::Progress, sink::Sink, types};
 use freshet_delta::DeltaSink;
 use freshet_storage::Compression;
 
 use super::Session;
 use crate::{
-    catalog::store::PipelineEntry,
-    pipeline::{note::Note, outbox::Outbox, source_tables, supervisor},
+    catalog::pipelines::PipelineEntry,
+    pipeline::{
+        note::Note,
+        outbox::Outbox,
+        source_tables,
+        supervisor::{Tally, presence},
+    },
     sql::ast::Ident,
 };
 
@@ -53,12 +58,12 @@ impl SystemTable {
     }
 }
 
-struct Status {
-    entry: PipelineEntry,
-    state: &'static str,
-    error: Option<String>,
+pub(super) struct Status {
+    pub entry: PipelineEntry,
+    pub state: &'static str,
+    pub error: Option<String>,
     progress: Progress,
-    note: Option<Note>,
+    pub tally: Option<Tally>,
 }
 
 pub(super) fn texts<T, S: AsRef<str>>(rows: &[T], cell: impl Fn(&T) -> Option<S>) -> ArrayRef {
@@ -78,17 +83,23 @@ pub(super) fn table<const N: usize>(columns: [(&str, ArrayRef); N]) -> Result<Re
 }
 
 impl Session {
+    /// With a `tally`, its table is not opened, and it has no positions.
+    pub(super) async fn pipeline_status(&self, entry: PipelineEntry, tally: Option<Tally>) -> Status {
+        let (state, error) = presence::state(&self.warehouse, &entry);
+        let mut status = Status { state, error: error.map(String::from), entry, progress: Progress::new(), tally };
+        // One damaged table must not hide the others.
+        if tally.is_none()
+            && let Err(error) = self.read_last_commit(&mut status).await
+        {
+            status.error = Some(error.to_string());
+        }
+        status
+    }
+
     async fn pipeline_statuses(&self) -> Result<Vec<Status>> {
         let mut pipelines = Vec::new();
         for entry in self.warehouse.store.pipelines()? {
-            let (state, error) = supervisor::state(&self.warehouse, &entry);
-            let mut status =
-                Status { state, error: error.map(String::from), entry, progress: Progress::new(), note: None };
-            // One damaged table must not hide the others.
-            if let Err(error) = self.read_last_commit(&mut status).await {
-                status.error = Some(error.to_string());
-            }
-            pipelines.push(status);
+            pipelines.push(self.pipeline_status(entry, None).await);
         }
         Ok(pipelines)
     }
@@ -140,32 +151,26 @@ impl Session {
             return Ok(());
         };
         let restored = DeltaSink::new(table, &status.entry.progress_key, Compression::SNAPPY).restore().await?;
-        (status.progress, status.note) =
-            (restored.progress, Note::read(restored.note)?.or_else(|| Some(Note::default())));
+        let note = Note::read(restored.note)?.unwrap_or_default();
+        (status.progress, status.tally) = (restored.progress, Some(Tally::from(&note)));
         // A pipeline that was killed right after a commit has yet to hand over that commit's history.
         let outbox = Outbox::new(&self.warehouse, &status.entry, &restored.table_id)?;
-        status.note.iter().try_for_each(|note| outbox.deliver_history(&note.outbox))
+        outbox.deliver_history(&note.outbox)
     }
 }
 
 fn pipelines_table(rows: &[Status]) -> Result<RecordBatch> {
-    let lag = |status: &Status| match status.note.as_ref()?.lag? {
-        Lag::Records(count) => Some((count, "records")),
-        Lag::Bytes(count) => Some((count, "bytes")),
-    };
+    let lag = |status: &Status| status.tally?.lag_with_unit();
     table([
         ("name", texts(rows, |status| Some(status.entry.name.clone()))),
         ("sink", texts(rows, |status| Some(status.entry.sink.to_string()))),
         ("source", texts(rows, |status| Some(status.entry.source.clone()))),
         ("state", texts(rows, |status| Some(status.state))),
         ("error", texts(rows, |status| status.error.clone())),
-        ("rows_in", numbers(rows, |status| Some(status.note.as_ref()?.rows_in))),
-        ("rows_rejected", numbers(rows, |status| Some(status.note.as_ref()?.rows_rejected))),
+        ("rows_in", numbers(rows, |status| Some(status.tally?.rows_in))),
+        ("rows_rejected", numbers(rows, |status| Some(status.tally?.rows_rejected))),
         ("lag", numbers(rows, |status| lag(status).map(|(count, _)| count))),
         ("lag_unit", texts(rows, |status| lag(status).map(|(_, unit)| unit))),
-        (
-            "last_commit",
-            instants(rows, |status| status.note.as_ref().map(|note| note.committed_at_micros).filter(|at| *at > 0)),
-        ),
+        ("last_commit", instants(rows, |status| status.tally?.committed_at_micros)),
     ])
 }

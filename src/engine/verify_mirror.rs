@@ -21,10 +21,10 @@ use super::{
     system::{numbers, table, texts},
 };
 use crate::{
-    catalog::{TableRef, store::PipelineEntry},
+    catalog::{TableRef, pipelines::PipelineEntry},
     pipeline::{
         options::{Behavior, ReadOptions},
-        supervisor,
+        supervisor::presence,
     },
     query::{Planned, relabel},
 };
@@ -100,7 +100,7 @@ impl Session {
 
 impl Comparison<'_> {
     fn is_running(&self) -> bool {
-        self.pipelines.iter().any(|entry| supervisor::is_running(&self.session.warehouse, entry))
+        self.pipelines.iter().any(|entry| presence::is_running(&self.session.warehouse, entry))
     }
 
     /// The missing rows, and the extra ones.
@@ -171,7 +171,7 @@ impl Comparison<'_> {
 
     async fn catch_up(&self) -> Result<()> {
         for entry in &self.pipelines {
-            if supervisor::is_running(&self.session.warehouse, entry) {
+            if presence::is_running(&self.session.warehouse, entry) {
                 self.session.wait_for(entry).await?;
             }
         }

@@ -1,6 +1,9 @@
 //! `WAIT FOR PIPELINE`, which works from any process, since it goes by what the pipeline's table has stored.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use freshet_api::{
     Error, Options, Result,
@@ -12,23 +15,22 @@ use freshet_storage::Compression;
 
 use super::{Session, fill::Feed, follow::table_origin, resolve::Relation};
 use crate::{
-    catalog::store::PipelineEntry,
-    pipeline::{input::Origin, note::Note, supervisor},
+    catalog::pipelines::PipelineEntry,
+    pipeline::{input::Origin, note::Note, supervisor::presence},
     sql::ast::Name,
 };
 
 const POLL: Duration = Duration::from_millis(100);
+/// How long a daemon may need to take up a pipeline that another process has left.
+const TAKEOVER: Duration = Duration::from_secs(3);
 
 impl Session {
     pub(super) async fn wait_for_pipeline(&self, name: &Name, timeout: Option<Duration>) -> Result<()> {
         let waiting = async {
             // In a live run, its statement may still be waiting for its source.
-            let awaited = self
-                .table_ref(name)
-                .ok()
-                .and_then(|table| self.shared.awaited_tables.lock().get(&table.key()).cloned());
-            if let Some(started) = awaited {
-                started.cancelled().await;
+            let registered = self.pipeline_named(name).map(|entry| entry.sink);
+            if let Ok(table) = registered.or_else(|_| self.table_ref(name)) {
+                self.await_creation(&table, true).await?;
             }
             let entry = self.pipeline_named(name)?;
             if self.warehouse.is_rehearsal() { Ok(()) } else { self.wait_for(&entry).await }
@@ -74,8 +76,10 @@ impl Session {
                 Arc::clone(&member.source).horizon(input.request(Arc::clone(&progress), start, false)).await?;
             wanted.extend(horizon.into_iter().map(|(split, position)| (&*member.source, split, position)));
         }
+        let since = Instant::now();
         loop {
-            let (stopped, restored) = (self.check_running(entry, false), sink.restore().await?);
+            let is_lenient = since.elapsed() < TAKEOVER && presence::has_daemon(&self.warehouse);
+            let (stopped, restored) = (self.check_running(entry, is_lenient), sink.restore().await?);
             let mut has_all = Note::read(restored.note)?.is_none_or(|note| note.resnapshot.is_none());
             for (source, split, wanted) in &wanted {
                 has_all &=
@@ -85,7 +89,7 @@ impl Session {
                 return Ok(());
             }
             stopped?;
-            supervisor::nudge(&self.warehouse, &entry.name);
+            presence::nudge(&self.warehouse, &entry.name);
             if self.shared.supervisor.stop.run_until_cancelled(tokio::time::sleep(POLL)).await.is_none() {
                 return Err(Error::new("Freshet is stopping"));
             }
@@ -96,9 +100,11 @@ impl Session {
     fn check_running(&self, entry: &PipelineEntry, is_lenient: bool) -> Result<()> {
         let entry =
             self.pipeline_named(&Name { qualifiers: Vec::new(), last: crate::sql::ast::Ident::plain(&entry.name) })?;
-        match supervisor::state(&self.warehouse, &entry) {
-            _ if supervisor::is_running(&self.warehouse, &entry) => Ok(()),
+        match presence::state(&self.warehouse, &entry) {
+            _ if presence::is_running(&self.warehouse, &entry) => Ok(()),
             (_, None) if is_lenient => Ok(()),
+            (presence::SUSPENDED, _) => Err(Error::new(format!("the pipeline `{}` is suspended", entry.name))
+                .hint("ALTER PIPELINE .. RESUME starts it")),
             (_, None) => {
                 Err(Error::new(format!("the pipeline `{}` is stopped", entry.name)).hint("run its statement again"))
             }

@@ -72,6 +72,11 @@ pub struct Origin {
 }
 
 impl Origin {
+    /// The one catalog or declared table that it is of, unless a pattern stands for any.
+    pub fn holder(&self) -> Option<String> {
+        self.members.first().filter(|_| self.merges != Merges::Catalogs).map(|member| member.catalog.clone())
+    }
+
     /// A source that is no pattern, and declares nothing.
     pub fn single(name: String, members: Vec<Member>, matched: Vec<String>) -> Self {
         let (columns, key, options, stored_columns) = Default::default();

@@ -22,7 +22,7 @@ use object_store::ObjectStoreExt;
 use serde::{Deserialize, Serialize};
 
 use super::rejected::{self, RowId};
-use crate::catalog::{history::SchemaChange, store::PipelineEntry, warehouse::Warehouse};
+use crate::catalog::{history::SchemaChange, pipelines::PipelineEntry, warehouse::Warehouse};
 
 const WRITER_MEMORY: usize = 4 << 20;
 const INDEX_MEMORY: usize = 64 << 20;

@@ -21,12 +21,12 @@ use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
 use crate::{
-    catalog::{DEFAULT_DATABASE, TableRef, store::PipelineEntry, warehouse::Warehouse},
+    catalog::{DEFAULT_DATABASE, TableRef, pipelines::PipelineEntry, warehouse::Warehouse},
     pipeline::{
         collect::{Collected, Collector},
         memory::Memory,
         recipe::{Recipe, Stage},
-        supervisor::{Goal, Pipeline, RUNNING, Run},
+        supervisor::{Basis, Goal, Pipeline, Run, presence::RUNNING},
     },
     query::explain,
 };
@@ -66,6 +66,8 @@ impl NettedScan {
             reservation,
         )));
         let entry = PipelineEntry {
+            is_suspended: false,
+            epoch: 0,
             sink: TableRef { database: DEFAULT_DATABASE.into(), table: name.clone() },
             progress_key: String::new(),
             source: name.clone(),
@@ -84,6 +86,8 @@ impl NettedScan {
             goal: Goal::CatchUp,
             warehouse: self.warehouse,
             after_checkpoint: None,
+            is_resumed: false,
+            basis: Basis::default(),
         };
         Run::aside(pipeline, &self.memory, CancellationToken::new()).await?;
         let (rows, unmatched) = {

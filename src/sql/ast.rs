@@ -128,6 +128,37 @@ pub enum Statement {
     Reset(Option<Ident>),
 }
 
+impl Statement {
+    /// Whether it changes nothing but its own session.
+    pub fn only_reads(&self) -> bool {
+        use {DynamicStatement as Own, Statement::*};
+        match self {
+            Dynamic(own) => matches!(
+                **own,
+                Own::Explain(_)
+                    | Own::Verify(_)
+                    | Own::Describe(_)
+                    | Own::List
+                    | Own::ListResources
+                    | Own::UseResource(_)
+            ),
+            Query(_) | Explain(_) | Describe(_) | ShowCreateTable(_) | Show(_) | WaitForPipeline { .. } => true,
+            UseCatalog(_) | UseDatabase(_) | Set { .. } | Reset(_) => true,
+            _ => false,
+        }
+    }
+
+    /// Whether all that it does is to return rows.
+    pub fn only_returns_rows(&self) -> bool {
+        use Statement::*;
+        match self {
+            Dynamic(own) if matches!(**own, DynamicStatement::UseResource(_)) => false,
+            WaitForPipeline { .. } | UseCatalog(_) | UseDatabase(_) | Set { .. } | Reset(_) => false,
+            _ => self.only_reads(),
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ObjectKind {
     Catalog,
@@ -152,6 +183,8 @@ pub struct MirrorDatabase {
 
 #[derive(Debug)]
 pub enum PipelineAction {
+    Suspend,
+    Resume,
     /// With a pattern for some of the source's tables.
     Resnapshot(Option<String>),
     Skip(String),

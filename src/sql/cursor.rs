@@ -36,7 +36,7 @@ impl Token<'_> {
         self.text.eq_ignore_ascii_case(word)
     }
 
-    fn unquoted(&self) -> String {
+    pub fn unquoted(&self) -> String {
         match self.kind {
             Kind::Quoted(quote) => {
                 let quote = char::from(quote).to_string();
@@ -53,23 +53,48 @@ pub struct Cursor<'a> {
     /// The end of the last token taken.
     pub at: usize,
     base_dir: &'a Path,
+    pub censor: Option<&'a dyn Censor>,
 }
 
-/// Whether `text` ends with a semicolon that is not within quotes or a comment.
+/// Sees each option as it is read, wherever it stands, and may mark or refuse it.
+pub trait Censor: Sync {
+    fn pass(&self, entry: Entry) -> Result<Entry>;
+
+    /// For a hint, whose options have passed one by one.
+    fn check_hint(&self, hint: &Options) -> Result<()>;
+}
+
+/// The tokens of `text` from the offset `at` on.
+pub fn tokens(text: &str, at: usize) -> impl Iterator<Item = Token<'_>> {
+    let mut cursor = Cursor { at, ..Cursor::new(text, Path::new("")) };
+    std::iter::from_fn(move || Some(cursor.next()).filter(|token| token.kind != Kind::End))
+}
+
+/// Whether `text` ends with a semicolon that is not within quotes, a comment or a statement set.
 pub fn ends_statement(text: &str) -> bool {
-    let mut cursor = Cursor::new(text, Path::new(""));
-    let tokens = std::iter::from_fn(|| Some(cursor.next()).filter(|token| token.kind != Kind::End));
-    tokens.last().is_some_and(|token| token.kind == Kind::Symbol(';'))
+    tokens(text, 0).last().is_some_and(|token| token.kind == Kind::Symbol(';')) && !leaves_set_open(text)
+}
+
+/// Whether `text` has the start of a statement set, and not its end.
+pub fn leaves_set_open(text: &str) -> bool {
+    let tokens: Vec<_> = tokens(text, 0).collect();
+    tokens.split(|token| token.kind == Kind::Symbol(';')).fold(false, |is_open, statement| match statement {
+        [first, second, third, ..] if (first.is("BEGIN") || first.is("EXECUTE")) && second.is("STATEMENT") => {
+            third.is("SET")
+        }
+        [only] if only.is("END") => false,
+        _ => is_open,
+    })
 }
 
 impl<'a> Cursor<'a> {
     pub fn new(text: &'a str, base_dir: &'a Path) -> Self {
-        Self { text, at: 0, base_dir }
+        Self { text, at: 0, base_dir, censor: None }
     }
 
     /// A cursor over a hint's inside.
     fn inside(&self, hint: Token) -> Self {
-        Self { text: &self.text[..hint.span.end - 2], at: hint.span.start + 3, base_dir: self.base_dir }
+        Self { text: &self.text[..hint.span.end - 2], at: hint.span.start + 3, ..self.clone() }
     }
 
     /// Where the next token starts, past white space and comments.
@@ -245,7 +270,10 @@ impl<'a> Cursor<'a> {
             if options.entry(&entry.key).is_some() {
                 return Err(Error::new(format!("option '{key}' is given twice")).hint("keep one").at(key.span));
             }
-            options.set(entry);
+            options.set(match cursor.censor {
+                Some(censor) => censor.pass(entry).map_err(|error| error.at(key.span))?,
+                None => entry,
+            });
             Ok(())
         })?;
         Ok(options)
@@ -260,6 +288,7 @@ impl<'a> Cursor<'a> {
         let mut inside = self.inside(token);
         inside.expect("OPTIONS").map_err(|error| error.hint("the only hint is /*+ OPTIONS('key' = 'value') */"))?;
         let options = inside.options()?;
+        self.censor.iter().try_for_each(|censor| censor.check_hint(&options))?;
         if inside.peek().kind == Kind::End { Ok(options) } else { Err(inside.expected("the end of the hint")) }
     }
 

@@ -19,11 +19,11 @@ mod tokens;
 mod types;
 
 pub use self::{
-    cursor::ends_statement,
+    cursor::{Censor, Kind, Token, ends_statement, leaves_set_open, tokens},
     expression::Expression,
     parser::Parser,
     query::{Query, TableUse, View},
-    script::Script,
+    script::{Script, has_secret},
     tokens::Spellings,
     types::{from_placeholder, parse_type},
 };

@@ -5,7 +5,7 @@ use freshet_api::{Error, Result, Span, error::nearest, options::units::show_size
 use super::{
     Script,
     ast::{CreateView, IfExists, Name, ObjectKind, PipelineAction, Show, Statement},
-    cursor::{Cursor, Kind},
+    cursor::{Censor, Cursor, Kind},
 };
 
 const FIRST_WORDS: [&str; 23] = [
@@ -19,8 +19,11 @@ const UNSUPPORTED: [&str; 4] = ["ALTER VIEW", "CREATE FUNCTION", "CREATE TEMPORA
 pub struct Parser<'a>(Cursor<'a>);
 
 impl<'a> Parser<'a> {
-    pub fn new(script: &'a Script) -> Self {
-        Self(Cursor::new(script.text(), script.base_dir()))
+    /// Starts at the offset `at`.
+    pub fn new(script: &'a Script, at: usize, censor: Option<&'a dyn Censor>) -> Self {
+        let mut cursor = Cursor::new(script.text(), script.base_dir());
+        (cursor.at, cursor.censor) = (at, censor);
+        Self(cursor)
     }
 
     /// The next statement with its place, or `None` at the end. `size_limit` is an option's key and value.
@@ -99,7 +102,9 @@ impl Cursor<'_> {
             "SET" if self.at_statement_end() => Ok(Statement::Show(Show::Settings)),
             "SET" => {
                 let key = self.key()?;
-                self.expect("=")?;
+                if !self.eat("TO") {
+                    self.expect("=")?;
+                }
                 Ok(Statement::Set { key, value: self.raw_value()? })
             }
             "RESET" => Ok(Statement::Reset((!self.at_statement_end()).then(|| self.key()).transpose()?)),
@@ -200,8 +205,10 @@ impl Cursor<'_> {
     }
 
     fn pipeline_action(&mut self) -> Result<PipelineAction> {
-        if self.sees("SUSPEND") || self.sees("RESUME") {
-            Err(unsupported("suspending and resuming a pipeline", self.peek().span))
+        if self.eat("SUSPEND") {
+            Ok(PipelineAction::Suspend)
+        } else if self.eat("RESUME") {
+            Ok(PipelineAction::Resume)
         } else if self.eat("RESNAPSHOT") {
             self.eat("TABLE").then(|| self.string()).transpose().map(PipelineAction::Resnapshot)
         } else if self.eat("SKIP") {
@@ -209,7 +216,7 @@ impl Cursor<'_> {
         } else if self.eat("REPLAY REJECTED") {
             Ok(PipelineAction::ReplayRejected)
         } else {
-            Err(self.expected("RESNAPSHOT, SKIP or REPLAY REJECTED"))
+            Err(self.expected("SUSPEND, RESUME, RESNAPSHOT, SKIP or REPLAY REJECTED"))
         }
     }
 

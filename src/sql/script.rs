@@ -32,8 +32,8 @@ impl Script {
         Ok(Self { base_dir: folder.transpose().map_err(failed)?.unwrap_or_default(), ..script })
     }
 
-    /// A statement that was stored.
-    pub(crate) fn recalled(name: &str, text: &str, base_dir: &Path) -> Self {
+    /// Statements whose relative paths start from `base_dir`.
+    pub(crate) fn based(name: &str, text: &str, base_dir: &Path) -> Self {
         Self { base_dir: base_dir.into(), ..Self::new(name, text) }
     }
 
@@ -46,6 +46,10 @@ impl Script {
         };
         let text = text.ok_or_else(|| Error::new(format!("`{name}` is not UTF-8 text")).hint("save it as UTF-8"))?;
         Ok(Self::new(name, &text))
+    }
+
+    pub(crate) fn name(&self) -> &str {
+        &self.name
     }
 
     pub(crate) fn text(&self) -> &str {
@@ -81,6 +85,11 @@ impl Script {
         }
         error.place(place)
     }
+}
+
+/// Whether a password or a key is written out in `text`.
+pub fn has_secret(text: &str) -> bool {
+    mask_secrets(text) != text
 }
 
 /// Hides the value after each key that names a secret. It has to work on lines that do not parse.

@@ -129,6 +129,10 @@ impl Error {
         self.0.hint.as_deref()
     }
 
+    pub fn location(&self) -> Option<String> {
+        self.0.place.as_deref().map(secrets::mask)
+    }
+
     pub fn span(&self) -> Option<Span> {
         self.0.span
     }

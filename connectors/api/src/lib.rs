@@ -10,6 +10,7 @@ pub mod shape;
 pub mod sink;
 pub mod source;
 pub mod types;
+pub mod watch;
 
 pub use error::{Error, Result, Span};
 pub use options::{OptionSpec, Options};

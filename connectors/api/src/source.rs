@@ -366,6 +366,22 @@ impl Outlet {
         self.0.is_closed()
     }
 
+    /// Waits for `interval`, or with `stamps` until they change, and wakes early if the outlet closes.
+    pub async fn rest(&self, stamps: Option<crate::watch::Stamps>, interval: Duration) {
+        // Some mounted file systems do not mark a folder that has changed.
+        const LONGEST_REST: Duration = Duration::from_secs(30);
+        let rest = async {
+            match stamps {
+                Some(stamps) => drop(tokio::time::timeout(LONGEST_REST.max(interval), stamps.changed(interval)).await),
+                None => tokio::time::sleep(interval).await,
+            }
+        };
+        tokio::select! {
+            () = rest => {}
+            () = self.closed() => {}
+        }
+    }
+
     /// Sleeps on a thread outside the async runtime, waking early if the outlet closes.
     pub fn pause_blocking(&self, duration: Duration) {
         tokio::runtime::Handle::current().block_on(async {

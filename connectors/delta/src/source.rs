@@ -14,6 +14,7 @@ use freshet_api::{
     shape::Shape,
     source::{Chunk, Decoded, Event, Lag, Outlet, ReadRequest, Source, Start, TableName},
     types::{self, render, widen},
+    watch::Stamps,
 };
 use futures::TryStreamExt;
 use serde::{Deserialize, Serialize};
@@ -182,6 +183,7 @@ impl TableSource {
         }
         let mut done = if let Part::Changes(done) = place.part { done } else { 0 };
         while !outlet.is_closed() {
+            let looked = std::time::SystemTime::now();
             let step = if request.follow || table.version() < end { table.step().await? } else { None };
             let Some(step) = step else {
                 if !table.is_current().await? {
@@ -192,7 +194,7 @@ impl TableSource {
                 if !request.follow {
                     break;
                 }
-                tokio::time::sleep(POLL_INTERVAL).await;
+                outlet.rest(Stamps::settled([table.folder().join("_delta_log")], looked), POLL_INTERVAL).await;
                 continue;
             };
             // A follower commits before its columns widen, which must not fall between removing and adding.

@@ -91,7 +91,7 @@ impl Settings {
             Encoding::for_label_no_replacement(label.as_bytes()).ok_or("an encoding, such as 'windows-1252'".into())
         })?;
         Ok(Arc::new(Self {
-            root: Root { path: path.resolved_path()?, written },
+            root: Root { path: path.resolved_path()?, written, is_confined: path.is_from_client },
             kind,
             options: options.clone(),
             encoding,

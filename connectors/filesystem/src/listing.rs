@@ -20,6 +20,8 @@ pub struct Root {
     pub path: PathBuf,
     /// As the option spells it.
     pub written: String,
+    /// Whether links must stay within it.
+    pub is_confined: bool,
 }
 
 /// Changes whenever a file's content does.
@@ -107,14 +109,14 @@ impl Root {
     }
 
     pub fn databases(&self) -> Result<Vec<String>> {
-        let folders = entries(&self.resolved()?)?.into_iter().filter(|(_, metadata)| metadata.is_dir());
+        let folders = self.entries(&self.resolved()?)?.into_iter().filter(|(_, metadata)| metadata.is_dir());
         Ok(folders.map(|(path, _)| last_name(&path)).collect())
     }
 
     pub fn tables(&self) -> Result<Vec<Location>> {
         let (root, mut tables) = (self.resolved()?, Vec::new());
         for database in self.databases()? {
-            for (path, metadata) in entries(&root.join(&database))? {
+            for (path, metadata) in self.entries(&root.join(&database))? {
                 tables.push((TableName { database: database.clone(), table: table_name(&path, &metadata) }, path));
             }
         }
@@ -129,9 +131,9 @@ impl Root {
         Ok((TableName { database, table: table_name(&path, &metadata) }, path))
     }
 
-    /// The files of `tables`, each table's in name order.
-    pub fn files(&self, tables: &[Location]) -> Result<Vec<Arc<SourceFile>>> {
-        let (root, mut files) = (self.resolved()?, Vec::new());
+    /// The files of `tables`, each table's in name order, and the folders that were looked into.
+    pub fn files(&self, tables: &[Location]) -> Result<(Vec<Arc<SourceFile>>, Vec<PathBuf>)> {
+        let (root, mut files, mut folders) = (self.resolved()?, Vec::new(), Vec::new());
         for (table, top) in tables {
             let Ok(metadata) = top.metadata() else { continue };
             let mut pending = vec![(top.clone(), metadata)];
@@ -139,7 +141,8 @@ impl Root {
                 let below_table = path.strip_prefix(top).unwrap_or(&path);
                 if metadata.is_dir() {
                     check_plain_folder(&path, below_table)?;
-                    pending.extend(entries(&path)?.into_iter().rev());
+                    pending.extend(self.entries(&path)?.into_iter().rev());
+                    folders.push(path);
                     continue;
                 }
                 let name = match path.strip_prefix(&root) {
@@ -156,7 +159,23 @@ impl Root {
                 }));
             }
         }
-        Ok(files)
+        Ok((files, folders))
+    }
+
+    fn entries(&self, folder: &Path) -> Result<Vec<(PathBuf, Metadata)>> {
+        let found = entries(folder)?;
+        for (link, _) in found.iter().filter(|(path, _)| self.is_confined && path.is_symlink()) {
+            let root = self.resolved()?;
+            let is_plain = |inside: &Path| !inside.iter().any(|part| is_hidden(&part.to_string_lossy()));
+            if link.canonicalize().is_ok_and(|target| !target.strip_prefix(&root).is_ok_and(is_plain)) {
+                return Err(Error::new(format!(
+                    "the link `{}` leads out of the path that a client gave",
+                    link.display()
+                ))
+                .hint("remove the link, or define the source in a pipeline file"));
+            }
+        }
+        Ok(found)
     }
 }
 

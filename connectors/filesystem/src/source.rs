@@ -1,6 +1,10 @@
 //! The read loop: list, match positions, read what is new, and look again.
 
-use std::{collections::HashMap, sync::Arc, time::Instant};
+use std::{
+    collections::HashMap,
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
 
 use arrow::datatypes::DataType;
 use async_trait::async_trait;
@@ -9,6 +13,7 @@ use freshet_api::{
     progress::Position,
     progress::SplitId,
     source::{Event, Lag, Outlet, ReadRequest, Rejected, Revived, Source, Start, TableFilter, TableName},
+    watch::Stamps,
 };
 use freshet_formats::FormatKind;
 use tokio::task::spawn_blocking;
@@ -16,7 +21,7 @@ use tokio::task::spawn_blocking;
 use crate::{
     Settings,
     chunk::{self, Content, FileChunk},
-    listing::{Location, SPLIT_PREFIX, SourceFile, Stamp},
+    listing::{Identity, Location, SPLIT_PREFIX, SourceFile, Stamp},
     parquet_file,
     position::{FINGERPRINTED, FileState, Place},
     reconcile::{Reconciled, States, reconcile},
@@ -37,6 +42,15 @@ pub enum Scope {
 pub struct FileSource {
     pub settings: Arc<Settings>,
     pub scope: Scope,
+}
+
+/// What one pass leaves for the next.
+struct Reading {
+    request: ReadRequest,
+    outlet: Outlet,
+    states: States,
+    last_listing: Option<Vec<(SplitId, Stamp, Identity)>>,
+    visited: HashMap<SplitId, Stamp>,
 }
 
 #[async_trait]
@@ -68,7 +82,22 @@ impl Source for FileSource {
     }
 
     async fn read(self: Arc<Self>, request: ReadRequest, outlet: Outlet) -> Result<()> {
-        spawn_blocking(move || self.read_blocking(&request, &outlet)).await?
+        let stored = request.progress.iter().filter(|(split, _)| split.starts_with(SPLIT_PREFIX));
+        let states =
+            stored.map(|(split, position)| Ok((split.clone(), FileState::read(position)?))).collect::<Result<_>>()?;
+        let mut reading = Reading { request, outlet, states, last_listing: None, visited: HashMap::new() };
+        while !reading.outlet.is_closed() {
+            let source = Arc::clone(&self);
+            let pass;
+            (pass, reading) = spawn_blocking(move || (source.pass(&mut reading), reading)).await?;
+            let (stamps, listing_time) = pass?;
+            if !reading.request.follow {
+                break;
+            }
+            // A huge folder is listed less often, so that looking takes a tenth of a core at most.
+            reading.outlet.rest(stamps, self.settings.monitor_interval.max(listing_time * 10)).await;
+        }
+        Ok(())
     }
 }
 
@@ -82,48 +111,44 @@ impl FileSource {
         })
     }
 
-    fn read_blocking(&self, request: &ReadRequest, outlet: &Outlet) -> Result<()> {
-        let stored = request.progress.iter().filter(|(split, _)| split.starts_with(SPLIT_PREFIX));
-        let mut states: States =
-            stored.map(|(split, position)| Ok((split.clone(), FileState::read(position)?))).collect::<Result<_>>()?;
-        let mut last_listing = None;
-        let mut visited = HashMap::<SplitId, Stamp>::new();
-        while !outlet.is_closed() {
-            let started = Instant::now();
-            let tables = match self.locations() {
-                // A file that is being rotated, or a folder that is being mounted, will be back.
-                Err(error) if last_listing.is_some() => return Err(Error::transient(error.message())),
-                tables => tables?,
-            };
-            let files = self.settings.root.files(&tables)?;
-            let listing_time = started.elapsed();
-            let listing: Vec<_> = files.iter().map(|file| (file.split(), file.stamp, file.identity)).collect();
-            if last_listing.as_ref() != Some(&listing) {
-                let Reconciled { moved, waiting } = reconcile(&self.settings, &tables, &files, &mut states)?;
-                visited.retain(|split, _| !moved.contains_key(split));
-                if !moved.is_empty() {
-                    outlet.send_blocking(Event::Progress(moved));
-                }
-                let mut due = Vec::new();
-                for file in files {
-                    let split = file.split();
-                    let finished = states.get(&split).is_some_and(|state| state.finished == Some(file.stamp));
-                    if waiting.contains(&split) {
-                        tracing::warn!("`{}` waits, as it is a rotated copy of a file that is still there", file.name);
-                    } else if !finished && visited.insert(split, file.stamp) != Some(file.stamp) {
-                        due.push(file);
-                    }
-                }
-                self.read_files(due, &mut states, request, outlet)?;
-                last_listing = Some(listing);
+    /// Reads what is new. Returns what shows that there is more, and how long the listing took.
+    fn pass(&self, reading: &mut Reading) -> Result<(Option<Stamps>, Duration)> {
+        let Reading { request, outlet, states, last_listing, visited } = reading;
+        let (started, root) = (SystemTime::now(), &self.settings.root);
+        let tables = match self.locations() {
+            // A file that is being rotated, or a folder that is being mounted, will be back.
+            Err(error) if last_listing.is_some() => return Err(Error::transient(error.message())),
+            tables => tables?,
+        };
+        let (files, mut folders) = root.files(&tables)?;
+        let listing_time = started.elapsed().unwrap_or_default();
+        let listing: Vec<_> = files.iter().map(|file| (file.split(), file.stamp, file.identity)).collect();
+        if last_listing.as_ref() == Some(&listing) {
+            if let Scope::Tables(_) = self.scope {
+                folders.extend(root.databases().unwrap_or_default().iter().map(|name| root.path.join(name)));
             }
-            if !request.follow {
-                break;
-            }
-            // A huge folder is listed less often, so that looking takes a tenth of a core at most.
-            outlet.pause_blocking(self.settings.monitor_interval.max(listing_time * 10));
+            let paths =
+                [root.path.clone()].into_iter().chain(folders).chain(files.iter().map(|file| file.path.clone()));
+            return Ok((Stamps::settled(paths, started), listing_time));
         }
-        Ok(())
+        let Reconciled { moved, waiting } = reconcile(&self.settings, &tables, &files, states)?;
+        visited.retain(|split, _| !moved.contains_key(split));
+        if !moved.is_empty() {
+            outlet.send_blocking(Event::Progress(moved));
+        }
+        let mut due = Vec::new();
+        for file in files {
+            let split = file.split();
+            let finished = states.get(&split).is_some_and(|state| state.finished == Some(file.stamp));
+            if waiting.contains(&split) {
+                tracing::warn!("`{}` waits, as it is a rotated copy of a file that is still there", file.name);
+            } else if !finished && visited.insert(split, file.stamp) != Some(file.stamp) {
+                due.push(file);
+            }
+        }
+        self.read_files(due, states, request, outlet)?;
+        *last_listing = Some(listing);
+        Ok((None, listing_time))
     }
 
     fn read_files(

@@ -3,6 +3,8 @@
 mod chunk;
 mod cluster;
 mod formats;
+mod link;
+mod lookout;
 mod native;
 mod position;
 mod properties;
@@ -138,7 +140,16 @@ impl Source for KafkaSource {
     }
 
     async fn read(self: Arc<Self>, request: ReadRequest, outlet: Outlet) -> Result<()> {
-        spawn_blocking(move || reader::read(&self.cluster, &self.filter, &request, &outlet)).await?
+        let mut rested = None;
+        loop {
+            let (source, request, sent) = (Arc::clone(&self), request.clone(), outlet.clone());
+            let read = spawn_blocking(move || reader::read(&source.cluster, &source.filter, &request, &sent, rested));
+            let Some((sleeper, place)) = read.await?? else { return Ok(()) };
+            tokio::select! {
+                () = lookout::rest(&self.cluster.link, sleeper) => rested = Some(place),
+                () = outlet.closed() => return Ok(()),
+            }
+        }
     }
 
     fn has_reached(&self, _: &str, committed: &Position, wanted: &Position) -> Result<bool> {

@@ -16,7 +16,9 @@ use rdkafka::{consumer::Consumer, error::RDKafkaErrorCode};
 
 use crate::{
     chunk::{ChunkBuilder, Topic},
-    cluster::{self, Client, Cluster, Offsets},
+    cluster::Cluster,
+    link::{self, Client, Offsets},
+    lookout::Sleeper,
     native::{Message, Queue},
     position::{Offset, Partition},
     startup::{self, Extent},
@@ -29,6 +31,8 @@ const BATCH_WAIT: Duration = Duration::from_millis(20);
 const LINGER: Duration = Duration::from_millis(50);
 /// How long a read with an end may get nothing from a cluster that answers.
 const STALL: Duration = Duration::from_secs(25);
+/// After this long without a record, a reader closes its consumer and leaves the watching to the lookout.
+const REST_AFTER: Duration = Duration::from_secs(10);
 
 struct Cursor {
     topic: Arc<Topic>,
@@ -60,17 +64,42 @@ struct Reader<'a> {
 enum Assignment {
     Sound,
     Stale,
+    /// It is read to its end, and nothing has come for a while.
+    Quiet,
 }
 
-pub fn read(cluster: &Cluster, filter: &TableFilter, request: &ReadRequest, outlet: &Outlet) -> Result<()> {
-    let decoder = Arc::new(cluster.settings.formats.decoder(request)?);
-    cluster.topics()?;
-    let (cluster_id, mut stored) = (cluster.id()?, HashMap::new());
-    for (split, position) in request.progress.iter() {
-        if let Some(partition) = Partition::from_split(split, &cluster_id) {
-            stored.insert(partition, Offset::read(position)?);
+/// Where a reader that rests is to go on.
+pub struct Place {
+    cluster_id: String,
+    decoder: Arc<Decoder>,
+    stored: HashMap<Partition, Offset>,
+}
+
+impl Place {
+    fn first(cluster: &Cluster, request: &ReadRequest) -> Result<Self> {
+        let decoder = Arc::new(cluster.settings.formats.decoder(request)?);
+        cluster.topics()?;
+        let (cluster_id, mut stored) = (cluster.id()?, HashMap::new());
+        for (split, position) in request.progress.iter() {
+            if let Some(partition) = Partition::from_split(split, &cluster_id) {
+                stored.insert(partition, Offset::read(position)?);
+            }
         }
+        Ok(Self { cluster_id, decoder, stored })
     }
+}
+
+/// Returns at the read's end, or else when it is time to rest.
+pub fn read(
+    cluster: &Cluster,
+    filter: &TableFilter,
+    request: &ReadRequest,
+    outlet: &Outlet,
+    rested: Option<Place>,
+) -> Result<Option<(Sleeper, Place)>> {
+    cluster.set_resting(false);
+    let start = if rested.is_some() { Start::Beginning } else { request.start };
+    let Place { cluster_id, decoder, stored } = rested.map_or_else(|| Place::first(cluster, request), Ok)?;
     let mut reader = Reader {
         cluster,
         cluster_id,
@@ -81,7 +110,7 @@ pub fn read(cluster: &Cluster, filter: &TableFilter, request: &ReadRequest, outl
         follow: request.follow && !cluster.settings.bounded,
         stored,
         cursors: BTreeMap::new(),
-        start: request.start,
+        start,
         chunk: None,
         last_complaint: None,
     };
@@ -89,8 +118,9 @@ pub fn read(cluster: &Cluster, filter: &TableFilter, request: &ReadRequest, outl
     loop {
         let result = reader.consume();
         reader.flush()?;
-        if result? == Assignment::Sound {
-            return Ok(());
+        let assignment = result?;
+        if assignment == Assignment::Sound {
+            return Ok(None);
         }
         let known: Vec<_> =
             reader.cursors.iter().map(|(partition, cursor)| (partition.topic.as_str(), cursor.topic.id)).collect();
@@ -101,8 +131,15 @@ pub fn read(cluster: &Cluster, filter: &TableFilter, request: &ReadRequest, outl
             );
         }
         // A new assignment checks every position, and so names whatever was lost.
-        for (partition, cursor) in std::mem::take(&mut reader.cursors) {
-            reader.stored.insert(partition, Offset { next: cursor.next, topic_id: cursor.topic.id });
+        let end =
+            |(partition, cursor): (_, Cursor)| (partition, Offset { next: cursor.next, topic_id: cursor.topic.id });
+        let ends: BTreeMap<_, _> = std::mem::take(&mut reader.cursors).into_iter().map(end).collect();
+        reader.stored.extend(ends.clone());
+        if assignment == Assignment::Quiet {
+            cluster.set_resting(true);
+            let (filter, discovery_interval) = (Arc::clone(filter), cluster.settings.discovery_interval);
+            let Reader { cluster_id, decoder, stored, .. } = reader;
+            return Ok(Some((Sleeper { filter, ends, discovery_interval }, Place { cluster_id, decoder, stored })));
         }
         outlet.pause_blocking(Duration::from_millis(200).max(started.elapsed().min(STALL) / 25));
     }
@@ -122,7 +159,7 @@ impl<'a> Reader<'a> {
             // No group is joined, but the client insists that this exceed any session time-out.
             ("max.poll.interval.ms", "86400000".into()),
         ];
-        let consumer = cluster::connect(&self.cluster.settings.properties.config(&defaults))?;
+        let consumer = link::connect(&self.cluster.settings.properties.config(&defaults))?;
         let mut queue = Queue::of(consumer.client()).ok_or_else(|| Error::internal("a consumer without a queue"))?;
         self.discover(&consumer, true)?;
         self.report_deleted_topics()?;
@@ -148,6 +185,9 @@ impl<'a> Reader<'a> {
                     return Ok(Assignment::Stale);
                 }
                 discovered = Instant::now();
+            }
+            if self.follow && heard.elapsed() > REST_AFTER && self.cursors.values().all(|own| own.next >= own.end) {
+                return Ok(Assignment::Quiet);
             }
             if !self.follow && heard.elapsed() > STALL {
                 let cause = self.last_complaint.as_deref().unwrap_or("the partition's leader does not answer");
@@ -253,7 +293,7 @@ impl<'a> Reader<'a> {
             cursors.push((partition, Cursor { topic: Arc::clone(topic), next, reported, end: extent.end }));
         }
         let due = cursors.iter().filter(|(_, cursor)| self.follow || cursor.next < cursor.end);
-        let list = cluster::list(due.map(|(partition, cursor)| (partition, rdkafka::Offset::Offset(cursor.next))))?;
+        let list = link::list(due.map(|(partition, cursor)| (partition, rdkafka::Offset::Offset(cursor.next))))?;
         if list.count() > 0 {
             consumer.incremental_assign(&list).map_err(Error::internal)?;
         }
@@ -301,7 +341,7 @@ impl<'a> Reader<'a> {
             }
         }
         if was_open && cursor.next >= end {
-            let done = cluster::list([(&partition, rdkafka::Offset::Invalid)].into_iter())?;
+            let done = link::list([(&partition, rdkafka::Offset::Invalid)].into_iter())?;
             consumer.pause(&done).map_err(Error::internal)?;
         }
         self.cursors.insert(partition, cursor);

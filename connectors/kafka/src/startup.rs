@@ -3,7 +3,8 @@
 use freshet_api::{Error, Result, source::ON_DATA_LOSS};
 
 use crate::{
-    cluster::{Cluster, Offsets},
+    cluster::Cluster,
+    link::Offsets,
     position::{Offset, Partition, TopicId},
     settings::Startup,
 };

@@ -27,10 +27,6 @@ use crate::{
 };
 
 impl Session {
-    pub(super) fn sources_of(&self, definition: &DynamicTable) -> Vec<TableRef> {
-        self.recall_query(definition).map(|(session, query)| session.tables_read(&query)).unwrap_or_default()
-    }
-
     /// One partition's failure does not hold up the others. Returns whether any refresh ran.
     pub(super) async fn refresh_active(
         &self,
@@ -38,6 +34,7 @@ impl Session {
         trigger: Trigger,
         cut: &mut Cut,
     ) -> Result<bool> {
+        let _turn = self.shared.triggers.turns.acquire().await;
         let (mut table, resource) =
             (self.open_dynamic(definition).await?, self.resource_named(&definition.scheduled_resource()?)?);
         let request = |target| Request {
@@ -100,15 +97,23 @@ impl Session {
 
     /// Refreshes the `upstream` tables below `changed`, each after all those that it reads, and returns the first failure.
     pub(super) async fn cascade(&self, changed: &TableRef, mut cut: Cut) -> Result<()> {
-        let mut followers = self.warehouse.store.dynamic_tables()?;
-        followers.retain(|table| table.trigger() == Some(Freshness::Upstream) && table.name.key() != changed.key());
-        let with_sources =
-            |table: DynamicTable| (self.sources_of(&table).iter().map(TableRef::key).collect::<Vec<_>>(), table);
-        let mut pending: Vec<_> = followers.into_iter().map(with_sources).collect();
+        let graph = self.graph()?;
+        let keys = |tables: &[TableRef]| tables.iter().map(TableRef::key).collect::<Vec<_>>();
+        let followers = graph.iter().filter(|(table, _)| table.trigger() == Some(Freshness::Upstream));
+        let mut others: Vec<_> = followers.map(|(table, sources)| (keys(sources), table)).collect();
+        others.retain(|(_, table)| table.name.key() != changed.key());
+        let (mut pending, mut reached) = (Vec::new(), vec![changed.key()]);
+        while let Some(key) = reached.pop() {
+            for follower in others.extract_if(.., |(sources, _)| sources.contains(&key)) {
+                reached.push(follower.1.name.key());
+                pending.push(follower);
+            }
+        }
+        pending.sort_by_key(|(_, table)| table.name.key());
         let (mut refreshed, mut failed, mut outcome) = (HashSet::from([changed.key()]), HashSet::new(), Ok(()));
         cut.0.remove(&changed.key());
         let is_pending =
-            |pending: &[(_, DynamicTable)], key: &String| pending.iter().any(|(_, table)| table.name.key() == *key);
+            |pending: &[(_, &DynamicTable)], key: &String| pending.iter().any(|(_, table)| table.name.key() == *key);
         while let Some(next) =
             pending.iter().position(|(sources, _)| !sources.iter().any(|key| is_pending(&pending, key)))
         {
@@ -117,7 +122,7 @@ impl Session {
             if sources.iter().any(|source| failed.contains(source)) {
                 failed.insert(key);
             } else if sources.iter().any(|source| refreshed.contains(source)) {
-                let ran = self.refresh_active(&table, Trigger::Upstream, &mut cut).await;
+                let ran = self.refresh_active(table, Trigger::Upstream, &mut cut).await;
                 cut.0.remove(&key);
                 match ran {
                     Ok(has_run) => refreshed.extend(has_run.then_some(key)),

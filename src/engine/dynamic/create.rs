@@ -1,9 +1,6 @@
 //! `CREATE DYNAMIC TABLE`.
 
-use std::{
-    collections::{BTreeMap, HashSet},
-    sync::Arc,
-};
+use std::collections::{BTreeMap, HashSet};
 
 use freshet_api::{Error, Options, Result, options::Entry};
 use freshet_delta::Policy;
@@ -82,7 +79,7 @@ impl Session {
         if tables.is_empty() {
             return Ok(());
         }
-        let trial = Self { warehouse: Arc::new(self.warehouse.rehearsal()?), ..self.clone() };
+        let trial = self.rehearsal()?;
         trial.warehouse.store.put_view(view, statement)?;
         let check = |table: &DynamicTable| {
             trial.recall_query(table).map_or(Ok(()), |(session, query)| session.check_for_cycle(&table.name, &query))

@@ -5,6 +5,7 @@ mod backfill;
 mod bind;
 mod cascade;
 mod create;
+mod graph;
 mod job;
 mod refresh;
 mod resources;
@@ -16,7 +17,8 @@ mod verify;
 use freshet_api::{Error, Result};
 use freshet_delta::Table;
 
-pub(super) use self::{schedule::Triggers, status::runs_table};
+pub(crate) use self::status::DynamicOverview;
+pub(super) use self::{refresh::refresh_columns, schedule::Triggers, status::runs_table};
 use super::{Rows, Session, session::Place};
 use crate::{
     catalog::TableRef,

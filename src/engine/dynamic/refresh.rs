@@ -27,6 +27,10 @@ use crate::{
 /// The first columns of the history, after its id, are those that `REFRESH` returns.
 const RETURNED_COLUMNS: std::ops::Range<usize> = 1..10;
 
+pub(in crate::engine) fn refresh_columns() -> Result<arrow::datatypes::Fields> {
+    Ok(runs_table(&[])?.schema_ref().fields()[RETURNED_COLUMNS].into())
+}
+
 /// What the jobs of one table share, and leave for its end.
 #[derive(Default)]
 pub(super) struct Round {
@@ -101,6 +105,9 @@ impl Session {
             Ok(()) => is_recorded && run.mode.is_some() && !is_idle,
             Err(_) => run.mode.is_some() || run.trigger != Trigger::Manual,
         };
+        if is_news && self.shared.is_daemon {
+            self.shared.triggers.count(definition, &run, started.elapsed());
+        }
         if is_news && let Err(error) = self.warehouse.store.add_refresh(&definition.table_id, &run) {
             tracing::warn!("{}: the refresh is missing from the history: {}", run.name, error.message());
         }

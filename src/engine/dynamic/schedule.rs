@@ -2,32 +2,62 @@
 
 use std::{
     collections::{HashMap, HashSet},
-    time::{Duration, Instant},
+    time::{Duration, Instant, SystemTime},
 };
 
-use freshet_api::Result;
+use freshet_api::{Result, watch::Stamps};
 use parking_lot::Mutex;
+use tokio::sync::Semaphore;
 
-use super::bind::Cut;
+use super::{bind::Cut, graph::KnownGraph, status::RefreshCounts};
 use crate::{
-    catalog::{TableRef, refreshes::Trigger},
+    catalog::{
+        TableRef,
+        refreshes::{RefreshRun, Trigger},
+    },
     dynamic::{
         definition::{DynamicTable, Freshness},
+        modes::Mode,
         now_micros,
     },
     engine::Session,
 };
 
-/// How soon a schedule sees that another statement or process has changed its table.
-const POLL: Duration = Duration::from_secs(1);
+/// How many refreshes that no statement asked for run at one time, for each core.
+const TURNS_PER_CORE: usize = 4;
+/// In a table's folder. Its time is when a schedule last found that nothing had happened to the table or its sources.
+pub(super) const CHECKED: &str = "_dynamic/checked";
 const LONGEST_BACKOFF: Duration = Duration::from_secs(600);
 
-#[derive(Default)]
 pub(in crate::engine) struct Triggers {
+    pub(super) graph: KnownGraph,
+    pub(super) turns: Semaphore,
+    /// By their tables' ids.
+    pub(super) counts: Mutex<HashMap<String, RefreshCounts>>,
+    /// The ids of the tables that statements have activated before a daemon took up the rest.
+    activated: Mutex<Option<HashSet<String>>>,
     /// The ids of the tables whose schedule runs in this process.
     scheduled: Mutex<HashSet<String>>,
     /// For each table whose cascade is running, by its key, the one that is to follow.
     cascades: Mutex<HashMap<String, Option<Cut>>>,
+}
+
+impl Default for Triggers {
+    fn default() -> Self {
+        let turns = Semaphore::new(TURNS_PER_CORE * std::thread::available_parallelism().map_or(1, usize::from));
+        let (graph, counts, scheduled, cascades) = Default::default();
+        Self { graph, turns, counts, activated: Mutex::new(Some(HashSet::new())), scheduled, cascades }
+    }
+}
+
+impl Triggers {
+    pub(super) fn count(&self, table: &DynamicTable, run: &RefreshRun, took: Duration) {
+        self.counts
+            .lock()
+            .entry(table.table_id.clone())
+            .or_insert_with(|| RefreshCounts::new(&run.name))
+            .add(run, took);
+    }
 }
 
 /// The wait after some failures in a row, which doubles from a second or the interval.
@@ -44,13 +74,41 @@ impl Session {
         let is_due =
             definition.trigger().is_some() && (is_new || self.time_until_due(&definition, freshness)?.is_zero());
         if !self.shared.live {
-            return if is_due { self.refresh_and_cascade(&definition, trigger).await } else { Ok(()) };
+            return if is_due { self.refresh_and_cascade(&definition, trigger).await.map(drop) } else { Ok(()) };
         }
+        self.shared.triggers.activated.lock().iter_mut().for_each(|ids| ids.extend([definition.table_id.clone()]));
+        self.schedule(definition, freshness, is_due.then_some(trigger));
+        Ok(())
+    }
+
+    /// Has a daemon run the schedules that it does not yet. `is_start` also refreshes what fell due while it was down.
+    pub(in crate::engine) async fn adopt_schedules(&self, is_start: bool) -> Result<()> {
+        let (tables, triggers) = (self.warehouse.store.dynamic_tables()?, &self.shared.triggers);
+        triggers.counts.lock().retain(|id, _| tables.iter().any(|table| table.table_id == *id));
+        let activated = triggers.activated.lock().take().unwrap_or_default();
+        for table in tables.into_iter().filter(|table| !activated.contains(&table.table_id)) {
+            match table.trigger() {
+                Some(_) if is_start => self.activate(table, false).await?,
+                Some(freshness) => self.schedule(table, freshness, None),
+                None => {}
+            }
+        }
+        Ok(())
+    }
+
+    /// Refreshes it for `trigger`, if there is one, and then keeps its schedule unless this process already does.
+    fn schedule(&self, definition: DynamicTable, freshness: Freshness, trigger: Option<Trigger>) {
         let is_first = freshness != Freshness::Upstream
             && self.shared.triggers.scheduled.lock().insert(definition.table_id.clone());
+        if !is_first && trigger.is_none() {
+            return;
+        }
+        self.keep_watch();
         self.in_background(move |session| async move {
             let mut failures = 0;
-            if is_due && let Err(error) = session.refresh_and_cascade(&definition, trigger).await {
+            if let Some(trigger) = trigger
+                && let Err(error) = session.refresh_and_cascade(&definition, trigger).await
+            {
                 tracing::warn!("{}", error.message());
                 failures = 1;
             }
@@ -59,12 +117,12 @@ impl Session {
                 session.shared.triggers.scheduled.lock().remove(&definition.table_id);
             }
         });
-        Ok(())
     }
 
     /// The work ends when the engine stops. A refresh that is cut short changes nothing.
     fn in_background<Work: Future<Output = ()> + Send + 'static>(&self, work: impl FnOnce(Self) -> Work) {
-        let (work, stop) = (work(self.clone()), self.shared.supervisor.stop.clone());
+        let session = Self { client: None, applied: None, ..self.clone() };
+        let (work, stop) = (work(session), self.shared.supervisor.stop.clone());
         self.shared.supervisor.in_background(async move {
             stop.run_until_cancelled(work).await;
             Ok(())
@@ -79,12 +137,27 @@ impl Session {
         Ok(age.map_or(Duration::ZERO, |age| interval.saturating_sub(age)))
     }
 
-    async fn refresh_and_cascade(&self, definition: &DynamicTable, trigger: Trigger) -> Result<()> {
+    /// Returns whether any refresh ran.
+    async fn refresh_and_cascade(&self, definition: &DynamicTable, trigger: Trigger) -> Result<bool> {
         let mut cut = Cut::default();
         match self.refresh_active(definition, trigger, &mut cut).await? {
-            true => self.trigger_downstream(definition.name.clone(), cut).await,
-            false => Ok(()),
+            true => self.trigger_downstream(definition.name.clone(), cut).await.map(|()| true),
+            false => Ok(false),
         }
+    }
+
+    /// The logs of a table and its sources, if they have been left alone from `since` on. While they are, an
+    /// incremental refresh would change nothing.
+    fn quiet_logs(&self, definition: &DynamicTable, since: SystemTime) -> Option<Stamps> {
+        let tables = self.sources_of(definition).into_iter().chain([definition.name.clone()]);
+        let logs = tables.map(|table| Some(self.warehouse.folder(&table).ok()?.join("_delta_log")));
+        Stamps::settled(logs.collect::<Option<Vec<_>>>()?, since).filter(|_| definition.mode == Mode::Incremental)
+    }
+
+    fn mark_checked(&self, table: &TableRef) -> bool {
+        let mark =
+            self.warehouse.folder(table).ok().and_then(|folder| std::fs::File::create(folder.join(CHECKED)).ok());
+        mark.is_some_and(|mark| mark.set_modified(SystemTime::now()).is_ok())
     }
 
     /// Runs until the table is dropped.
@@ -96,29 +169,38 @@ impl Session {
         {
             last_start = last_start.checked_sub(interval - left).unwrap_or(last_start);
         }
+        let mut changes = self.shared.keeper.definitions.subscribe();
         loop {
+            changes.mark_unchanged();
             let Ok(found) = self.warehouse.store.dynamic_table(&first.name) else {
-                tokio::time::sleep(POLL).await;
+                tokio::time::sleep(Duration::from_secs(1)).await;
                 continue;
             };
             let Some(definition) = found.filter(|found| found.table_id == first.table_id) else { return };
             let Some(Freshness::Every(interval)) = definition.trigger() else {
-                tokio::time::sleep(POLL).await;
+                let _ = changes.changed().await;
                 continue;
             };
-            let wait =
-                if failures == 0 { interval } else { backoff(interval, failures) }.saturating_sub(last_start.elapsed());
-            if !wait.is_zero() {
-                tokio::time::sleep(wait.min(POLL)).await;
-                continue;
-            }
-            last_start = Instant::now();
-            match self.refresh_and_cascade(&definition, Trigger::Schedule).await {
-                Ok(()) => failures = 0,
-                Err(error) => {
-                    failures += 1;
-                    tracing::warn!("{}; trying again in {:.0?}", error.message(), backoff(interval, failures));
+            let mut quiet = None;
+            loop {
+                let wait = if failures == 0 { interval } else { backoff(interval, failures) };
+                tokio::select! {
+                    biased;
+                    _ = changes.changed() => break,
+                    () = tokio::time::sleep(wait.saturating_sub(last_start.elapsed())) => last_start = Instant::now(),
                 }
+                if quiet.as_ref().is_some_and(Stamps::still_hold) && self.mark_checked(&definition.name) {
+                    continue;
+                }
+                let started = SystemTime::now();
+                (failures, quiet) = match self.refresh_and_cascade(&definition, Trigger::Schedule).await {
+                    Ok(has_run) => (0, has_run.then(|| self.quiet_logs(&definition, started)).flatten()),
+                    Err(_) if self.current_definition(&definition).is_err_and(|error| !error.is_transient()) => break,
+                    Err(error) => {
+                        tracing::warn!("{}; trying again in {:.0?}", error.message(), backoff(interval, failures + 1));
+                        (failures + 1, None)
+                    }
+                };
             }
         }
     }
@@ -141,9 +223,18 @@ impl Session {
                 let mut cascades = session.shared.triggers.cascades.lock();
                 cascades.get_mut(&changed.key())?.take().or_else(|| cascades.remove(&changed.key()).flatten())
             };
+            let mut failures = 0;
             while let Some(cut) = next() {
-                if let Err(error) = session.cascade(&changed, cut).await {
-                    tracing::warn!("{}", error.message());
+                let Err(error) = session.cascade(&changed, cut).await else {
+                    failures = 0;
+                    continue;
+                };
+                tracing::warn!("{}", error.message());
+                // After an outage, no further trigger may ever come.
+                if error.is_transient() {
+                    tokio::time::sleep(backoff(Duration::ZERO, failures.min(5))).await;
+                    session.shared.triggers.cascades.lock().insert(changed.key(), Some(Cut::default()));
+                    failures += 1;
                 }
             }
         });

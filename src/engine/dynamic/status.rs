@@ -17,6 +17,7 @@ use crate::{
     dynamic::{
         definition::{DynamicTable, FRESHNESS},
         ledger::{Entry, Ledger},
+        modes::Mode,
         now_micros,
         scope::{Partitioning, Scope},
     },
@@ -27,6 +28,7 @@ use crate::{
         system::{instants, numbers, table, texts},
     },
     sql::ast::{Name, TableSpec},
+    timing::Timing,
 };
 
 struct Standing {
@@ -37,6 +39,45 @@ struct Standing {
     last_runs: Vec<RefreshRun>,
     /// Why its files cannot be read.
     damage: Option<String>,
+    /// When its schedule last saw that it needs no refresh.
+    found_idle_at: Option<i64>,
+}
+
+/// The refreshes of one table in this process.
+#[derive(Clone)]
+pub(crate) struct RefreshCounts {
+    pub timing: Timing,
+    pub failures: u64,
+    pub rows_inserted: u64,
+    pub rows_deleted: u64,
+}
+
+impl RefreshCounts {
+    pub(super) fn new(table: &str) -> Self {
+        let timing = Timing::new("freshet_refresh_seconds", "How long its refreshes took.", ("table", table));
+        Self { timing, failures: 0, rows_inserted: 0, rows_deleted: 0 }
+    }
+
+    pub(super) fn add(&mut self, run: &RefreshRun, took: std::time::Duration) {
+        self.timing.record(took);
+        self.failures += u64::from(run.status == Status::Failed);
+        if run.status == Status::Succeeded {
+            self.rows_inserted += run.rows_inserted;
+            self.rows_deleted += run.rows_deleted;
+        }
+    }
+}
+
+/// A dynamic table, for monitors.
+pub(crate) struct DynamicOverview {
+    pub definition: DynamicTable,
+    pub mode: Mode,
+    pub status: &'static str,
+    pub error: Option<String>,
+    pub partitioned_by: Vec<String>,
+    pub sources: Vec<TableRef>,
+    pub last_refresh_micros: Option<i64>,
+    pub counts: RefreshCounts,
 }
 
 fn word(value: impl Serialize) -> Option<String> {
@@ -96,26 +137,37 @@ impl Standing {
         let covers =
             |run: &&RefreshRun| run.partition == partition || (run.partition.is_none() && why_unscheduled.is_none());
         let runs = self.last_runs.iter().filter(covers).filter(|run| run.status == Status::Succeeded);
-        entry.refreshed_at_micros.map(|at| runs.map(|run| run.started_at_micros).fold(at, i64::max))
+        let checks =
+            runs.map(|run| run.started_at_micros).chain(self.found_idle_at.filter(|_| why_unscheduled.is_none()));
+        entry.refreshed_at_micros.map(|at| checks.fold(at, i64::max))
+    }
+
+    fn last_refresh(&self) -> Option<i64> {
+        self.scopes.iter().filter_map(|scope| self.checked_at(scope)).max()
+    }
+
+    fn mode(&self) -> Mode {
+        let whole = self.scopes.iter().find(|(entry, _)| entry.scope == Scope::default());
+        whole.and_then(|(entry, _)| entry.fixed_mode(&self.definition)).unwrap_or(self.definition.mode)
+    }
+
+    fn error(&self) -> Option<String> {
+        self.damage.clone().or_else(|| self.trouble()?.error.clone())
     }
 }
 
 fn tables_table(rows: &[Standing]) -> Result<RecordBatch> {
-    let mode = |row: &Standing| {
-        let whole = row.scopes.iter().find(|(entry, _)| entry.scope == Scope::default());
-        whole.and_then(|(entry, _)| entry.fixed_mode(&row.definition)).unwrap_or(row.definition.mode)
-    };
     table([
         ("name", texts(rows, |row| Some(row.definition.name.to_string()))),
-        ("refresh_mode", texts(rows, |row| word(mode(row)))),
+        ("refresh_mode", texts(rows, |row| word(row.mode()))),
         ("reason", texts(rows, |row| row.definition.reason.clone())),
         ("freshness", texts(rows, |row| row.definition.options.entry(FRESHNESS.key).map(|entry| entry.value.clone()))),
         ("status", texts(rows, |row| Some(row.status()))),
-        ("error", texts(rows, |row| row.damage.clone().or_else(|| row.trouble()?.error.clone()))),
+        ("error", texts(rows, Standing::error)),
         ("partitioned_by", texts(rows, |row| joined(&row.stored.partition_by))),
         ("parameters", texts(rows, |row| joined(&row.definition.parameters))),
         ("computing_resource", texts(rows, |row| row.definition.scheduled_resource().ok())),
-        ("last_refresh", instants(rows, |row| row.scopes.iter().filter_map(|scope| row.checked_at(scope)).max())),
+        ("last_refresh", instants(rows, Standing::last_refresh)),
     ])
 }
 
@@ -123,8 +175,17 @@ impl Session {
     /// One damaged table must not hide the others.
     async fn standing(&self, definition: DynamicTable) -> Result<Standing> {
         let last_runs = self.warehouse.store.last_refreshes(&definition.table_id)?;
-        let mut standing =
-            Standing { definition, stored: Definition::default(), scopes: Vec::new(), last_runs, damage: None };
+        let mark = self.warehouse.folder(&definition.name)?.join(super::schedule::CHECKED);
+        let marked = mark.metadata().and_then(|about| about.modified()).ok();
+        let found_idle_at = marked.map(|at| chrono::DateTime::<chrono::Utc>::from(at).timestamp_micros());
+        let mut standing = Standing {
+            definition,
+            stored: Definition::default(),
+            scopes: Vec::new(),
+            last_runs,
+            damage: None,
+            found_idle_at,
+        };
         let read = async {
             let mut table = self.open_dynamic(&standing.definition).await?;
             let ledger = Ledger::read(&mut table).await?;
@@ -144,6 +205,25 @@ impl Session {
             all.push(self.standing(definition).await?);
         }
         Ok(all)
+    }
+
+    pub(crate) async fn dynamic_overviews(&self) -> Result<Vec<DynamicOverview>> {
+        let mut overviews = Vec::new();
+        for (definition, sources) in self.graph()?.iter().cloned() {
+            let counts = self.shared.triggers.counts.lock().get(&definition.table_id).cloned();
+            let standing = self.standing(definition).await?;
+            overviews.push(DynamicOverview {
+                mode: standing.mode(),
+                status: standing.status(),
+                error: standing.error(),
+                last_refresh_micros: standing.last_refresh(),
+                counts: counts.unwrap_or_else(|| RefreshCounts::new(&standing.definition.name.to_string())),
+                partitioned_by: standing.stored.partition_by,
+                definition: standing.definition,
+                sources,
+            });
+        }
+        Ok(overviews)
     }
 
     pub(in crate::engine) async fn dynamic_tables_rows(&self) -> Result<RecordBatch> {

@@ -10,10 +10,16 @@ use futures::future::join_all;
 use self::survey::{Found, Surveyor};
 use super::{Rows, Session, resolve::Existing, session::Place, statement_set::gather};
 use crate::{
-    catalog::{WAREHOUSE, store::StoredStatement, warehouse::check_name},
+    catalog::{
+        WAREHOUSE,
+        pipelines::{MirrorEntry, new_epoch},
+        store::StoredStatement,
+        warehouse::check_name,
+    },
     pipeline::{
         input::TABLE_COLUMN,
         options::{NAME, WriteOptions},
+        supervisor::{Backoff, Errand},
     },
     sql::ast::{Ident, MirrorDatabase, Name, Statement, quote_string},
 };
@@ -33,6 +39,8 @@ struct Mirror {
     surveyor: Surveyor,
     /// By their names in lower case: the tables that have been started, each as it was found then.
     started: HashMap<String, Found>,
+    /// Whether a daemon has taken it from the catalog, and so sees to the pipelines that are there itself.
+    is_resumed: bool,
 }
 
 impl Session {
@@ -43,10 +51,7 @@ impl Session {
                 .at(entry.span));
         }
         WriteOptions::new(&statement.options)?;
-        let group = self.group.clone().or_else(|| Some(format!("{}.*", statement.name.last)));
-        let surveyor = Surveyor::new(self, &statement)?;
-        let session = Self { group, ..self.clone() };
-        let mut mirror = Mirror { session, statement, place: place.clone(), surveyor, started: HashMap::new() };
+        let mut mirror = Mirror::new(self, statement, place)?;
         let is_live = self.shared.live && !self.warehouse.is_rehearsal();
         let found = match mirror.surveyor.look(self, true).await {
             Err(error) if is_live && error.is_transient() => {
@@ -57,39 +62,69 @@ impl Session {
         };
         self.create_database(&mirror.statement.name, mirror.statement.if_exists)?;
         let outcomes = mirror.start(found).await;
+        let (database, source) = (mirror.statement.name.last.text.clone(), &mirror.statement.source);
+        let patterns = [&mirror.statement.including, &mirror.statement.excluding];
+        // Of two statements for one source, the later is an edit, unless each picks its own tables in one set.
+        let picks = self.group.as_ref().map(|_| patterns.map(|own| own.as_ref().map(Ident::to_string)));
+        let (key, statement) =
+            (format!("{database}/{source}/{picks:?}").to_lowercase(), mirror.session.store_statement(place));
+        let entry = MirrorEntry { key, database, statement, epoch: new_epoch() };
+        self.warehouse.store.put_mirror(&entry)?;
         if !is_live {
             return gather(outcomes);
         }
         mirror.report(outcomes);
-        self.shared.supervisor.in_background(mirror.watch());
+        self.keep_watch();
+        self.shared.supervisor.send_on(Errand::Mirror(entry.key), Some(entry.epoch), mirror.watch());
         Ok(None)
+    }
+
+    /// Looks for the new tables of a registered mirror, in the background.
+    pub(super) fn resume_mirror(&self, entry: MirrorEntry) {
+        let (session, errand) = (self.clone(), Errand::Mirror(entry.key.clone()));
+        self.shared.supervisor.send_on(errand, Some(entry.epoch), async move {
+            let recalled = || match session.recall(&entry.statement, &format!("database {}", entry.database))? {
+                (session, Statement::MirrorDatabase(statement), place) => Mirror::new(&session, *statement, &place),
+                _ => Err(Error::internal("a mirror without a database")),
+            };
+            let mut backoff = Backoff::up_to(Duration::from_secs(60));
+            loop {
+                match recalled() {
+                    Ok(mirror) => return Mirror { is_resumed: true, ..mirror }.watch().await,
+                    Err(error) => tracing::warn!("{}: cannot look for new tables: {}", entry.database, error.message()),
+                }
+                backoff.wait(&session.shared.supervisor.stop).await;
+            }
+        });
     }
 }
 
 impl Mirror {
+    fn new(session: &Session, statement: MirrorDatabase, place: &Place) -> Result<Self> {
+        let group = session.group.clone().or_else(|| Some(format!("{}.*", statement.name.last)));
+        let (surveyor, session) = (Surveyor::new(session, &statement)?, Session { group, ..session.clone() });
+        Ok(Self { session, statement, place: place.clone(), surveyor, started: HashMap::new(), is_resumed: false })
+    }
+
     async fn watch(mut self) -> Result<()> {
-        let (stop, mut last_error) = (self.session.shared.supervisor.stop.clone(), None);
-        let watching = async {
-            loop {
-                tokio::time::sleep(POLL).await;
-                if self.session.find_database(&self.statement.name).await.is_err() {
-                    return;
-                }
-                match self.surveyor.look(&self.session, false).await {
-                    Ok(found) => {
-                        let outcomes = self.start(found).await;
-                        self.report(outcomes);
-                        last_error = None;
-                    }
-                    Err(error) if last_error.replace(error.message()) != Some(error.message()) => {
-                        tracing::warn!("{}: cannot look for new tables: {}", self.statement.name, error.message());
-                    }
-                    Err(_) => {}
-                }
+        let mut last_error = None;
+        loop {
+            tokio::time::sleep(POLL).await;
+            if self.session.find_database(&self.statement.name).await.is_err() {
+                return Ok(());
             }
-        };
-        stop.run_until_cancelled(watching).await;
-        Ok(())
+            match self.surveyor.look(&self.session, false).await {
+                Ok(found) => {
+                    let outcomes = self.start(found).await;
+                    self.report(outcomes);
+                    last_error = None;
+                }
+                Err(error) if last_error.replace(error.message()) != Some(error.message()) => {
+                    tracing::warn!("{}: cannot look for new tables: {}", self.statement.name, error.message());
+                }
+                Err(_) => {}
+            }
+        }
     }
 
     /// In a live run, a table that cannot start counts as a pipeline that has failed.
@@ -144,6 +179,10 @@ impl Mirror {
             text += &format!(" /*+ OPTIONS({}) */", written(&hint));
         }
         let stored = StoredStatement { text, ..session.store_statement(&self.place) };
+        let registered = session.warehouse.store.pipeline(&sink.to_string())?.and_then(|entry| entry.statement);
+        if self.is_resumed && registered.is_some_and(|own| own.text == stored.text) {
+            return Ok(None);
+        }
         let session = Session { resumes: was_merged.is_some(), ..session.clone() };
         let (session, statement, place) = session.recall(&stored, &format!("pipeline {sink}"))?;
         let Statement::CreateTable(statement) = statement else {

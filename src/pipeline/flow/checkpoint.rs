@@ -19,6 +19,7 @@ impl Flow<'_> {
         if self.pending.due.is_none() {
             return Ok(());
         }
+        let started = std::time::Instant::now();
         let Pending { advance, rows_in, rows_out, rejected, .. } = std::mem::take(&mut self.pending);
         let advance: Advance = std::mem::take(&mut self.idle.advance).into_iter().chain(advance).collect();
         for member in &self.run.pipeline.recipe.input.origin.members {
@@ -39,6 +40,8 @@ impl Flow<'_> {
         if self.run.pipeline.sink.commit(checkpoint).await? == Outcome::Fenced {
             return Err(Break::Fenced);
         }
+        self.run.activity.commits.record(started.elapsed());
+        *self.run.activity.tally.lock() = Some((&self.note).into());
         self.run.committed(advance, rows_out, rejected);
         if let Some(outbox) = &mut self.outbox {
             outbox.deliver(&self.note.outbox).await?;

@@ -6,7 +6,7 @@ use freshet_api::{progress::Advance, sink::Outcome};
 use tokio::time::Instant;
 
 use super::{Break, Flow};
-use crate::pipeline::supervisor::last_nudge;
+use crate::pipeline::supervisor::presence::last_nudge;
 
 /// How often an idle pipeline sees whether someone has nudged it.
 const LOOK_EVERY: Duration = Duration::from_millis(250);

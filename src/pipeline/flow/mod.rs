@@ -6,7 +6,11 @@ mod records;
 mod schema;
 mod start;
 
-use std::{collections::HashSet, sync::Arc, time::Duration};
+use std::{
+    collections::HashSet,
+    sync::{Arc, atomic::Ordering},
+    time::Duration,
+};
 
 use freshet_api::{
     Error, Result,
@@ -126,6 +130,7 @@ impl Flow<'_> {
                     Some(event) => {
                         if let Ok((_, Event::Records(chunk))) = &event {
                             (chunks, bytes) = (chunks + 1, bytes + chunk.byte_size());
+                            self.run.activity.bytes_read.fetch_add(chunk.byte_size() as u64, Ordering::Relaxed);
                         }
                         has_read_half = is_inside_transaction(&event).unwrap_or(has_read_half);
                         in_flight.push_back(self.prepare(event));
@@ -194,6 +199,7 @@ impl Flow<'_> {
             Ready::Lag(member, lag) => {
                 self.run.source_answered();
                 self.lags[member] = Some(lag);
+                self.run.activity.tally.lock().iter_mut().for_each(|tally| tally.lag = self.lag());
                 // Catching up is worth a commit of its own, or the last one's lag would stand for ever.
                 let is_zero = |lag| matches!(lag, Some(Lag::Records(0) | Lag::Bytes(0)));
                 if is_zero(self.lag()) && !is_zero(self.note.lag) && self.note.committed_at_micros > 0 {

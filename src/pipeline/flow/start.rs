@@ -23,6 +23,7 @@ pub async fn run(run: &mut Run) -> Result<(), Break> {
     let pipeline = &mut run.pipeline;
     let restored = pipeline.sink.restore().await?;
     let mut note = Note::read(restored.note)?.unwrap_or_default();
+    *run.activity.tally.lock() = Some((&note).into());
     let mut outbox = pipeline
         .is_durable
         .then(|| Outbox::new(&pipeline.warehouse, &pipeline.entry, &restored.table_id))

@@ -40,13 +40,22 @@ pub struct Entry {
     pub value: String,
     /// What a relative path in the value is relative to.
     pub base_dir: PathBuf,
+    /// Whether a daemon's client wrote it, who may not reach every file.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_from_client: bool,
     #[serde(skip)]
     pub span: Option<Span>,
 }
 
 impl Entry {
     pub fn new(key: &str, value: impl Into<String>, base_dir: &Path) -> Self {
-        Self { key: key.to_lowercase(), value: value.into(), base_dir: base_dir.to_owned(), span: None }
+        Self {
+            key: key.to_lowercase(),
+            value: value.into(),
+            base_dir: base_dir.to_owned(),
+            is_from_client: false,
+            span: None,
+        }
     }
 
     pub fn resolved(&self) -> Result<String> {

@@ -1,7 +1,7 @@
 //! `${env:..}` and `${file:..}` references, and keeping secrets out of everything that is printed.
 
 use std::{
-    path::Path,
+    path::{Path, PathBuf},
     sync::{PoisonError, RwLock},
 };
 
@@ -41,21 +41,34 @@ pub fn is_reference(value: &str) -> bool {
     (value.starts_with("${env:") || value.starts_with("${file:")) && value.find('}') == Some(value.len() - 1)
 }
 
-/// Replaces each reference in `value`. What a reference yields is not searched again.
-pub(super) fn resolve(value: &str, base_dir: &Path) -> Result<String> {
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Reference {
+    Variable(String),
+    File(PathBuf),
+}
+
+/// Replaces each reference in `value` by what `read` makes of it, which is not searched again.
+pub fn replace(value: &str, base_dir: &Path, read: impl Fn(Reference) -> Result<String>) -> Result<String> {
     let (mut resolved, mut rest) = (String::new(), value);
     while let Some(start) = ["${env:", "${file:"].iter().filter_map(|opening| rest.find(opening)).min() {
         resolved += &rest[..start];
         let Some((reference, after)) = rest[start + 2..].split_once('}') else {
             return Err(Error::new("a `${` reference is not closed").hint("end it with `}`"));
         };
-        resolved += &match reference.split_once(':') {
-            Some(("file", path)) => read_file(&base_dir.join(path))?,
-            _ => read_variable(reference.trim_start_matches("env:"))?,
-        };
+        resolved += &read(match reference.split_once(':') {
+            Some(("file", path)) => Reference::File(base_dir.join(path)),
+            _ => Reference::Variable(reference.trim_start_matches("env:").into()),
+        })?;
         rest = after;
     }
     Ok(resolved + rest)
+}
+
+pub(super) fn resolve(value: &str, base_dir: &Path) -> Result<String> {
+    replace(value, base_dir, |reference| match reference {
+        Reference::File(path) => read_file(&path),
+        Reference::Variable(name) => read_variable(&name),
+    })
 }
 
 fn read_variable(name: &str) -> Result<String> {

@@ -1,33 +1,27 @@
-//! Runs pipelines: restarts them where that can help, stops them, and keeps their state where others can see it.
+//! One pipeline's life in this process: its flows, one after another, with a wait after each outage.
 
 use std::{
-    collections::HashMap,
-    fs::{self, File},
-    path::PathBuf,
-    sync::{
-        Arc,
-        atomic::{AtomicU64, AtomicUsize, Ordering},
-    },
-    time::{Duration, Instant, SystemTime},
+    sync::{Arc, atomic::Ordering},
+    time::{Duration, Instant},
 };
 
 use freshet_api::{Error, Result, progress::Advance, sink::Sink};
-use parking_lot::Mutex;
 use tokio::task::JoinHandle;
-use tokio_util::{sync::CancellationToken, task::TaskTracker};
+use tokio_util::sync::CancellationToken;
 
 use super::{
-    flow::{self, Break},
-    memory::{Memory, Share},
-    note::{Definition, digest},
-    recipe::Recipe,
+    Activity,
+    presence::{FAILED, RETRYING, RUNNING, STOPPED},
 };
-use crate::catalog::{store::PipelineEntry, warehouse::Warehouse};
-
-pub const RUNNING: &str = "running";
-const RETRYING: &str = "retrying";
-const STOPPED: &str = "stopped";
-const FAILED: &str = "failed";
+use crate::{
+    catalog::{pipelines::PipelineEntry, warehouse::Warehouse},
+    pipeline::{
+        flow::{self, Break},
+        memory::{Memory, Share},
+        note::Definition,
+        recipe::Recipe,
+    },
+};
 
 /// How long a finished pipeline waits to tell its source's monitors.
 const LAST_ACKNOWLEDGEMENT: Duration = Duration::from_secs(3);
@@ -44,6 +38,17 @@ pub struct Pipeline {
     pub goal: Goal,
     pub warehouse: Arc<Warehouse>,
     pub after_checkpoint: Option<Box<dyn Fn() + Send + Sync>>,
+    /// Whether it runs by its entry in the catalog, and not by a new statement.
+    pub is_resumed: bool,
+    pub basis: Basis,
+}
+
+/// What a pipeline was planned from. While that is the same, its statement need not restart it.
+#[derive(Clone, Default, PartialEq)]
+pub struct Basis {
+    /// The catalog or declared table that it reads. `None` stands for any.
+    pub holder: Option<String>,
+    pub digest: String,
 }
 
 /// What a pipeline is run for.
@@ -56,15 +61,6 @@ pub enum Goal {
     Skip,
     /// To try its rejected records again, in place of reading its source.
     Replay,
-}
-
-/// What a pipeline has done in this process.
-#[derive(Default)]
-pub struct Activity {
-    pub rows_read: AtomicU64,
-    pub rows_committed: AtomicU64,
-    pub rows_rejected: AtomicU64,
-    pub rows_still_bad: AtomicU64,
 }
 
 /// Waits that double, from a quarter of a second up to a bound.
@@ -99,8 +95,8 @@ pub struct Run {
 }
 
 impl Run {
-    fn new(pipeline: Pipeline, memory: Share, stop: CancellationToken) -> Self {
-        let (activity, unacknowledged) = Default::default();
+    pub(super) fn new(pipeline: Pipeline, memory: Share, stop: CancellationToken) -> Self {
+        let (activity, unacknowledged) = (Arc::new(Activity::new(&pipeline.entry.name)), Advance::new());
         Self { pipeline, memory, stop, activity, unacknowledged, acknowledging: None, outage: None, is_retrying: false }
     }
 
@@ -178,6 +174,7 @@ impl Run {
                     tracing::warn!("{name}: {}; trying again", error.message());
                     self.set_state(RETRYING, Some(&error));
                     self.is_retrying = true;
+                    self.activity.retries.fetch_add(1, Ordering::Relaxed);
                     self.outage.take_if(|_| started.elapsed() > Duration::from_secs(60));
                     if !self.outage.get_or_insert_with(|| Backoff::up_to(Duration::from_secs(10))).wait(&stop).await {
                         return Ok(());
@@ -188,7 +185,7 @@ impl Run {
         }
     }
 
-    async fn complete(mut self) -> Result<()> {
+    pub(super) async fn complete(mut self) -> Result<()> {
         let started = Instant::now();
         let result = self.until_done().await;
         if result.is_ok() {
@@ -211,129 +208,4 @@ impl Run {
 
 pub fn count(number: u64, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
-}
-
-struct Running {
-    name: String,
-    stop: CancellationToken,
-    done: CancellationToken,
-    activity: Arc<Activity>,
-}
-
-pub struct Supervisor {
-    pub memory: Arc<Memory>,
-    pub stop: CancellationToken,
-    tasks: TaskTracker,
-    running: Mutex<HashMap<String, Running>>,
-    failures: Arc<AtomicUsize>,
-}
-
-impl Supervisor {
-    pub fn new(memory_limit: usize) -> Self {
-        let tasks = TaskTracker::new();
-        tasks.close();
-        let (running, failures) = (Mutex::default(), Arc::default());
-        Self { memory: Arc::new(Memory::new(memory_limit)), stop: CancellationToken::new(), tasks, running, failures }
-    }
-
-    /// Starts a pipeline in place of any of its name. One that follows its source is left running, and any other
-    /// is waited for.
-    pub async fn start(&self, pipeline: Pipeline) -> Result<()> {
-        let (name, follow) = (pipeline.entry.name.clone(), pipeline.goal == Goal::Follow);
-        if self.stop_pipeline(&name).await {
-            tracing::warn!("{name}: this statement replaces the running pipeline; set 'pipeline.name' to run both");
-        }
-        let lock = hold_lock(&pipeline.warehouse, &name)?;
-        pipeline.warehouse.store.put_pipeline(&pipeline.entry)?;
-        let (run, done) = (Run::new(pipeline, self.memory.share(), self.stop.child_token()), CancellationToken::new());
-        let running = Running {
-            name: name.clone(),
-            stop: run.stop.clone(),
-            done: done.clone(),
-            activity: Arc::clone(&run.activity),
-        };
-        self.running.lock().insert(name.to_lowercase(), running);
-        let work = async move {
-            let _held = (done.drop_guard(), lock);
-            run.complete().await
-        };
-        if follow {
-            tracing::info!("{name}: running");
-            self.in_background(work);
-            return Ok(());
-        }
-        self.tasks.spawn(work).await?
-    }
-
-    /// Runs work whose failure is reported, and stops nothing else.
-    pub fn in_background(&self, work: impl Future<Output = Result<()>> + Send + 'static) {
-        let (work, failures) = (tokio::spawn(work), Arc::clone(&self.failures));
-        self.tasks.spawn(async move {
-            if let Err(error) = work.await.map_err(Error::from).flatten() {
-                tracing::error!("{error}");
-                failures.fetch_add(1, Ordering::Relaxed);
-            }
-        });
-    }
-
-    /// Has a pipeline commit what it holds, and returns whether it was running.
-    pub async fn stop_pipeline(&self, name: &str) -> bool {
-        let running = self.running.lock().remove(&name.to_lowercase());
-        let Some(running) = running.filter(|running| !running.done.is_cancelled()) else { return false };
-        running.stop.cancel();
-        running.done.cancelled().await;
-        true
-    }
-
-    /// Waits until nothing runs, and fails if anything in the background did.
-    pub async fn wait(&self) -> Result<()> {
-        self.tasks.wait().await;
-        match self.failures.load(Ordering::Relaxed) {
-            0 => Ok(()),
-            failures => Err(Error::new(format!("{} failed", count(failures as u64, "pipeline")))),
-        }
-    }
-
-    pub fn activity(&self) -> Vec<(String, Arc<Activity>)> {
-        let running = self.running.lock();
-        let active = running.values().filter(|running| !running.done.is_cancelled());
-        active.map(|running| (running.name.clone(), Arc::clone(&running.activity))).collect()
-    }
-}
-
-fn lock_path(warehouse: &Warehouse, name: &str) -> PathBuf {
-    warehouse.own_folder().join("running").join(digest(&name.to_lowercase()))
-}
-
-/// A shared lock shows other processes that the pipeline runs, and goes away with a killed one.
-fn hold_lock(warehouse: &Warehouse, name: &str) -> Result<File> {
-    let path = lock_path(warehouse, name);
-    let lock = path.parent().map_or(Ok(()), fs::create_dir_all).and_then(|()| File::create(&path));
-    lock.and_then(|lock| lock.lock_shared().map(|()| lock))
-        .map_err(|cause| Error::io(format_args!("lock `{}`", path.display()), &cause))
-}
-
-/// Has an idle pipeline, in any process of this machine, store its positions and look for requests.
-pub fn nudge(warehouse: &Warehouse, name: &str) {
-    let _ =
-        File::options().append(true).open(lock_path(warehouse, name)).map(|lock| lock.set_modified(SystemTime::now()));
-}
-
-pub fn last_nudge(warehouse: &Warehouse, name: &str) -> Option<SystemTime> {
-    fs::metadata(lock_path(warehouse, name)).and_then(|lock| lock.modified()).ok()
-}
-
-pub fn is_running(warehouse: &Warehouse, pipeline: &PipelineEntry) -> bool {
-    matches!(state(warehouse, pipeline).0, RUNNING | RETRYING)
-}
-
-/// A pipeline's state in any process of this machine, with its error.
-pub fn state<'a>(warehouse: &Warehouse, pipeline: &'a PipelineEntry) -> (&'static str, Option<&'a str>) {
-    let is_running = File::open(lock_path(warehouse, &pipeline.name)).is_ok_and(|lock| lock.try_lock().is_err());
-    match (is_running, pipeline.state.as_str()) {
-        (true, RETRYING) => (RETRYING, pipeline.error.as_deref()),
-        (true, _) => (RUNNING, None),
-        (false, FAILED) => (FAILED, pipeline.error.as_deref()),
-        (false, _) => (STOPPED, None),
-    }
 }

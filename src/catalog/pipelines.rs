@@ -1,0 +1,125 @@
+//! The catalog's register of pipelines and mirrored databases, which is what a daemon resumes.
+
+use freshet_api::Result;
+use rusqlite::{Params, params};
+
+use super::{
+    TableRef,
+    store::{Store, StoredStatement, json, to_json},
+};
+
+#[derive(Clone, Debug)]
+pub struct PipelineEntry {
+    pub name: String,
+    pub sink: TableRef,
+    /// What its progress is stored under in the sink.
+    pub progress_key: String,
+    pub source: String,
+    pub state: String,
+    pub error: Option<String>,
+    pub statement: Option<StoredStatement>,
+    pub is_suspended: bool,
+    /// Changes whenever a statement asks for it to run, which is when a daemon tries a failed one again.
+    pub epoch: i64,
+}
+
+/// A `CREATE DATABASE .. AS DATABASE`.
+#[derive(Clone)]
+pub struct MirrorEntry {
+    pub key: String,
+    pub database: String,
+    pub statement: StoredStatement,
+    pub epoch: i64,
+}
+
+pub fn new_epoch() -> i64 {
+    chrono::Utc::now().timestamp_micros()
+}
+
+impl Store {
+    fn change_register(&self, sql: &str, values: impl Params) -> Result<()> {
+        self.change_under("pipelines", sql, values)
+    }
+
+    pub fn pipelines(&self) -> Result<Vec<PipelineEntry>> {
+        self.pipelines_where("true", [])
+    }
+
+    pub fn pipeline(&self, name: &str) -> Result<Option<PipelineEntry>> {
+        Ok(self.pipelines_where("key = ?", [name.to_lowercase()])?.pop())
+    }
+
+    fn pipelines_where(&self, condition: &str, values: impl Params) -> Result<Vec<PipelineEntry>> {
+        let sql = format!(
+            "SELECT name, sink_database, sink_table, progress_key, source, state, error, statement, is_suspended, epoch
+             FROM pipelines WHERE {condition} ORDER BY key"
+        );
+        self.select_by(&sql, values, |row| {
+            Ok(PipelineEntry {
+                name: row.get(0)?,
+                sink: TableRef { database: row.get(1)?, table: row.get(2)? },
+                progress_key: row.get(3)?,
+                source: row.get(4)?,
+                state: row.get(5)?,
+                error: row.get(6)?,
+                statement: json(row, 7)?,
+                is_suspended: row.get(8)?,
+                epoch: row.get(9)?,
+            })
+        })
+    }
+
+    /// One that is suspended stays so.
+    pub fn put_pipeline(&self, pipeline: &PipelineEntry) -> Result<()> {
+        let PipelineEntry { name, sink, progress_key, source, state, error, statement, is_suspended, epoch } = pipeline;
+        let (key, TableRef { database, table }, statement) = (name.to_lowercase(), sink, to_json(statement)?);
+        self.change_register(
+            "REPLACE INTO pipelines
+             VALUES (?1, ?, ?, ?, ?, ?, ?, ?, ?, coalesce((SELECT is_suspended FROM pipelines WHERE key = ?1), ?), ?)",
+            params![key, name, database, table, progress_key, source, state, error, statement, is_suspended, epoch],
+        )
+    }
+
+    /// Stores its state and its source, unless it has been dropped or defined anew meanwhile.
+    pub fn update_pipeline(&self, pipeline: &PipelineEntry) -> Result<()> {
+        let PipelineEntry { name, source, state, error, epoch, .. } = pipeline;
+        self.change_register(
+            "UPDATE pipelines SET source = ?, state = ?, error = ? WHERE key = ? AND epoch = ?",
+            params![source, state, error, name.to_lowercase(), epoch],
+        )
+    }
+
+    /// A pipeline that has been dropped meanwhile stays dropped.
+    pub fn set_pipeline_state(&self, name: &str, state: &str, error: Option<&str>) -> Result<()> {
+        self.change_register(
+            "UPDATE pipelines SET state = ?1, error = ?2 WHERE key = ?3 AND (state, error) IS NOT (?1, ?2)",
+            params![state, error, name.to_lowercase()],
+        )
+    }
+
+    pub fn set_pipeline_suspended(&self, name: &str, is_suspended: bool) -> Result<()> {
+        self.change_register(
+            "UPDATE pipelines SET is_suspended = ?, epoch = ? WHERE key = ?",
+            params![is_suspended, new_epoch(), name.to_lowercase()],
+        )
+    }
+
+    pub fn remove_pipeline(&self, name: &str) -> Result<()> {
+        self.change_register("DELETE FROM pipelines WHERE key = ?", [name.to_lowercase()])
+    }
+
+    pub fn mirrors(&self) -> Result<Vec<MirrorEntry>> {
+        self.select("SELECT key, database, statement, epoch FROM mirrors ORDER BY key", |row| {
+            Ok(MirrorEntry { key: row.get(0)?, database: row.get(1)?, statement: json(row, 2)?, epoch: row.get(3)? })
+        })
+    }
+
+    pub fn put_mirror(&self, MirrorEntry { key, database, statement, epoch }: &MirrorEntry) -> Result<()> {
+        let values = params![key, database.to_lowercase(), to_json(statement)?, epoch];
+        self.change_register("REPLACE INTO mirrors VALUES (?, ?, ?, ?)", values)
+    }
+
+    pub fn remove_mirrors_into(&self, database: &str) -> Result<()> {
+        self.change_register("DELETE FROM mirrors WHERE database = ?", [database.to_lowercase()])
+    }
+}
