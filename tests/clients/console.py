@@ -9,6 +9,7 @@ import json
 import os
 import re
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -123,6 +124,9 @@ class Daemon:
         except OSError:
             return False
         return True
+
+    def reload(self) -> None:
+        self.process.send_signal(signal.SIGHUP)
 
     def stop(self) -> None:
         self.process.kill()
@@ -277,14 +281,16 @@ def check_rejected_records(console: Console) -> None:
 
 def check_failures(console: Console) -> None:
     page = console.page
-    console.daemon.append(f"pipelines/{MARKUP}.sql", f"CREATE {MARKUP};")
     console.open("pipelines", "strict")
     expect(page.locator(".heading .badge")).to_have_text("failed")
     expect(page.locator("pre.error")).to_contain_text(MARKUP)
+    console.daemon.append(f"pipelines/{MARKUP}.sql", f"CREATE {MARKUP};")
+    console.daemon.reload()
     banner = page.get_by_role("alert").filter(has_text=f"{MARKUP}.sql")
     expect(banner.locator("pre")).to_contain_text(f"CREATE {MARKUP}")
     console.look("failures")
     (console.daemon.folder / f"pipelines/{MARKUP}.sql").unlink()
+    console.daemon.reload()
     expect(banner).to_have_count(0)
 
 
@@ -393,7 +399,7 @@ def check_signing_in(console: Console) -> None:
     expect(password).to_be_focused()
     password.fill("wrong")
     console.press("Sign in")
-    expect(page.get_by_role("alert")).to_be_visible()
+    expect(page.get_by_role("alert")).to_contain_text("wrong")
     console.look("sign-in")
     password.fill(PASSWORD)
     password.press("Enter")

@@ -27,7 +27,10 @@ async function request(path, { reviver, ...options }) {
     throw error.name === "AbortError" ? error : new Error("The daemon is unreachable.");
   }
   if (response.ok) return JSON.parse(text, reviver);
-  if (response.status === 401) daemon.needsPassword = true;
+  if (response.status === 401) {
+    daemon.needsPassword = true;
+    throw new Error("The password is wrong.");
+  }
   // A proxy in between may answer with something else.
   const isJson = response.headers.get("Content-Type")?.includes("json");
   throw new Error((isJson && JSON.parse(text).error) || `The daemon answered with status ${response.status}.`);
