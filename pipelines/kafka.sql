@@ -1,5 +1,5 @@
 -- Every topic whose name starts with `orders_` into one table, partitioned by the day of each message.
---   docker compose up -d
+--   docker compose up --wait kafka
 --   echo '{"id": 1, "cents": 250}' | docker compose exec -T kafka \
 --     /opt/kafka/bin/kafka-console-producer.sh --bootstrap-server localhost:9092 --topic orders_eu
 --   KAFKA_BROKERS=localhost:9092 freshet run pipelines/kafka.sql
