@@ -46,6 +46,9 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "--scale", type=factor, default=1.0, metavar="X", help="multiplies the sizes of all cases but the clicks"
     )
+    parser.add_argument(
+        "--seconds", type=positive, metavar="N", help="how long latency, idle and soak measure; default: 60, 60, 1200"
+    )
     parser.add_argument("--repeat", type=positive, default=3, metavar="N", help="runs per job; default: %(default)s")
     parser.add_argument("--only", action="append", choices=ENGINES, help="run only this engine; may be repeated")
     arguments = parser.parse_intermixed_args()
@@ -71,7 +74,13 @@ def benchmark(arguments: argparse.Namespace) -> None:
             raise BenchError(f"another benchmark is running in {WORK}") from None
 
         context = Context(
-            arguments.binary.resolve(), arguments.rows, arguments.scale, arguments.repeat, arguments.engines, cleanup
+            arguments.binary.resolve(),
+            arguments.rows,
+            arguments.scale,
+            arguments.seconds,
+            arguments.repeat,
+            arguments.engines,
+            cleanup,
         )
         # Asking first finds a missing program before any long work.
         versions = {

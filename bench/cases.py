@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from bench import clicks, commits, databases, kafka, keys, orders, refresh, report, upsert
+from bench import clicks, commits, databases, idle, kafka, keys, latency, orders, refresh, report, soak, upsert
 from bench.common import progress
 from bench.contest import Entrant, contest
 from bench.context import Context
@@ -157,4 +157,9 @@ CASES = {
     "refresh-growth": Case(
         "one change on 10 x the TPC-H data (slow; only when named)", {"freshet"}, refresh.growth, False
     ),
+    "latency": Case(
+        "from Kafka's producer to a table and its aggregate (slow; only when named)", {"freshet"}, latency.run, False
+    ),
+    "idle": Case("200 pipelines and 200 dynamic tables at rest (slow; only when named)", {"freshet"}, idle.run, False),
+    "soak": Case("20 minutes of ingestion and queries (slow; only when named)", {"freshet"}, soak.run, False),
 }

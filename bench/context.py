@@ -13,6 +13,8 @@ class Context:
     binary: Path
     rows: int
     scale: float
+    # None leaves each timed case its own length.
+    seconds: int | None
     repeat: int
     engines: set[str]
     cleanup: ExitStack

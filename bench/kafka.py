@@ -5,12 +5,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from xml.etree import ElementTree
 
-from confluent_kafka import KafkaError, Message, Producer
+from confluent_kafka import KafkaError, Producer
 from confluent_kafka.admin import AdminClient
 from confluent_kafka.cimpl import NewTopic
 
 from bench import clicks, services
-from bench.common import REPOSITORY, BenchError, progress
+from bench.common import REPOSITORY, BenchError, literal, progress
 from bench.verify import Counts
 
 COMPRESSION = "lz4"
@@ -23,10 +23,55 @@ class Topic:
     counts: Counts
 
 
+class Writer:
+    def __init__(self, address: str, settings: dict[str, int]) -> None:
+        # A method as the callback would make a cycle, and keep the client connected after its last use.
+        failures: list[KafkaError] = []
+        self._failures = failures
+        self._producer = Producer(
+            {
+                "bootstrap.servers": address,
+                "compression.type": COMPRESSION,
+                "enable.idempotence": True,
+                "delivery.report.only.error": True,
+                "on_delivery": lambda error, _: failures.append(error),
+                **settings,
+            }
+        )
+
+    def send(self, topic: str, partition: int, value: bytes) -> None:
+        while True:
+            try:
+                return self._producer.produce(topic, value, partition=partition)
+            except BufferError:
+                self._producer.poll(0.01)
+
+    def flush(self) -> None:
+        self._producer.flush()
+        if self._failures:
+            raise BenchError(f"Kafka refused {len(self._failures):,} messages: {self._failures[0]}")
+
+
 class Broker:
     def __init__(self, address: str) -> None:
         self._address = address
         self._topics: dict[str, Topic] = {}
+
+    def catalog(self, name: str) -> str:
+        """The statement that gives Freshet these topics."""
+        return (
+            f"CREATE CATALOG {name} WITH "
+            f"(type=kafka, 'properties.bootstrap.servers'={literal(self._address)}, format='json')"
+        )
+
+    def create(self, names: list[str], partitions: int) -> None:
+        admin = AdminClient({"bootstrap.servers": self._address})
+        for created in admin.create_topics([NewTopic(name, partitions) for name in names]).values():
+            created.result()
+
+    def writer(self) -> Writer:
+        """With the client's default batching, as a live application has."""
+        return Writer(self._address, {})
 
     def topic(self, rows: int, copies: int = 1) -> Topic:
         """A topic that holds `rows` clicks `copies` times over, one partition for each input file."""
@@ -39,41 +84,14 @@ class Broker:
     def _load(self, name: str, rows: int, copies: int) -> None:
         files = clicks.files(clicks.generate(rows))
         progress(f"loading {rows * copies:,} rows into Kafka")
-        admin = AdminClient({"bootstrap.servers": self._address})
-        admin.create_topics([NewTopic(name, len(files))])[name].result()
-
-        failures: list[KafkaError] = []
-
-        def on_failure(error: KafkaError, _: Message) -> None:
-            failures.append(error)
-
-        producer = Producer(
-            {
-                "bootstrap.servers": self._address,
-                "compression.type": COMPRESSION,
-                "enable.idempotence": True,
-                # Batches close on size, so that their shape does not depend on the machine's speed.
-                "batch.size": 1_000_000,
-                "linger.ms": 1000,
-                "delivery.report.only.error": True,
-                "on_delivery": on_failure,
-            }
-        )
+        self.create([name], len(files))
+        # Batches close on size, so that their shape does not depend on the machine's speed.
+        writer = Writer(self._address, {"batch.size": 1_000_000, "linger.ms": 1000})
         for partition, path in list(enumerate(files)) * copies:
             with path.open("rb") as lines:
                 for line in lines:
-                    _produce(producer, name, partition, line[:-1])
-        producer.flush()
-        if failures:
-            raise BenchError(f"Kafka refused {len(failures):,} messages: {failures[0]}")
-
-
-def _produce(producer: Producer, topic: str, partition: int, value: bytes) -> None:
-    while True:
-        try:
-            return producer.produce(topic, value, partition=partition)
-        except BufferError:
-            producer.poll(0.01)
+                    writer.send(name, partition, line[:-1])
+        writer.flush()
 
 
 def version() -> str:

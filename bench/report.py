@@ -39,6 +39,10 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(cells)} |" for cells in [header, rule, *rows])
 
 
+def number(value: float | None) -> str:
+    return _NONE if value is None else f"{value:,.1f}"
+
+
 def milliseconds(seconds: float | None) -> str:
     return _NONE if seconds is None else f"{seconds * 1000:,.1f}"
 
@@ -61,6 +65,11 @@ def at_least(target: float, what: str, top: float | None, bottom: float | None) 
 def under(target: float, what: str, top: float | None, bottom: float | None) -> str:
     """A list item that holds `top / bottom` against `target`."""
     return _verdict(what, top, bottom, f"under {target}x", lambda found: found < target)
+
+
+def below(target: float, what: str, found: float, unit: str) -> str:
+    """A list item that holds an amount against `target`."""
+    return f"- {what}: {found:,.2f}{unit} (target: under {target}{unit}; {'met' if found < target else 'MISSED'})"
 
 
 def comparison(results: Sequence[Result]) -> str:

@@ -33,6 +33,22 @@ def count_delta(directory: Path) -> Counts:
         raise BenchError(f"cannot read the Delta table {directory}: {error}") from error
 
 
+def require_each_click_once(directory: Path, rows: int) -> None:
+    if (found := count_delta(directory)) != Counts(rows, rows):
+        raise BenchError(f"wrong output in {directory}: expected {rows:,} distinct rows, found {found}")
+
+
+def total_clicks(directory: Path, version: int | None = None) -> int:
+    """The sum of an aggregate's column `clicks`, which is 0 until the table exists."""
+    if not any(directory.glob("_delta_log/*.json")):
+        return 0
+    try:
+        query = QueryBuilder().register("t", DeltaTable(directory, version=version))
+        return int(polars.DataFrame(query.execute("SELECT sum(clicks) FROM t").read_all()).item() or 0)
+    except DeltaError as error:
+        raise BenchError(f"cannot read the Delta table {directory}: {error}") from error
+
+
 def _scan_parquet(directory: Path) -> polars.LazyFrame:
     # Flink hides a file until a checkpoint commits it.
     committed = [path for path in directory.glob("*") if not path.name.startswith((".", "_"))]
