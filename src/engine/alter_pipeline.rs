@@ -73,6 +73,10 @@ impl Session {
         let goal = match action {
             PipelineAction::Suspend => return self.suspend(&entry.name).await,
             PipelineAction::Resume if presence::is_running(&self.warehouse, entry) => return Ok(()),
+            // The daemon may hold the slot that it shares with others.
+            PipelineAction::Resume if !self.shared.live && presence::has_daemon(&self.warehouse) => {
+                return self.leave_to_others(entry).await;
+            }
             PipelineAction::Resume => {
                 let _lock = presence::hold_lock(&self.warehouse, &entry.name)?;
                 self.warehouse.store.set_pipeline_suspended(&entry.name, false)?;
@@ -97,12 +101,23 @@ impl Session {
         // The process that runs it holds its slot, and so has to carry the request out.
         if goal != Some(Goal::Replay)
             && !self.shared.live
-            && presence::is_running(&self.warehouse, entry)
+            && (presence::is_running(&self.warehouse, entry)
+                || (presence::has_daemon(&self.warehouse) && !entry.is_suspended))
             && self.reads_database(entry).await
         {
-            return self.wait_for(entry).await;
+            return self.leave_to_others(entry).await;
         }
         self.run_again(entry, goal).await
+    }
+
+    /// Has a daemon start it unless it runs somewhere, and waits until it has caught up.
+    async fn leave_to_others(&self, entry: &PipelineEntry) -> Result<()> {
+        if !presence::is_running(&self.warehouse, entry) {
+            self.warehouse.store.set_pipeline_state(&entry.name, presence::STOPPED, None)?;
+            self.warehouse.store.set_pipeline_suspended(&entry.name, false)?;
+        }
+        let has_table = self.warehouse.open_table(&entry.sink).await?.is_some();
+        if has_table { self.wait_for(entry).await } else { Ok(()) }
     }
 
     /// Returns once it has committed what it held, whichever process runs it.

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use arrow::datatypes::{DataType, Fields};
-use freshet_api::{Error, Options, Result};
+use freshet_api::{Error, Options, Result, types};
 
 use super::{
     Session, dynamic::refresh_columns, resolve::Existing, select::Reading, system::SystemTable, verify_mirror::verdict,
@@ -46,6 +46,20 @@ impl Session {
         let tables =
             self.views(&mut planner, &query, self.resolve_tables(&query).await?, Reading::lenient(&none)).await?;
         planner.plan(&query, tables, false).await?.plan.get_parameter_types().map_err(crate::query::explain)
+    }
+
+    /// The columns of the table that an `INSERT`, `UPDATE` or `DELETE` changes, in the order of any column list.
+    pub(crate) async fn changed_columns(&self, statement: &Statement) -> Result<Fields> {
+        let (table, listed) = match statement {
+            Statement::Insert(own) if own.overwrite.as_ref().is_none_or(Vec::is_empty) => {
+                (&own.table, &own.columns[..])
+            }
+            Statement::Modify(own) => (&own.table, &[][..]),
+            _ => return Ok(Fields::empty()),
+        };
+        let columns = self.stored(table).await?.1.definition.columns;
+        let picked = listed.iter().map_while(|name| Some(types::find(&columns, &name.text)?.1.clone()));
+        Ok(if listed.is_empty() { columns.clone() } else { picked.collect() })
     }
 
     /// A table that cannot be read has no columns here, and so have all unless `with_columns`.

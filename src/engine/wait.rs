@@ -22,7 +22,7 @@ use crate::{
 
 const POLL: Duration = Duration::from_millis(100);
 /// How long a daemon may need to take up a pipeline that another process has left.
-const TAKEOVER: Duration = Duration::from_secs(3);
+const TAKEOVER: Duration = Duration::from_secs(5);
 
 impl Session {
     pub(super) async fn wait_for_pipeline(&self, name: &Name, timeout: Option<Duration>) -> Result<()> {

@@ -21,69 +21,86 @@ pub struct Parameter(pub ParameterType, pub Option<String>);
 pub struct Slot {
     /// From 1 on.
     pub number: usize,
+    pub role: Role,
     span: Span,
-    /// Whether only a plain literal can stand there, and no expression.
-    is_plain: bool,
-    /// Whether it is all of a value, as it has to be there: bare text runs on to any semicolon or comma in it.
-    stands_alone: bool,
-    pub is_row_count: bool,
+}
+
+#[derive(PartialEq)]
+pub enum Role {
+    /// All of the value of a setting, an option or a partition, where only a plain literal can stand.
+    Value,
+    /// Part of such a value. Bare text there runs on to any semicolon or comma, so nothing can be put in safely.
+    PartOfValue,
+    RowCount,
+    /// A whole item in brackets after `VALUES`, from 0 on.
+    Item(usize),
+    /// After this name and a comparison or an assignment.
+    Beside(String),
+    Other,
 }
 
 pub fn slots(text: &str) -> Vec<Slot> {
-    let tokens: Vec<_> = tokens(text, 0).collect();
-    let mut slots = Vec::new();
+    let (tokens, mut slots): (Vec<_>, _) = (tokens(text, 0).collect(), Vec::new());
     for statement in tokens.split(|token| token.kind == Kind::Symbol(';')) {
-        let takes_no_query =
-            statement.first().is_some_and(|first| ["SET", "REFRESH", "WAIT"].iter().any(|word| first.is(word)));
-        let is_set = statement.first().is_some_and(|first| first.is("SET"));
-        let (mut is_in_clause, mut assignments) = (false, 0);
+        let starts = |word| statement.first().is_some_and(|first| first.is(word));
+        // For each open bracket: where it stands, where its current item starts, and that item's number.
+        let (mut brackets, mut has_values) = (Vec::<(usize, usize, usize)>::new(), false);
         for (index, token) in statement.iter().enumerate() {
-            let follows = |words: &[&str]| index > 0 && words.iter().any(|word| statement[index - 1].is(word));
-            let touches = |next: &&Token| next.kind == Kind::Word && next.span.start == token.span.end;
-            if !is_set && token.is("(") && !is_in_clause {
-                assignments = 0;
+            match (token.kind, brackets.last_mut()) {
+                (Kind::Symbol('('), _) => brackets.push((index, index + 1, 0)),
+                (Kind::Symbol(')'), _) => brackets.truncate(brackets.len().saturating_sub(1)),
+                (Kind::Symbol(','), Some((_, start, item))) => (*start, *item) = (index + 1, *item + 1),
+                _ => has_values |= token.is("VALUES"),
             }
-            match token.kind {
-                Kind::Symbol('(') => {
-                    is_in_clause |= follows(&["PARTITION", "WITH", "SET"]) && !statement[0].is("UPDATE")
+            let digits = statement.get(index + 1).filter(|next| token.is("$") && next.span.start == token.span.end);
+            let Some((digits, number @ 1..)) = digits.and_then(|own| Some((own, own.text.parse::<u16>().ok()?))) else {
+                continue;
+            };
+            let (before, after) = (&statement[..index], statement.get(index + 2));
+            let ends_item = after.is_some_and(|next| next.is(",") || next.is(")"));
+            let opens_clause =
+                |at: usize| at > 0 && ["PARTITION", "WITH", "SET"].iter().any(|word| statement[at - 1].is(word));
+            let value = |key: &[Token], ends: bool| match key.split_last() {
+                Some((sign, key)) if ends && is_sign(sign) && !key.iter().any(|own| own.is("=") || own.is("TO")) => {
+                    Role::Value
                 }
-                Kind::Symbol(')') => is_in_clause = false,
-                _ if token.is("=") || (is_set && token.is("TO") && !follows(&["."])) => assignments += 1,
-                _ if !is_set && token.is(",") => assignments = 0,
-                Kind::Symbol('$') => {
-                    let next = statement.get(index + 1).filter(touches);
-                    let ends = statement.get(index + 2).is_none_or(|after| !is_set && (after.is(",") || after.is(")")));
-                    slots.extend(next.and_then(|next| {
-                        Some(Slot {
-                            number: next.text.parse::<u16>().ok().filter(|number| *number > 0)?.into(),
-                            span: token.span.to(next.span),
-                            is_plain: takes_no_query || is_in_clause,
-                            stands_alone: ends
-                                && ((assignments == 1 && follows(&["=", "TO"]))
-                                    || (assignments == 0 && follows(&["TIMEOUT"]))),
-                            is_row_count: follows(&["LIMIT", "OFFSET"]),
-                        })
-                    }));
+                _ => Role::PartOfValue,
+            };
+            let role = match (brackets.first(), before) {
+                _ if starts("SET") || starts("WAIT") => value(before, after.is_none()),
+                (Some((at, start, _)), _) if opens_clause(*at) => {
+                    value(&before[*start..], ends_item && brackets.len() == 1)
                 }
-                _ => {}
-            }
+                (Some((_, start, item)), _) if has_values && *start == index && ends_item => Role::Item(*item),
+                (_, [.., last]) if last.is("LIMIT") || last.is("OFFSET") => Role::RowCount,
+                _ => match before.iter().rposition(|own| !matches!(own.kind, Kind::Symbol('=' | '<' | '>' | '!'))) {
+                    Some(name) if name + 1 < index => Role::Beside(before[name].unquoted()),
+                    _ => Role::Other,
+                },
+            };
+            slots.push(Slot { number: number.into(), role, span: token.span.to(digits.span) });
         }
     }
     slots
 }
 
+fn is_sign(token: &Token) -> bool {
+    ["=", "TO", "TIMEOUT"].iter().any(|sign| token.is(sign))
+}
+
 pub fn bind(text: &str, parameters: &[Parameter]) -> Result<String> {
     let (mut bound, mut at) = (String::new(), 0);
-    for Slot { number, span, is_plain, stands_alone, .. } in slots(text) {
+    for Slot { number, role, span } in slots(text) {
         let parameter = parameters.get(number - 1).ok_or_else(|| {
             Error::new(format!("there is no value for ${number}")).hint("bind one for each parameter")
         })?;
-        if is_plain && !stands_alone {
+        if role == Role::PartOfValue {
             return Err(
                 Error::new(format!("${number} must be the whole value here")).hint("put the rest into the parameter")
             );
         }
-        let literal = parameter.literal(is_plain).map_err(|error| error.context(format_args!("${number}")))?;
+        let literal =
+            parameter.literal(role == Role::Value).map_err(|error| error.context(format_args!("${number}")))?;
         bound += &format!("{} {literal} ", &text[at..span.start]);
         at = span.end;
         if bound.len() > 2 * super::service::LARGEST_MESSAGE {

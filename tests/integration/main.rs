@@ -3,6 +3,7 @@
 
 mod command_line;
 mod csv;
+mod daemon;
 mod databases;
 mod dynamic;
 mod exactly_once;

@@ -198,15 +198,23 @@ impl Project {
     }
 
     pub fn start(&self, sql: &str) -> Live {
-        static STARTED: AtomicUsize = AtomicUsize::new(0);
-        let name = format!("live-{}", STARTED.fetch_add(1, Ordering::Relaxed));
-        let (file, log) = (format!("{name}.sql"), self.path(&format!("{name}.log")));
+        let file = format!("live-{}.sql", next_number());
         self.write(&file, sql);
-        Live { child: self.command(&["run", &file]).stderr(File::create(&log).unwrap()).spawn().unwrap(), log }
+        self.spawn(&mut self.command(&["run", &file]))
+    }
+
+    pub fn spawn(&self, command: &mut Command) -> Live {
+        let log = self.path(&format!("live-{}.log", next_number()));
+        Live { child: command.stderr(File::create(&log).unwrap()).spawn().unwrap(), log }
     }
 }
 
-/// A `freshet run`, which gets SIGKILL when this is dropped.
+fn next_number() -> usize {
+    static STARTED: AtomicUsize = AtomicUsize::new(0);
+    STARTED.fetch_add(1, Ordering::Relaxed)
+}
+
+/// A `freshet run` or `serve`, which gets SIGKILL when this is dropped.
 pub struct Live {
     child: Child,
     log: PathBuf,

@@ -1,14 +1,48 @@
 //! The values that a client binds to a statement.
 
 use chrono::{DateTime, NaiveDate, NaiveTime};
-use freshet_api::Error;
+use freshet_api::{Error, Result, types};
 use pgwire::api::Type;
 
 use super::{
     failure::{BAD_VALUE, Failure, Fallible, UNSUPPORTED},
-    values::{EPOCH_DAYS, EPOCH_MICROS, hexadecimal},
+    values::{EPOCH_DAYS, EPOCH_MICROS, hexadecimal, postgres_type},
 };
-use crate::server::parameters::{Parameter, ParameterType};
+use crate::{
+    Script, Session,
+    server::parameters::{self, Parameter, ParameterType, Role},
+    sql::ast::Statement,
+};
+
+/// A parameter of no stated type gets that of the column which it is compared with or goes into, or else is text.
+pub async fn infer_types(session: Session, script: Script, mut stated: Vec<Type>) -> Result<Vec<Type>> {
+    let (planned, columns) = match session.parse(&script, 0) {
+        Ok(Some((_, Statement::Query(query)))) => {
+            (session.parameter_types(query).await.unwrap_or_default(), Default::default())
+        }
+        Ok(Some((_, other))) => (Default::default(), session.changed_columns(&other).await.unwrap_or_default()),
+        _ => Default::default(),
+    };
+    for slot in parameters::slots(script.text()) {
+        let found = match &slot.role {
+            Role::RowCount => Some(&arrow::datatypes::DataType::Int64),
+            Role::Item(item) => columns.get(*item).map(|column| column.data_type()),
+            Role::Beside(name) => types::find(&columns, name).map(|(_, column)| column.data_type()),
+            _ => None,
+        };
+        let found = found.or(planned.get(&format!("${}", slot.number)).and_then(Option::as_ref));
+        if let Some((own, found)) = stated.get_mut(slot.number - 1).filter(|own| **own == Type::UNKNOWN).zip(found) {
+            *own = postgres_type(found).0;
+        }
+    }
+    Ok(stated.into_iter().map(|own| if own == Type::UNKNOWN { Type::TEXT } else { own }).collect())
+}
+
+/// Whether it looks like a date or a time with an offset. The JDBC driver sends those with no type, and only their
+/// column tells whether the offset counts.
+pub fn has_offset(value: &[u8]) -> bool {
+    matches!(value, [b'0'..=b'9', _, _, _, b'-', _, _, b'-', _, _, b' ', rest @ ..] if rest.len() < 32 && rest.iter().any(|own| b"+-".contains(own)))
+}
 
 /// Integers of any size become BIGINT, like literals: drivers send the smallest type that holds a value.
 pub fn parameter_type(own: &Type) -> Fallible<ParameterType> {

@@ -12,7 +12,9 @@ use datafusion::{
     datasource::{ViewTable, empty::EmptyTable, provider_as_source},
     error::Result as Planned,
     execution::runtime_env::RuntimeEnvBuilder,
-    logical_expr::{ColumnarValue, LogicalPlanBuilder, Volatility, create_udf},
+    logical_expr::{
+        ColumnarValue, LogicalPlanBuilder, ScalarFunctionArgs, ScalarUDFImpl, Signature, Volatility, create_udf,
+    },
     prelude::{SQLOptions, SessionConfig, SessionContext},
     sql::parser::Statement,
 };
@@ -47,6 +49,12 @@ const TABLES: [&str; 10] = [
 const FUNCTIONS: [&str; 6] =
     ["current_database", "current_schema", "current_user", "pg_backend_pid", "session_user", "version"];
 
+/// Functions that `psql` calls for `\d+` and its kin, on things that are not kept here.
+const UNKNOWN: [&str; 5] =
+    ["col_description", "obj_description", "pg_size_pretty", "pg_table_size", "shobj_description"];
+/// A part of `\d+` that DataFusion cannot plan.
+const STORAGE_OPTIONS: &str = "pg_catalog.array_to_string(c.reloptions || array(select 'toast.' || x from pg_catalog.unnest(tc.reloptions) x), ', ')";
+
 const LONGEST_QUERY: usize = 64 << 10;
 const MEMORY: usize = 64 << 20;
 
@@ -58,7 +66,7 @@ pub fn is_asked(statement: &[Token]) -> bool {
         (is_among(&pair[0], &SCHEMAS) && pair[1].is("."))
             || (is_among(&pair[0], &["FROM", "JOIN"]) && is_among(&pair[1], &TABLES))
     };
-    let calls_one = |pair: &[Token]| is_among(&pair[0], &["SELECT", ","]) && is_among(&pair[1], &FUNCTIONS);
+    let calls_one = |pair: &[Token]| is_among(&pair[0], &["SELECT"]) && is_among(&pair[1], &FUNCTIONS);
     statement.first().is_some_and(|first| is_among(first, &["SELECT", "WITH", "("]))
         && (statement.windows(2).any(names_one)
             || (statement.windows(2).any(calls_one) && !statement.iter().any(|token| token.is("FROM"))))
@@ -76,6 +84,9 @@ impl Catalog {
         let runtime = RuntimeEnvBuilder::new().with_memory_limit(MEMORY, 1.0).build_arc().map_err(explain)?;
         let context = SessionContext::new_with_config_rt(config.with_target_partitions(1), runtime);
         setup_pg_catalog(&context, WAREHOUSE, EmptyContextProvider).map_err(|cause| explain(*cause))?;
+        UNKNOWN
+            .into_iter()
+            .for_each(|name| context.register_udf(Unknown(name, Signature::variadic_any(Volatility::Stable)).into()));
         Ok(Self(context))
     }
 
@@ -92,7 +103,9 @@ impl Catalog {
         let failed =
             |cause| explain(cause).hint("only part of Postgres's catalog is here; SHOW TABLES and DESCRIBE have all");
         self.show(databases, session.current_database()).await.map_err(failed)?;
-        let parsed = PostgresCompatibilityParser::new().parse(&query).map_err(|cause| failed(cause.into()))?;
+        let parsed = PostgresCompatibilityParser::new()
+            .parse(&query.replace(STORAGE_OPTIONS, "''"))
+            .map_err(|cause| failed(cause.into()))?;
         let statement = parsed.into_iter().next().ok_or_else(|| Error::internal("an empty query"))?;
         let plan = self.0.state().statement_to_plan(Statement::Statement(Box::new(statement))).await.map_err(failed)?;
         SQLOptions::new()
@@ -161,4 +174,25 @@ fn stand_in(table: &TableOutline) -> Planned<Arc<dyn TableProvider>> {
         }
         false => empty,
     })
+}
+
+#[derive(Debug, PartialEq, Eq, Hash)]
+struct Unknown(&'static str, Signature);
+
+impl ScalarUDFImpl for Unknown {
+    fn name(&self) -> &str {
+        self.0
+    }
+
+    fn signature(&self) -> &Signature {
+        &self.1
+    }
+
+    fn return_type(&self, _: &[DataType]) -> Planned<DataType> {
+        Ok(DataType::Utf8)
+    }
+
+    fn invoke_with_args(&self, _: ScalarFunctionArgs) -> Planned<ColumnarValue> {
+        Ok(ColumnarValue::Scalar(None::<&str>.into()))
+    }
 }

@@ -1,49 +1,45 @@
-//! One client's conversation: its messages in turn, its statements, and their rows.
+//! One client's conversation: its welcome, its messages in turn, and what can interrupt a statement.
 
 use std::{collections::BTreeMap, path::PathBuf, sync::Arc};
 
-use arrow::{array::RecordBatch, datatypes::Fields};
-use bytes::BytesMut;
-use freshet_api::{Error, Result, Span};
+use freshet_api::{Error, Result};
 use pgwire::messages::{
     PgWireBackendMessage as Reply, PgWireFrontendMessage as Request,
-    data::{DataRow, FieldDescription, RowDescription},
-    response::{CommandComplete, EmptyQueryResponse, ErrorResponse, NoticeResponse, ReadyForQuery, TransactionStatus},
+    response::{ErrorResponse, NoticeResponse, ReadyForQuery, TransactionStatus},
     startup::{Authentication, BackendKeyData, ParameterStatus, SecretKey},
 };
 use tokio::time::Instant;
 
 use super::{
-    catalog::{self, Catalog},
-    chores::{self, Chore, Customs, FIXED},
+    catalog::Catalog,
+    chores::{Customs, FIXED},
     extended::Extended,
-    failure::{self, CANCELLED, Failure, Fallible, OVER_LIMIT},
+    failure::{self, CANCELLED, Failure, Fallible},
     login::{CELLS_AS_JSON, Canceller, DIRECTORY, Registry},
-    values::{self, Encoder, Form},
     wire::Wire,
 };
 use crate::{
-    Rows, Script, Session,
+    Session,
     server::{
         notices::Notices,
         service::{LARGEST_MESSAGE, Service},
     },
-    sql::{Kind, ast::Statement, leaves_set_open, tokens},
 };
 
 pub struct Connection<'a> {
     pub(super) line: Line<'a>,
     pub(super) session: Session,
     /// What `DISCARD ALL` goes back to.
-    first_session: Session,
-    customs: Customs,
+    pub(super) first_session: Session,
+    pub(super) customs: Customs,
     pub(super) extended: Extended,
-    catalog: Option<Catalog>,
-    notices: Notices,
+    pub(super) catalog: Option<Catalog>,
+    pub(super) notices: Notices,
     /// `psql` sends a statement set one statement at a time.
     pub(super) open_set: String,
-    directory: Option<PathBuf>,
-    is_native: bool,
+    pub(super) directory: Option<PathBuf>,
+    /// Whether the client is Freshet's own.
+    pub(super) is_native: bool,
 }
 
 /// The client, and all that can end the wait for a statement.
@@ -52,26 +48,6 @@ pub(super) struct Line<'a> {
     pub wire: Wire,
     canceller: Canceller,
     deadline: Option<Instant>,
-}
-
-pub(super) enum Command {
-    Own(Span, Box<Statement>),
-    Chore(Chore),
-    Catalog(String),
-}
-
-/// A statement that has run, with the rows that are still to be sent.
-pub(super) struct Answer {
-    pub columns: Option<Fields>,
-    tag: String,
-    rows: Option<Rows>,
-    unsent: Option<RecordBatch>,
-}
-
-impl Answer {
-    pub fn new(tag: &str, rows: Option<Rows>) -> Self {
-        Self { columns: rows.as_ref().map(|rows| rows.fields().clone()), tag: tag.into(), rows, unsent: None }
-    }
 }
 
 impl Line<'_> {
@@ -201,10 +177,14 @@ impl<'a> Connection<'a> {
     /// A cancellation that came while nothing ran is void.
     pub(super) fn start_clock(&mut self) {
         *self.line.canceller.lock() = Default::default();
+        self.restart_timeout();
+    }
+
+    pub(super) fn restart_timeout(&mut self) {
         self.line.deadline = self.customs.timeout.and_then(|timeout| Instant::now().checked_add(timeout));
     }
 
-    fn send_notices(&mut self) -> Fallible {
+    pub(super) fn send_notices(&mut self) -> Fallible {
         for notice in self.notices.take().into_iter().filter(|notice| notice.is_warning || self.is_native) {
             let (severity, code) = if notice.is_warning { ("WARNING", "01000") } else { ("NOTICE", "00000") };
             self.line.wire.queue(Reply::NoticeResponse(NoticeResponse::new(failure::fields(
@@ -212,186 +192,6 @@ impl<'a> Connection<'a> {
                 code,
                 &notice.text,
             ))))?;
-        }
-        Ok(())
-    }
-
-    pub(super) fn script(&self, text: &str) -> Script {
-        self.directory
-            .as_ref()
-            .map_or_else(|| Script::new("<query>", text), |folder| Script::based("<query>", text, folder))
-    }
-
-    /// Whether `text` is one statement of a set whose end is yet to come.
-    pub(super) fn is_part_of_set(&self, text: &str) -> bool {
-        let is_single = tokens(text, 0).skip_while(|token| token.kind != Kind::Symbol(';')).nth(1).is_none();
-        is_single
-            && !self.is_native
-            && if self.open_set.is_empty() {
-                leaves_set_open(text)
-            } else {
-                !tokens(text, 0).next().is_some_and(|first| first.is("END"))
-            }
-    }
-
-    /// `None` if it is kept for later.
-    pub(super) fn gather(&mut self, text: &str) -> Fallible<Option<Script>> {
-        let (is_kept, whole) = (self.is_part_of_set(text), std::mem::take(&mut self.open_set) + text);
-        if !is_kept {
-            return Ok(Some(self.script(&whole)));
-        } else if whole.len() > LARGEST_MESSAGE {
-            return Err(Failure::new(OVER_LIMIT, Error::new("the statement set is too long").hint("split it")));
-        } else if whole.len() == text.len() {
-            self.notices.add(true, "nothing of a statement set runs until its END");
-        }
-        self.open_set = whole + "\n;";
-        Ok(None)
-    }
-
-    /// The first from the offset `at` on, with its end.
-    pub(super) fn command(&self, script: &Script, at: usize) -> Result<Option<(usize, Command)>> {
-        let is_end = |token: &crate::sql::Token| token.kind == Kind::Symbol(';');
-        let statement: Vec<_> =
-            tokens(script.text(), at).skip_while(is_end).take_while(|token| !is_end(token)).collect();
-        let Some(span) = statement.first().zip(statement.last()).map(|(first, last)| first.span.to(last.span)) else {
-            return Ok(None);
-        };
-        Ok(match chores::recognize(&statement).filter(|_| !self.is_native) {
-            Some(chore) => Some((span.end, Command::Chore(chore))),
-            None if catalog::is_asked(&statement) => {
-                Some((span.end, Command::Catalog(script.text()[span.start..span.end].into())))
-            }
-            None => self
-                .notices
-                .within(|| self.session.parse(script, at))?
-                .map(|(span, own)| (span.end, Command::Own(span, Box::new(own)))),
-        })
-    }
-
-    async fn simple(&mut self, text: &str) -> Fallible {
-        let Some(script) = self.gather(text)? else { return self.complete("BEGIN") };
-        let mut at = 0;
-        while let Some((end, command)) = self.command(&script, at)? {
-            if self.line.service.closing.is_cancelled() {
-                return Err(Failure::shutdown());
-            } else if at == 0 {
-                self.start_clock();
-            }
-            let mut answer = self.perform(&script, command).await?;
-            let form = if self.is_native { Form::Json } else { Form::Text };
-            answer.columns.iter().try_for_each(|columns| self.describe(columns, &|_| form))?;
-            self.send(&mut answer, &|_| form, usize::MAX).await?;
-            self.line.deadline = self.customs.timeout.and_then(|timeout| Instant::now().checked_add(timeout));
-            at = end;
-        }
-        if at == 0 { self.line.wire.queue(Reply::EmptyQueryResponse(EmptyQueryResponse::new())) } else { Ok(()) }
-    }
-
-    pub(super) async fn perform(&mut self, script: &Script, command: Command) -> Fallible<Answer> {
-        let service = self.line.service;
-        match command {
-            Command::Chore(chore) => self.do_chore(chore),
-            Command::Catalog(query) => {
-                let catalog = self.catalog.take().map_or_else(Catalog::new, Ok)?;
-                let asking = self.catalog.insert(catalog).clone().ask(self.session.clone(), query);
-                Ok(Answer::new("", Some(self.line.attend(service.compute(asking)).await?)))
-            }
-            Command::Own(span, statement) => {
-                let (writes, words) = (!statement.only_reads(), tokens(script.text(), span.start).take(3));
-                let mut words: Vec<_> = words.map(|word| word.text.to_uppercase()).collect();
-                let is_insert = matches!(*statement, Statement::Insert(_));
-                writes.then(|| self.customs.check_writable()).transpose()?;
-                let running = service.run(&mut self.session, script, (span, *statement), &self.notices);
-                let outcome = self.line.attend(running).await?;
-                self.customs.block.iter_mut().for_each(|count| *count += usize::from(writes));
-                words.truncate(match &words[..] {
-                    [_, kind, _] if kind == "DYNAMIC" => 3,
-                    [verb, kind, ..] if ["CREATE", "DROP", "ALTER"].contains(&verb.as_str()) && kind != "OR" => 2,
-                    _ => 1,
-                });
-                let tag = match words.join(" ") {
-                    _ if is_insert => format!("INSERT 0 {}", outcome.changed_rows),
-                    verb if verb == "UPDATE" || verb == "DELETE" => format!("{verb} {}", outcome.changed_rows),
-                    other => other,
-                };
-                Ok(Answer::new(&tag, outcome.rows))
-            }
-        }
-    }
-
-    fn do_chore(&mut self, chore: Chore) -> Fallible<Answer> {
-        let tag = match chore {
-            Chore::Show(key) => return Ok(Answer::new("", Some(self.customs.show(&self.session, &key)))),
-            Chore::Modes { begins, is_lasting, words } => {
-                self.customs.set_modes(begins, is_lasting, &words).map(|()| if begins { "BEGIN" } else { "SET" })?
-            }
-            Chore::Commit => self.customs.end_block(false).map(|()| "COMMIT")?,
-            Chore::Rollback => self.customs.end_block(true).map(|()| "ROLLBACK")?,
-            Chore::Set(key, value) => self.customs.set(&mut self.session, &key, value.as_deref()).map(|()| "SET")?,
-            Chore::Deallocate(name) => {
-                self.extended.forget(name.as_deref());
-                if name.is_some() { "DEALLOCATE" } else { "DEALLOCATE ALL" }
-            }
-            Chore::DiscardAll => {
-                (self.session, self.customs, self.extended) =
-                    (self.first_session.clone(), Default::default(), Default::default());
-                "DISCARD ALL"
-            }
-        };
-        Ok(Answer::new(tag, None))
-    }
-
-    pub(super) fn describe(&mut self, columns: &Fields, form: &(dyn Fn(usize) -> Form + Sync)) -> Fallible {
-        let describe = |(index, column): (usize, &arrow::datatypes::FieldRef)| {
-            let (name, own) = (failure::terminable(column.name()), values::postgres_type(column.data_type()).0);
-            FieldDescription::new(name, 0, 0, own.oid(), -1, -1, (form(index) == Form::Binary).into())
-        };
-        if columns.len() > i16::MAX as usize {
-            return Err(Failure::new(OVER_LIMIT, Error::new("the result has more columns than the protocol can send")));
-        }
-        self.line
-            .wire
-            .queue(Reply::RowDescription(RowDescription::new(columns.iter().enumerate().map(describe).collect())))
-    }
-
-    pub(super) fn complete(&mut self, tag: &str) -> Fallible {
-        self.send_notices()?;
-        self.line.wire.queue(Reply::CommandComplete(CommandComplete::new(tag.into())))
-    }
-
-    /// Sends up to `limit` rows. Returns whether that was all, and then has completed the command.
-    pub(super) async fn send(
-        &mut self,
-        answer: &mut Answer,
-        form: &(dyn Fn(usize) -> Form + Sync),
-        limit: usize,
-    ) -> Fallible<bool> {
-        let Some(columns) = answer.columns.clone() else { return self.complete(&answer.tag).map(|()| true) };
-        let (service, mut sent) = (self.line.service, 0);
-        while sent < limit {
-            let batch = match answer.unsent.take() {
-                Some(batch) => Some(batch),
-                None => self.line.attend(service.fetch(&mut answer.rows, &self.notices)).await?,
-            };
-            let Some(batch) = batch else { return self.complete(&format!("SELECT {sent}")).map(|()| true) };
-            let count = batch.num_rows().min(limit - sent);
-            answer.unsent = (count < batch.num_rows()).then(|| batch.slice(count, batch.num_rows() - count));
-            self.queue_rows(&batch.slice(0, count), &columns, form)?;
-            self.line.wire.flush_if_full().await?;
-            sent += count;
-        }
-        Ok(false)
-    }
-
-    fn queue_rows(&mut self, rows: &RecordBatch, columns: &Fields, form: &dyn Fn(usize) -> Form) -> Fallible {
-        let prepared = (0..columns.len())
-            .map(|index| values::prepare(rows.column(index), columns[index].data_type(), form(index)));
-        let prepared = prepared.collect::<Result<Vec<_>, _>>()?;
-        let encoders = prepared.iter().enumerate().map(|(index, values)| Encoder::new(values, form(index)));
-        let (encoders, mut cells) = (encoders.collect::<Result<Vec<_>, _>>()?, BytesMut::new());
-        for row in 0..rows.num_rows() {
-            encoders.iter().try_for_each(|encoder| encoder.put(row, &mut cells))?;
-            self.line.wire.queue(Reply::DataRow(DataRow::new(cells.split(), encoders.len() as i16)))?;
         }
         Ok(())
     }

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 
 use arrow::datatypes::Fields;
+use bytes::Bytes;
 use freshet_api::Error;
 use pgwire::{
     api::Type,
@@ -17,9 +18,11 @@ use pgwire::{
 };
 
 use super::{
+    answer::Answer,
     arguments,
     chores::Chore,
-    connection::{Answer, Command, Connection},
+    commands::Command,
+    connection::Connection,
     failure::{Failure, Fallible, NO_PORTAL, NO_STATEMENT, OVER_LIMIT, PROTOCOL, RETYPED, UNSUPPORTED},
     values::{Form, postgres_type},
 };
@@ -29,7 +32,7 @@ use crate::{
         parameters::{self, Parameter, ParameterType},
         service::LARGEST_MESSAGE,
     },
-    sql::{ast::Statement, tokens},
+    sql::tokens,
 };
 
 const MOST_STATEMENTS: usize = 1000;
@@ -105,12 +108,12 @@ impl Extended {
         Ok(())
     }
 
-    fn bind(&mut self, request: Bind) -> Fallible {
+    fn bind(&mut self, request: Bind, types: &[Type]) -> Fallible {
         let Bind {
             portal_name, statement_name, parameter_format_codes, parameters, result_column_format_codes, ..
         } = request;
         let (name, statement) = (portal_name.unwrap_or_default(), statement_name.unwrap_or_default());
-        let Prepared { text, types, .. } = self.statement(&statement)?;
+        let Prepared { text, .. } = self.statement(&statement)?;
         if parameters.len() != types.len() {
             let message = format!("the statement has {} parameters, and {} are bound", types.len(), parameters.len());
             return Err(Failure::new(PROTOCOL, Error::new(message)));
@@ -149,7 +152,7 @@ impl Connection<'_> {
             Request::Parse(request) => {
                 self.extended.parse(request).map(|()| Reply::ParseComplete(ParseComplete::new()))?
             }
-            Request::Bind(request) => self.extended.bind(request).map(|()| Reply::BindComplete(BindComplete::new()))?,
+            Request::Bind(request) => self.bind(request).await.map(|()| Reply::BindComplete(BindComplete::new()))?,
             Request::Describe(request) if request.target_type == TARGET_TYPE_BYTE_STATEMENT => {
                 return self.describe_statement(&request.name.unwrap_or_default()).await;
             }
@@ -195,32 +198,40 @@ impl Connection<'_> {
         Ok((answer.columns.clone(), Some(answer)))
     }
 
-    /// A parameter of no stated type gets that of what it is compared with, or else is text.
-    async fn infer_types(&mut self, text: &str, types: &mut [Type]) {
-        let mut inferred = HashMap::new();
-        if types.contains(&Type::UNKNOWN)
-            && let Ok(Some((_, Statement::Query(query)))) = self.session.parse(&self.script(text), 0)
-        {
-            let session = self.session.clone();
-            let inferring = self.line.service.compute(async move { session.parameter_types(query).await });
-            inferred = self.line.attend(inferring).await.unwrap_or_default();
+    async fn infer_types(&mut self, text: &str, types: &mut [Type]) -> Fallible {
+        if types.contains(&Type::UNKNOWN) {
+            let inferring = arguments::infer_types(self.session.clone(), self.script(text), types.to_vec());
+            types.clone_from_slice(&self.line.attend(self.line.service.compute(inferring)).await?);
         }
-        for slot in parameters::slots(text).iter().filter(|slot| slot.is_row_count) {
-            inferred.insert(format!("${}", slot.number), Some(arrow::datatypes::DataType::Int64));
+        Ok(())
+    }
+
+    async fn bind(&mut self, request: Bind) -> Fallible {
+        let prepared = self.extended.statement(request.statement_name.as_deref().unwrap_or_default())?;
+        let mut types = prepared.types.clone();
+        let is_unsure = |(own, value): (&Type, &Option<Bytes>)| {
+            *own == Type::UNKNOWN && value.as_deref().is_some_and(arguments::has_offset)
+        };
+        let unsure: Vec<_> = types.iter().zip(&request.parameters).map(is_unsure).collect();
+        if unsure.contains(&true) {
+            let (text, mut inferred) = (prepared.text.clone(), types.clone());
+            self.start_clock();
+            self.infer_types(&text, &mut inferred).await?;
+            types
+                .iter_mut()
+                .zip(inferred)
+                .zip(unsure)
+                .filter(|(_, is_unsure)| *is_unsure)
+                .for_each(|((own, found), _)| *own = found);
         }
-        for (index, own) in types.iter_mut().enumerate().filter(|(_, own)| **own == Type::UNKNOWN) {
-            *own = inferred
-                .remove(&format!("${}", index + 1))
-                .flatten()
-                .map_or(Type::TEXT, |found| postgres_type(&found).0);
-        }
+        self.extended.bind(request, &types)
     }
 
     async fn describe_statement(&mut self, name: &str) -> Fallible {
         let prepared = self.extended.statement(name)?;
         let (text, mut types) = (prepared.text.clone(), prepared.types.clone());
         self.start_clock();
-        self.infer_types(&text, &mut types).await;
+        self.infer_types(&text, &mut types).await?;
         let stand_in = |own: &Type| match arguments::parameter_type(own)? {
             ParameterType::Text => Ok(Parameter(ParameterType::Named("STRING"), None)),
             other => Ok(Parameter(other, None)),

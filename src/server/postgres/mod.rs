@@ -1,9 +1,11 @@
 //! The Postgres protocol. `pgwire` reads and writes the messages and does SCRAM. The conversation is our own, so that
 //! it can bound what a client sends, pass warnings on, and end a statement whose client has gone.
 
+mod answer;
 mod arguments;
 mod catalog;
 mod chores;
+mod commands;
 mod connection;
 mod extended;
 mod failure;

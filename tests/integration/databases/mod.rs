@@ -18,6 +18,7 @@ macro_rules! on {
     };
 }
 
+mod daemon;
 mod debezium;
 mod guarantees;
 mod schema_changes;

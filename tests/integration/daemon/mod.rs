@@ -1,0 +1,9 @@
+//! `freshet serve`.
+
+mod clients;
+mod guards;
+pub mod harness;
+mod http;
+mod lifecycle;
+mod load;
+mod protocol;
