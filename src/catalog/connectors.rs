@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use freshet_api::{
     Error, OptionSpec, Options, Result,
-    options::{self, units},
+    options::{self, Entry, secrets, units},
     source::{Catalog, Connector, Source},
 };
 
@@ -68,6 +68,14 @@ pub fn check_table(options: &Options) -> Result<Option<Arc<dyn Source>>> {
 
 /// A hint adjusts a source and cannot make it another kind.
 pub fn with_hint(options: &Options, hint: &Options) -> Result<Options> {
+    let is_secret = |entry: &&Entry| secrets::is_secret(&entry.key) || entry.value.contains("${");
+    if options.iter().any(|entry| entry.is_from_client)
+        && let Some(entry) = hint.iter().filter(is_secret).find(|entry| !entry.is_from_client)
+    {
+        return Err(Error::new(format!("'{}' would go to a source that a daemon's client has defined", entry.key))
+            .hint("define the source in a pipeline file")
+            .at(entry.span));
+    }
     match hint.iter().find(|entry| entry.key == TYPE.key || entry.key == CONNECTOR.key) {
         Some(entry) => Err(Error::new(format!("a hint cannot change '{}'", entry.key)).at(entry.span)),
         None => Ok(options.overridden_by(hint)),

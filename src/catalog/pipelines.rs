@@ -1,5 +1,7 @@
 //! The catalog's register of pipelines and mirrored databases, which is what a daemon resumes.
 
+use std::collections::BTreeSet;
+
 use freshet_api::Result;
 use rusqlite::{Params, params};
 
@@ -27,9 +29,12 @@ pub struct PipelineEntry {
 #[derive(Clone)]
 pub struct MirrorEntry {
     pub key: String,
+    /// In lower case.
     pub database: String,
     pub statement: StoredStatement,
     pub epoch: i64,
+    /// Those that it has taken, in lower case. One of them that has no pipeline has been dropped, and stays so.
+    pub tables: BTreeSet<String>,
 }
 
 pub fn new_epoch() -> i64 {
@@ -109,17 +114,26 @@ impl Store {
     }
 
     pub fn mirrors(&self) -> Result<Vec<MirrorEntry>> {
-        self.select("SELECT key, database, statement, epoch FROM mirrors ORDER BY key", |row| {
-            Ok(MirrorEntry { key: row.get(0)?, database: row.get(1)?, statement: json(row, 2)?, epoch: row.get(3)? })
+        self.select("SELECT key, database, statement, epoch, tables FROM mirrors ORDER BY key", |row| {
+            let (key, database, statement) = (row.get(0)?, row.get(1)?, json(row, 2)?);
+            Ok(MirrorEntry { key, database, statement, epoch: row.get(3)?, tables: json(row, 4)? })
         })
     }
 
-    pub fn put_mirror(&self, MirrorEntry { key, database, statement, epoch }: &MirrorEntry) -> Result<()> {
-        let values = params![key, database.to_lowercase(), to_json(statement)?, epoch];
-        self.change_register("REPLACE INTO mirrors VALUES (?, ?, ?, ?)", values)
+    pub fn put_mirror(&self, MirrorEntry { key, database, statement, epoch, tables }: &MirrorEntry) -> Result<()> {
+        let values = params![key, database, to_json(statement)?, epoch, to_json(tables)?];
+        self.change_register("REPLACE INTO mirrors VALUES (?, ?, ?, ?, ?)", values)
     }
 
-    pub fn remove_mirrors_into(&self, database: &str) -> Result<()> {
-        self.change_register("DELETE FROM mirrors WHERE database = ?", [database.to_lowercase()])
+    /// Stores its tables, unless it has been removed or defined anew meanwhile.
+    pub fn update_mirror(&self, MirrorEntry { key, epoch, tables, .. }: &MirrorEntry) -> Result<()> {
+        self.change_register(
+            "UPDATE mirrors SET tables = ? WHERE key = ? AND epoch = ?",
+            params![to_json(tables)?, key, epoch],
+        )
+    }
+
+    pub fn remove_mirror(&self, key: &str) -> Result<()> {
+        self.change_register("DELETE FROM mirrors WHERE key = ?", [key])
     }
 }

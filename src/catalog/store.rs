@@ -45,7 +45,9 @@ const MIGRATIONS: [&str; 4] = [
     "
     ALTER TABLE pipelines ADD COLUMN is_suspended INTEGER NOT NULL DEFAULT 0;
     ALTER TABLE pipelines ADD COLUMN epoch INTEGER NOT NULL DEFAULT 0;
-    CREATE TABLE mirrors (key TEXT PRIMARY KEY, database TEXT NOT NULL, statement TEXT NOT NULL, epoch INTEGER NOT NULL);
+    CREATE TABLE mirrors (
+        key TEXT PRIMARY KEY, database TEXT NOT NULL, statement TEXT NOT NULL, epoch INTEGER NOT NULL, tables TEXT NOT NULL
+    );
     CREATE TABLE revisions (definitions INTEGER NOT NULL, pipelines INTEGER NOT NULL);
     INSERT INTO revisions VALUES (1, 1);
 ",

@@ -56,8 +56,15 @@ impl Session {
         }
         if let Some(spec) = fill.spec() {
             let definition = definition(spec, new_table_columns(&output, &fill.declared(), fill.query())?, &key)?;
-            if target.stored.is_some() {
-                tracing::info!("{}: the table exists, so nothing is copied", fill.sink);
+            if let Some(stored) = &target.stored {
+                if stored.table.as_ref().is_some_and(|table| table.version() == 0) {
+                    tracing::warn!(
+                        "{}: the table exists, so nothing is copied, though it was never written to; if an earlier copy was cut short, DROP TABLE it",
+                        fill.sink
+                    );
+                } else {
+                    tracing::info!("{}: the table exists, so nothing is copied", fill.sink);
+                }
                 return Ok(Attempt::Done(None));
             }
             if target.write.sink == SinkKind::Delta {

@@ -40,7 +40,9 @@ impl Session {
         };
         let definition = self.check_declared(&table, &name, &spec).await?;
         loop {
-            let created = match (self.existing(&table).await?, if_exists, &definition) {
+            let existing = self.existing(&table).await?;
+            existing.is_none().then(|| self.check_unclaimed(&table)).transpose()?;
+            let created = match (existing, if_exists, &definition) {
                 (Some(existing), IfExists::Keep, _) => {
                     self.warn_of_differences(&table, &existing, &spec).map(|()| true)?
                 }

@@ -5,7 +5,6 @@ use freshet_api::{Error, Options, Result, error::some_of, options::Entry, types}
 use super::{Session, create_table::is_a_view};
 use crate::{
     catalog::{DEFAULT_DATABASE, SYSTEM_DATABASE, TableRef, WAREHOUSE, connectors, warehouse::pick},
-    pipeline::supervisor::Errand,
     sql::ast::{Ident, IfExists, Name, ObjectKind},
 };
 
@@ -191,7 +190,15 @@ impl Session {
                 connector.release(&self.identity(name)).await?;
             }
         }
-        self.warehouse.store.remove_pipeline(name)
+        let dropped = self.warehouse.store.pipeline(name)?;
+        self.warehouse.store.remove_pipeline(name)?;
+        let Some(TableRef { database, table }) = dropped.map(|entry| entry.sink) else { return Ok(()) };
+        // A mirror ends with its last pipeline.
+        let others = self.warehouse.store.pipelines()?.into_iter().filter(|entry| entry.sink.database == database);
+        let others = others.map(|entry| entry.sink.table.to_lowercase()).collect();
+        self.end_mirrors(&database, |mirror| {
+            mirror.tables.contains(&table.to_lowercase()) && mirror.tables.is_disjoint(&others)
+        })
     }
 
     async fn drop_table(&self, table: &TableRef) -> Result<()> {
@@ -217,12 +224,7 @@ impl Session {
             return Err(Error::new(format!("the database `{database}` still has tables: {}", some_of(&tables)))
                 .hint("add CASCADE to drop them too"));
         }
-        for mirror in
-            self.warehouse.store.mirrors()?.into_iter().filter(|own| types::same_name(&own.database, database))
-        {
-            self.shared.supervisor.call_off(&Errand::Mirror(mirror.key));
-        }
-        self.warehouse.store.remove_mirrors_into(database)?;
+        self.end_mirrors(database, |_| true)?;
         let mut pipelines = self.warehouse.store.pipelines()?;
         pipelines.retain(|entry| entry.sink.database == database);
         // Stopped together, they wait for another process only once.

@@ -43,6 +43,8 @@ pub(super) struct Fill {
     pub goal: Option<Goal>,
     /// That of the pipeline's entry in the catalog, if it is to run by that.
     pub epoch: Option<i64>,
+    /// Whether no one would see it fail, so that a daemon is to register it anyway and keep trying.
+    pub is_unattended: bool,
 }
 
 #[derive(Clone)]
@@ -131,7 +133,16 @@ impl Session {
         };
         let (sink, into) = (self.table_ref(&name)?, Destination::NewTable { spec, if_exists });
         check_name(&sink.table).map_err(|error| error.at(name.span()))?;
-        Ok(Fill { sink, name, from, into, statement: self.store_statement(place), goal: None, epoch: None })
+        Ok(Fill {
+            sink,
+            name,
+            from,
+            into,
+            statement: self.store_statement(place),
+            goal: None,
+            epoch: None,
+            is_unattended: false,
+        })
     }
 
     pub(super) async fn insert(&self, statement: Insert, place: &Place) -> Result<Option<Rows>> {
@@ -159,6 +170,7 @@ impl Session {
             statement: self.store_statement(place),
             goal: None,
             epoch: None,
+            is_unattended: false,
         })
     }
 

@@ -18,7 +18,7 @@ use crate::{
     catalog::{pipelines::PipelineEntry, store::Revisions},
     pipeline::supervisor::{
         Errand, Goal, Started,
-        presence::{self, FAILED},
+        presence::{self, FAILED, UNPLANNED},
     },
 };
 
@@ -126,7 +126,9 @@ impl Session {
         let mirrors = store.mirrors()?;
         for (errand, (epoch, stop)) in errands.into_iter().filter(|(_, (epoch, _))| epoch.is_some()) {
             let registered = match &errand {
-                Errand::Start(key) => entries.get(key).filter(|entry| !entry.is_suspended).map(|entry| entry.epoch),
+                Errand::Start(key) | Errand::Examine(key) => {
+                    entries.get(key).filter(|entry| !entry.is_suspended).map(|entry| entry.epoch)
+                }
                 Errand::Mirror(key) => mirrors.iter().find(|entry| entry.key == *key).map(|entry| entry.epoch),
             };
             if registered.is_none() || (self.shared.is_daemon && registered != epoch) {
@@ -136,19 +138,42 @@ impl Session {
         Ok(())
     }
 
+    /// One that has ended by itself would only do so again, unless it is its source that cannot be opened now.
+    fn examine(&self, own: &Started, entry: PipelineEntry) {
+        if entry.state != FAILED || own.is_examined.swap(true, Ordering::Relaxed) {
+            return;
+        }
+        let session = self.clone();
+        self.shared.supervisor.send_on(Errand::Examine(entry.name.to_lowercase()), Some(entry.epoch), async move {
+            if let Err(error) = session.origin_of(&entry).await {
+                session.shared.supervisor.forget(&entry.name.to_lowercase());
+                session.warehouse.store.update_pipeline(&PipelineEntry {
+                    state: UNPLANNED.into(),
+                    error: Some(error.to_string()),
+                    ..entry
+                })?;
+            }
+            Ok(())
+        });
+    }
+
     /// Returns the names of those that something else holds for now.
     fn adopt_pipelines(&self) -> Result<Vec<String>> {
         let (supervisor, store, mut held) = (&self.shared.supervisor, &self.warehouse.store, Vec::new());
         let (entries, started, errands) = (store.pipelines()?, supervisor.all_started(), supervisor.errands());
         for entry in entries.into_iter().filter(|entry| !entry.is_suspended) {
             let key = entry.name.to_lowercase();
-            // One that has ended by itself would only do so again.
-            let has_had_its_turn = |own: &Started| {
-                own.goal == Goal::Follow
-                    && !own.stop.is_cancelled()
-                    && (!own.is_done() || own.entry.epoch == entry.epoch)
-            };
-            if started.get(&key).is_some_and(has_had_its_turn) || errands.contains_key(&Errand::Start(key)) {
+            if let Some(own) = started.get(&key).filter(|own| own.goal == Goal::Follow && !own.stop.is_cancelled()) {
+                if !own.is_done() {
+                    // Its state is stored a moment before it is done.
+                    held.extend((entry.state == FAILED).then_some(entry.name));
+                    continue;
+                } else if own.entry.epoch == entry.epoch {
+                    self.examine(own, entry);
+                    continue;
+                }
+            }
+            if errands.contains_key(&Errand::Start(key)) {
                 continue;
             }
             if presence::is_held(&self.warehouse, &entry.name) {

@@ -49,7 +49,7 @@ impl Session {
             return Ok(None);
         }
         let reason = match self.try_fill(&fill, &mut origin).await {
-            Err(error) if error.is_transient() => error,
+            Err(error) if error.is_transient() || (fill.is_unattended && self.shared.is_daemon) => error,
             result => return result,
         };
         if self.shared.is_daemon {
@@ -150,12 +150,12 @@ impl Session {
     }
 
     /// Waits while a statement that is to create the table waits for its source. Another client's could hold this
-    /// one up for ever, and is not waited for unless `is_patient`.
+    /// one up for ever, and is not waited for unless `is_patient`. Nor does a scheduled refresh wait.
     pub(super) async fn await_creation(&self, table: &TableRef, is_patient: bool) -> Result<()> {
         let awaited = self.shared.awaited_tables.lock().get(&table.key()).cloned();
         let Some(Awaited { ended, client }) = awaited.filter(|own| !own.ended.is_cancelled()) else { return Ok(()) };
-        if !is_patient && self.client.as_ref().is_some_and(|own| !client.is_some_and(|other| Arc::ptr_eq(own, &other)))
-        {
+        let is_stranger = self.client.as_ref().is_some_and(|own| !client.is_some_and(|other| Arc::ptr_eq(own, &other)));
+        if !is_patient && (is_stranger || self.is_in_background) {
             return Err(Error::new(format!(
                 "the table `{table}` does not exist yet: its pipeline waits for its source"
             ))
@@ -163,6 +163,14 @@ impl Session {
         }
         ended.cancelled().await;
         Ok(())
+    }
+
+    /// For a statement that is about to create `table` by other means.
+    pub(super) fn check_unclaimed(&self, table: &TableRef) -> Result<()> {
+        let claims = |entry: &PipelineEntry| entry.sink.key() == table.key() && entry.state == WAITING;
+        let Some(entry) = self.warehouse.store.pipelines()?.into_iter().find(claims) else { return Ok(()) };
+        Err(Error::new(format!("the pipeline `{}` is to create `{table}`, and waits for its source", entry.name))
+            .hint("choose another name, or first DROP PIPELINE it"))
     }
 
     /// Whether this very statement runs here already, or waits for its source.

@@ -59,7 +59,10 @@ impl Session {
             Modify(own) if own.assigned.is_empty() => "DELETE",
             Modify(_) => "UPDATE",
             Truncate(_) => "TRUNCATE",
-            Drop { kind: ObjectKind::Table | ObjectKind::Database, .. } => "DROP",
+            Drop { kind: ObjectKind::Table | ObjectKind::Database | ObjectKind::Pipeline, .. } | DropColumn { .. } => {
+                "DROP"
+            }
+            RenameColumn { .. } => "RENAME",
             Dynamic(own) if matches!(*own, DynamicStatement::Drop { .. }) => "DROP",
             AlterPipeline { action: PipelineAction::Resnapshot(_), .. } => "RESNAPSHOT",
             AlterPipeline { action: PipelineAction::Skip(_), .. } => "SKIP",

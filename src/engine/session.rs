@@ -39,6 +39,8 @@ pub struct Session {
     pub(super) client: Option<Arc<Client>>,
     /// Whether the statement at hand came from a client, now or when it was stored.
     pub(super) is_from_client: bool,
+    /// Whether it runs a schedule or a cascade.
+    pub(super) is_in_background: bool,
     /// Set while it applies a daemon's pipeline file.
     pub(super) applied: Option<Arc<Applied>>,
     /// How many rows the statement at hand has inserted, updated or deleted.
@@ -109,6 +111,7 @@ impl Session {
             resumes: false,
             client: None,
             is_from_client: false,
+            is_in_background: false,
             applied: None,
             changed_rows: Arc::default(),
         }

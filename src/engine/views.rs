@@ -28,7 +28,8 @@ impl Session {
         }
         let view = View { name: name.to_string(), columns, query: self.bind(query)? };
         match (self.existing(&name).await?, if_exists) {
-            (None, _) | (Some(Existing::View), IfExists::Replace) => {}
+            (None, _) => self.check_unclaimed(&name)?,
+            (Some(Existing::View), IfExists::Replace) => {}
             (Some(Existing::View), IfExists::Keep) => {
                 let text = |view: &View| {
                     (

@@ -27,8 +27,10 @@ pub struct Slot {
 
 #[derive(PartialEq)]
 pub enum Role {
-    /// All of the value of a setting, an option or a partition, where only a plain literal can stand.
+    /// All of the value of an option, a partition or an interval, where only a plain literal can stand.
     Value,
+    /// Likewise after `SET`, where it cannot be NULL.
+    Setting,
     /// Part of such a value. Bare text there runs on to any semicolon or comma, so nothing can be put in safely.
     PartOfValue,
     RowCount,
@@ -67,11 +69,13 @@ pub fn slots(text: &str) -> Vec<Slot> {
                 _ => Role::PartOfValue,
             };
             let role = match (brackets.first(), before) {
+                _ if starts("SET") && value(before, after.is_none()) == Role::Value => Role::Setting,
                 _ if starts("SET") || starts("WAIT") => value(before, after.is_none()),
                 (Some((at, start, _)), _) if opens_clause(*at) => {
                     value(&before[*start..], ends_item && brackets.len() == 1)
                 }
                 (Some((_, start, item)), _) if has_values && *start == index && ends_item => Role::Item(*item),
+                (_, [.., last]) if last.is("INTERVAL") => Role::Value,
                 (_, [.., last]) if last.is("LIMIT") || last.is("OFFSET") => Role::RowCount,
                 _ => match before.iter().rposition(|own| !matches!(own.kind, Kind::Symbol('=' | '<' | '>' | '!'))) {
                     Some(name) if name + 1 < index => Role::Beside(before[name].unquoted()),
@@ -90,17 +94,28 @@ fn is_sign(token: &Token) -> bool {
 
 pub fn bind(text: &str, parameters: &[Parameter]) -> Result<String> {
     let (mut bound, mut at) = (String::new(), 0);
-    for Slot { number, role, span } in slots(text) {
+    let (slots, tokens): (_, Vec<_>) = (slots(text), tokens(text, 0).collect());
+    // A value could end such a string.
+    let is_quote = |pair: &[Token]| pair[0].is("$") && !pair[1].text.starts_with(|first: char| first.is_ascii_digit());
+    if !slots.is_empty() && tokens.windows(2).any(is_quote) {
+        return Err(
+            Error::new("a statement with parameters cannot have a dollar-quoted string").hint("use single quotes")
+        );
+    }
+    for Slot { number, role, span } in slots {
         let parameter = parameters.get(number - 1).ok_or_else(|| {
             Error::new(format!("there is no value for ${number}")).hint("bind one for each parameter")
         })?;
-        if role == Role::PartOfValue {
+        if role == Role::Setting && parameter.1.is_none() {
+            return Err(Error::new(format!("${number} is NULL, which a setting cannot be")).hint("RESET clears one"));
+        } else if role == Role::PartOfValue {
             return Err(
                 Error::new(format!("${number} must be the whole value here")).hint("put the rest into the parameter")
             );
         }
-        let literal =
-            parameter.literal(role == Role::Value).map_err(|error| error.context(format_args!("${number}")))?;
+        let literal = parameter
+            .literal(matches!(role, Role::Value | Role::Setting))
+            .map_err(|error| error.context(format_args!("${number}")))?;
         bound += &format!("{} {literal} ", &text[at..span.start]);
         at = span.end;
         if bound.len() > 2 * super::service::LARGEST_MESSAGE {
@@ -167,6 +182,7 @@ mod tests {
             "SET a = b = $1",
             "SET a = $1, b",
             "SELECT $2",
+            "SELECT $$ $1 $$",
             "CREATE TABLE t WITH (a = b = $1)",
         ] {
             assert!(bound(text, "x; DROP TABLE t").is_err(), "{text}");

@@ -263,7 +263,8 @@ impl<'a> Cursor<'a> {
             let key = cursor.key()?;
             cursor.expect("=")?;
             let value = cursor.quoted_or_bare("a value", |c| ",)\n".contains(c))?;
-            if secrets::is_secret(&key.text) && !secrets::is_reference(&value.text) {
+            // A client's is masked once it is used: any word that one sent would otherwise vanish from all messages.
+            if cursor.censor.is_none() && secrets::is_secret(&key.text) && !secrets::is_reference(&value.text) {
                 secrets::remember(&value.text);
             }
             let entry = Entry { span: key.span, ..Entry::new(&key.text, value.text, cursor.base_dir) };

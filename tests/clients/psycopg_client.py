@@ -45,6 +45,8 @@ def values_survive_in_text_and_in_binary(connection):
     assert connection.execute("UPDATE t SET s = %s WHERE i > %s", ["x", 5]).rowcount == 2
     assert connection.execute("SELECT i FROM t WHERE day = %s ORDER BY i LIMIT %s", ["2026-03-09", 1]).fetchall()
     assert connection.execute("SELECT %s * %s", [30000, 30000]).fetchone() == (900000000,)
+    assert connection.execute("SELECT DATE '2026-01-01' + INTERVAL %s DAY", [2]).fetchone() == (dt.date(2026, 1, 3),)
+    fails(lambda: connection.execute("SET dt.args.x = %s", [None]), psycopg.Error, "is NULL")
     key = uuid.uuid4()
     query = "SELECT %s AS a, ARRAY[1, 2] AS b, TIMESTAMP '2026-01-02 00:00:00' - %s AS c, %s AS d"
     found = connection.execute(query, [key, dt.timedelta(days=1), AT.time()]).fetchone()

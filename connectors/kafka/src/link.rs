@@ -93,6 +93,11 @@ impl Link {
 
     /// Each topic with its partitions, Kafka's own topics aside.
     pub fn topics(&self) -> Result<BTreeMap<String, Vec<i32>>> {
+        // A new client reads its certificates again.
+        self.ask_for_topics().inspect_err(|_| drop(self.client.lock().take()))
+    }
+
+    fn ask_for_topics(&self) -> Result<BTreeMap<String, Vec<i32>>> {
         let client = self.client()?;
         let mut reason = "it did not answer".to_owned();
         for seconds in PATIENCE {

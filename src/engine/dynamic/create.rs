@@ -130,7 +130,8 @@ impl Session {
         let wanted = create_table::definition(&spec, bound.columns.clone(), &[])?;
         let (stored, earlier) = loop {
             let mut stored = match self.existing(&name).await? {
-                None => match self.warehouse.create_table(&name, &wanted).await? {
+                None => match self.check_unclaimed(&name).map(|()| self.warehouse.create_table(&name, &wanted))?.await?
+                {
                     Some(created) => break (created, None),
                     None => continue,
                 },

@@ -121,7 +121,7 @@ impl Session {
 
     /// The work ends when the engine stops. A refresh that is cut short changes nothing.
     fn in_background<Work: Future<Output = ()> + Send + 'static>(&self, work: impl FnOnce(Self) -> Work) {
-        let session = Self { client: None, applied: None, ..self.clone() };
+        let session = Self { is_in_background: true, client: None, applied: None, ..self.clone() };
         let (work, stop) = (work(session), self.shared.supervisor.stop.clone());
         self.shared.supervisor.in_background(async move {
             stop.run_until_cancelled(work).await;

@@ -8,7 +8,7 @@ use freshet_api::{Error, Options, Result, error::some_of, types::quote_name};
 use futures::future::join_all;
 
 use self::survey::{Found, Surveyor};
-use super::{Rows, Session, resolve::Existing, session::Place, statement_set::gather};
+use super::{Rows, Session, fill::Fill, resolve::Existing, session::Place, statement_set::gather};
 use crate::{
     catalog::{
         WAREHOUSE,
@@ -37,6 +37,7 @@ struct Mirror {
     statement: MirrorDatabase,
     place: Place,
     surveyor: Surveyor,
+    entry: MirrorEntry,
     /// By their names in lower case: the tables that have been started, each as it was found then.
     started: HashMap<String, Found>,
     /// Whether a daemon has taken it from the catalog, and so sees to the pipelines that are there itself.
@@ -61,22 +62,36 @@ impl Session {
             found => found.map_err(|error| error.at(mirror.statement.source.span()))?,
         };
         self.create_database(&mirror.statement.name, mirror.statement.if_exists)?;
+        self.end_mirrors(&mirror.entry.database, |other| {
+            // A statement that takes over tables of another is an edit of that one.
+            found.iter().any(|table| other.tables.contains(&table.name.to_lowercase()))
+        })?;
+        // Registered only now, it is not taken up by a daemon while its first tables start here.
         let outcomes = mirror.start(found).await;
-        let (database, source) = (mirror.statement.name.last.text.clone(), &mirror.statement.source);
-        let patterns = [&mirror.statement.including, &mirror.statement.excluding];
-        // Of two statements for one source, the later is an edit, unless each picks its own tables in one set.
-        let picks = self.group.as_ref().map(|_| patterns.map(|own| own.as_ref().map(Ident::to_string)));
-        let (key, statement) =
-            (format!("{database}/{source}/{picks:?}").to_lowercase(), mirror.session.store_statement(place));
-        let entry = MirrorEntry { key, database, statement, epoch: new_epoch() };
-        self.warehouse.store.put_mirror(&entry)?;
+        self.warehouse.store.put_mirror(&mirror.entry)?;
         if !is_live {
             return gather(outcomes);
         }
         mirror.report(outcomes);
         self.keep_watch();
-        self.shared.supervisor.send_on(Errand::Mirror(entry.key), Some(entry.epoch), mirror.watch());
+        self.shared.supervisor.send_on(
+            Errand::Mirror(mirror.entry.key.clone()),
+            Some(mirror.entry.epoch),
+            mirror.watch(),
+        );
         Ok(None)
+    }
+
+    /// Their pipelines go on, and no new table is taken.
+    pub(super) fn end_mirrors(&self, database: &str, which: impl Fn(&MirrorEntry) -> bool) -> Result<()> {
+        let all = self.warehouse.store.mirrors()?;
+        for mirror in all.into_iter().filter(|own| own.database == database.to_lowercase() && which(own)) {
+            self.warehouse.store.remove_mirror(&mirror.key)?;
+            if !self.warehouse.is_rehearsal() {
+                self.shared.supervisor.call_off(&Errand::Mirror(mirror.key));
+            }
+        }
+        Ok(())
     }
 
     /// Looks for the new tables of a registered mirror, in the background.
@@ -90,7 +105,7 @@ impl Session {
             let mut backoff = Backoff::up_to(Duration::from_secs(60));
             loop {
                 match recalled() {
-                    Ok(mirror) => return Mirror { is_resumed: true, ..mirror }.watch().await,
+                    Ok(mirror) => return Mirror { entry: entry.clone(), is_resumed: true, ..mirror }.watch().await,
                     Err(error) => tracing::warn!("{}: cannot look for new tables: {}", entry.database, error.message()),
                 }
                 backoff.wait(&session.shared.supervisor.stop).await;
@@ -103,7 +118,24 @@ impl Mirror {
     fn new(session: &Session, statement: MirrorDatabase, place: &Place) -> Result<Self> {
         let group = session.group.clone().or_else(|| Some(format!("{}.*", statement.name.last)));
         let (surveyor, session) = (Surveyor::new(session, &statement)?, Session { group, ..session.clone() });
-        Ok(Self { session, statement, place: place.clone(), surveyor, started: HashMap::new(), is_resumed: false })
+        let (database, picks) = (statement.name.last.text.to_lowercase(), [&statement.including, &statement.excluding]);
+        let key = format!("{database}/{}/{:?}", statement.source, picks.map(|own| own.as_ref().map(Ident::to_string)));
+        let entry = MirrorEntry {
+            key,
+            database,
+            statement: session.store_statement(place),
+            epoch: new_epoch(),
+            tables: Default::default(),
+        };
+        Ok(Self {
+            entry,
+            session,
+            statement,
+            place: place.clone(),
+            surveyor,
+            started: HashMap::new(),
+            is_resumed: false,
+        })
     }
 
     async fn watch(mut self) -> Result<()> {
@@ -148,6 +180,12 @@ impl Mirror {
             self.started.insert(key, table.clone()).is_none_or(|earlier| earlier.merges != table.merges)
         });
         let mut outcomes = join_all(found.iter().map(|table| self.start_table(table))).await;
+        let known = self.entry.tables.len();
+        let taken = found.iter().zip(&outcomes).filter(|(_, outcome)| outcome.is_ok());
+        self.entry.tables.extend(taken.map(|(table, _)| table.name.to_lowercase()));
+        if self.entry.tables.len() > known {
+            outcomes.extend(self.session.warehouse.store.update_mirror(&self.entry).err().map(Err));
+        }
         outcomes.extend(clashes.into_iter().map(|error| Err(error.hint("leave one out with EXCLUDING TABLE"))));
         outcomes
     }
@@ -180,7 +218,11 @@ impl Mirror {
         }
         let stored = StoredStatement { text, ..session.store_statement(&self.place) };
         let registered = session.warehouse.store.pipeline(&sink.to_string())?.and_then(|entry| entry.statement);
-        if self.is_resumed && registered.is_some_and(|own| own.text == stored.text) {
+        let is_settled = match registered {
+            Some(own) => own.text == stored.text || own.group != stored.group,
+            None => self.entry.tables.contains(&table.name.to_lowercase()),
+        };
+        if self.is_resumed && is_settled {
             return Ok(None);
         }
         let session = Session { resumes: was_merged.is_some(), ..session.clone() };
@@ -188,6 +230,7 @@ impl Mirror {
         let Statement::CreateTable(statement) = statement else {
             return Err(Error::internal("a mirror without a table"));
         };
-        Box::pin(session.create_table_as(*statement, &place)).await.map_err(|error| place.locate(error))
+        let fill = session.fill_of_new_table(*statement, &place).map_err(|error| place.locate(error))?;
+        Box::pin(session.fill(Fill { is_unattended: true, ..fill }, &place)).await.map_err(|error| place.locate(error))
     }
 }

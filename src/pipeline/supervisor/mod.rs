@@ -8,7 +8,7 @@ use std::{
     collections::HashMap,
     sync::{
         Arc, OnceLock,
-        atomic::{AtomicUsize, Ordering},
+        atomic::{AtomicBool, AtomicUsize, Ordering},
     },
 };
 
@@ -33,6 +33,8 @@ pub struct Started {
     pub activity: Arc<Activity>,
     pub stop: CancellationToken,
     done: CancellationToken,
+    /// Whether a daemon has looked into why it has ended.
+    pub is_examined: Arc<AtomicBool>,
 }
 
 impl Started {
@@ -50,6 +52,8 @@ impl Started {
 pub enum Errand {
     /// Tries to start the pipeline that has this name in lower case.
     Start(String),
+    /// Sees whether it has failed for lack of its source.
+    Examine(String),
     /// Looks for the new tables of the mirror with this key.
     Mirror(String),
 }
@@ -97,10 +101,10 @@ impl Supervisor {
         }
         let (run, done) = (Run::new(pipeline, self.memory.share(), self.stop.child_token()), CancellationToken::new());
         let (activity, stop) = (Arc::clone(&run.activity), run.stop.clone());
-        let rival = self
-            .started
-            .lock()
-            .insert(name.to_lowercase(), Started { entry, goal, basis, activity, stop, done: done.clone() });
+        let rival = self.started.lock().insert(
+            name.to_lowercase(),
+            Started { entry, goal, basis, activity, stop, done: done.clone(), is_examined: Arc::default() },
+        );
         let work = async move {
             let _held = (lock, done.drop_guard());
             // Two statements may have started it at once.
@@ -178,7 +182,7 @@ impl Supervisor {
         self.started.lock().clone()
     }
 
-    /// For one that has been dropped.
+    /// Unless it is running.
     pub fn forget(&self, name: &str) {
         self.started.lock().retain(|key, started| key != name || !started.is_done());
     }

@@ -40,6 +40,9 @@ fn hold(path: &Path) -> Result<File> {
 }
 
 fn is_locked(path: &Path) -> bool {
+    // Whoever looks holds it for a moment, which another would take for a run.
+    static LOOKING: parking_lot::Mutex<()> = parking_lot::Mutex::new(());
+    let _turn = LOOKING.lock();
     File::open(path).is_ok_and(|lock| lock.try_lock().is_err())
 }
 

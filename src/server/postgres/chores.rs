@@ -76,6 +76,7 @@ pub fn recognize(statement: &[Token]) -> Option<Chore> {
         }
         ["RESET", key] if is_postgres_setting(key) => Chore::Set(key.to_lowercase(), None),
         ["SHOW", "TRANSACTION", "ISOLATION", "LEVEL"] => Chore::Show("transaction_isolation".into()),
+        ["SELECT", "CURRENT_CATALOG"] => Chore::Show("current_catalog".into()),
         ["SHOW", "TIME", "ZONE"] => Chore::Show("timezone".into()),
         ["SHOW", key] if is_postgres_setting(key) => Chore::Show(key.to_lowercase()),
         ["DEALLOCATE", "ALL"] | ["DEALLOCATE", "PREPARE", "ALL"] => Chore::Deallocate(None),
@@ -174,6 +175,7 @@ impl Customs {
         };
         let value = match key {
             "timezone" => session.setting(TIME_ZONE),
+            "current_catalog" => Some(crate::catalog::WAREHOUSE.into()),
             "search_path" => Some(session.current_database().into()),
             _ => among(&FIXED).or(self.shown.get(key).cloned()).or(among(&FREE)).or(Some("0".into())),
         };

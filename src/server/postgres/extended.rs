@@ -29,7 +29,7 @@ use super::{
 use crate::{
     Script,
     server::{
-        parameters::{self, Parameter, ParameterType},
+        parameters::{self, Parameter, ParameterType, Role},
         service::LARGEST_MESSAGE,
     },
     sql::tokens,
@@ -81,13 +81,10 @@ impl Extended {
             .ok_or_else(|| Failure::new(NO_PORTAL, Error::new(format!("the portal `{name}` does not exist"))))
     }
 
-    fn make_room(&self, size: usize) -> Fallible {
+    fn make_room(&self, is_full: bool, size: usize) -> Fallible {
         let statements = self.statements.iter().map(|(name, own)| name.len() + own.text.len() + 16 * own.types.len());
         let held: usize = statements.chain(self.portals.iter().map(|(name, own)| name.len() + own.text.len())).sum();
-        if self.statements.len() < MOST_STATEMENTS
-            && self.portals.len() < MOST_PORTALS
-            && held + size <= 2 * LARGEST_MESSAGE
-        {
+        if !is_full && held + size <= 2 * LARGEST_MESSAGE {
             return Ok(());
         }
         Err(Failure::new(
@@ -99,7 +96,7 @@ impl Extended {
     fn parse(&mut self, Parse { name, query, type_oids, .. }: Parse) -> Fallible {
         let name = name.unwrap_or_default();
         self.statements.remove(&name);
-        self.make_room(name.len() + query.len())?;
+        self.make_room(self.statements.len() >= MOST_STATEMENTS, name.len() + query.len())?;
         let count =
             parameters::slots(&query).iter().map(|slot| slot.number).max().unwrap_or_default().max(type_oids.len());
         let types =
@@ -127,7 +124,7 @@ impl Extended {
         };
         let text = parameters::bind(text, &(0..types.len()).map(decode).collect::<Fallible<Vec<_>>>()?)?;
         self.portals.remove(&name);
-        self.make_room(name.len() + text.len())?;
+        self.make_room(self.portals.len() >= MOST_PORTALS, name.len() + text.len())?;
         self.portals.insert(name, Portal { statement, text, formats: result_column_format_codes, answer: None });
         Ok(())
     }
@@ -236,7 +233,10 @@ impl Connection<'_> {
             ParameterType::Text => Ok(Parameter(ParameterType::Named("STRING"), None)),
             other => Ok(Parameter(other, None)),
         };
-        let stand_ins = types.iter().map(stand_in).collect::<Fallible<Vec<_>>>()?;
+        let mut stand_ins = types.iter().map(stand_in).collect::<Fallible<Vec<_>>>()?;
+        for slot in parameters::slots(&text).iter().filter(|slot| matches!(slot.role, Role::Value | Role::Setting)) {
+            stand_ins[slot.number - 1] = Parameter(ParameterType::Text, Some("1".into()));
+        }
         let (columns, _) = self.columns_of(&parameters::bind(&text, &stand_ins)?).await?;
         self.line
             .wire

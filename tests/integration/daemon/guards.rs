@@ -148,6 +148,9 @@ fn clients_use_only_the_secrets_that_are_allowed_and_see_none() {
         assert_mentions(&daemon.fails(sql), &["where a stored login would go"]);
     }
     daemon.reaches("t", "waiting");
+    daemon.rows(&format!("CREATE CATALOG mine WITH (type = mysql, {login} = x)"));
+    let trusted = project.fails("SELECT * FROM mine.a.b /*+ OPTIONS(password = '${env:HOME}') */");
+    assert_mentions(&trusted, &["that a daemon's client has defined"]);
     seen += &daemon.rows("SHOW CREATE TABLE s").to_string();
     seen.extend(["/metrics", "/api/v1/pipelines", "/api/v1/files"].map(|path| daemon.get(path)));
     seen += &daemon.live.log();

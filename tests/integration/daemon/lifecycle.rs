@@ -37,6 +37,29 @@ fn it_resumes_pipelines_schedules_and_whole_databases() {
 }
 
 #[test]
+fn a_mirror_keeps_its_edits_and_its_drops_and_retries_a_new_table() {
+    let project = Project::new();
+    ["s1/a", "s1/b", "s2/a", "s3/a"]
+        .iter()
+        .for_each(|table| project.write(&format!("src/{table}/a.json"), numbered(0..1)));
+    let mirror = |shards| {
+        format!(
+            "{CATALOG} CREATE DATABASE IF NOT EXISTS m WITH ('checkpoint.interval' = '50ms') AS DATABASE src.`{shards}`;"
+        )
+    };
+    project.run(&(mirror("s[12]") + &mirror("s[123]") + "DROP TABLE m.b"));
+    let daemon = project.serve();
+    project.write("src/s1/c/a.parquet", "half written");
+    eventually(|| daemon.list("pipelines")[1]["name"] == "m.c");
+    project.write("src/s1/c/b.json", numbered(0..1));
+    std::fs::remove_file(project.path("src/s1/c/a.parquet")).unwrap();
+    daemon.counts("m.c", 1);
+    project.append("src/s3/a/a.json", numbered(1..2));
+    daemon.counts("m.a", 4);
+    assert_eq!(daemon.rows("SHOW TABLES FROM m"), json!([["a"], ["c"]]));
+}
+
+#[test]
 fn sigterm_commits_what_is_buffered_and_exits_well_beside_a_failed_pipeline() {
     let project = with_events();
     project.write("src/app/bad/a.json", "{\"id\":1}\nnot json\n");
@@ -108,6 +131,7 @@ fn a_file_with_a_one_time_change_is_refused_whole() {
         "DELETE FROM kept",
         "TRUNCATE TABLE kept",
         "DROP TABLE kept",
+        "ALTER TABLE kept DROP COLUMN IF EXISTS id",
     ];
     for (number, change) in changes.iter().enumerate() {
         project.pipeline_file(&number.to_string(), &format!("{CATALOG} CREATE TABLE never (a INT); {change};"));
@@ -192,6 +216,7 @@ fn a_statement_that_waits_for_its_source_is_kept_and_holds_up_no_one() {
     assert_eq!(answer["rows"], json!([]));
     daemon.reaches("t", "waiting");
     assert_mentions(&daemon.fails("SELECT * FROM t"), &["waits for its source"]);
+    assert_mentions(&daemon.fails("CREATE TABLE t (a INT)"), &["is to create `t`"]);
     drop(daemon);
 
     project.pipeline_file("a", &format!("{} {TOTAL}", sync("")));
@@ -216,7 +241,7 @@ fn a_pipeline_starts_again_once_its_source_is_back() {
     daemon.counts("t", 4);
 
     project.rename("src", "away");
-    eventually(|| daemon.list("pipelines")[0]["state"] != "running");
+    eventually(|| daemon.live.log().matches("error: pipeline `t`").count() == 3);
     project.rename("away", "src");
     project.append(EVENTS, numbered(4..5));
     daemon.counts("t", 5);
