@@ -81,11 +81,21 @@ fn a_table_dropped_under_a_running_pipeline_stays_dropped() {
     eventually(|| project.count("t") == 1);
     project.run("DROP TABLE t");
     project.append(EVENTS, numbered(1..2));
+    assert_eq!(live.exit_code(), Some(0));
+    assert_mentions(&live.log(), &["dropped"]);
+    assert_eq!(project.rows("SHOW TABLES"), json!([]));
+
+    // Likewise if its folder is removed by other means.
+    let mut live = project.start(&sync(""));
+    eventually(|| project.count("t") == 2);
+    live.says("t: running");
+    project.rename("warehouse/default/t", "removed");
+    project.write("src/app/events/b.json", numbered(2..3));
     assert_eq!(live.exit_code(), Some(1));
     assert_mentions(&live.log(), &["was dropped"]);
     assert_eq!(project.rows("SHOW TABLES"), json!([]));
     project.run(&sync(""));
-    assert_eq!(project.ids(), json!([0, 1]));
+    assert_eq!(project.ids(), json!([0, 1, 2]));
 }
 
 #[test]

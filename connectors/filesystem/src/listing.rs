@@ -109,15 +109,15 @@ impl Root {
     }
 
     pub fn databases(&self) -> Result<Vec<String>> {
-        let folders = self.entries(&self.resolved()?)?.into_iter().filter(|(_, metadata)| metadata.is_dir());
+        let folders = self.entries(&self.resolved()?)?.into_iter().filter(|(_, is_folder)| *is_folder);
         Ok(folders.map(|(path, _)| last_name(&path)).collect())
     }
 
     pub fn tables(&self) -> Result<Vec<Location>> {
         let (root, mut tables) = (self.resolved()?, Vec::new());
         for database in self.databases()? {
-            for (path, metadata) in self.entries(&root.join(&database))? {
-                tables.push((TableName { database: database.clone(), table: table_name(&path, &metadata) }, path));
+            for (path, is_folder) in self.entries(&root.join(&database))? {
+                tables.push((TableName { database: database.clone(), table: table_name(&path, is_folder) }, path));
             }
         }
         Ok(tables)
@@ -128,20 +128,23 @@ impl Root {
         let path = self.resolved()?;
         let metadata = path.metadata().map_err(|cause| Error::io(format_args!("open `{}`", self.written), &cause))?;
         let database = path.parent().map(last_name).unwrap_or_default();
-        Ok((TableName { database, table: table_name(&path, &metadata) }, path))
+        Ok((TableName { database, table: table_name(&path, metadata.is_dir()) }, path))
     }
 
     /// The files of `tables`, each table's in name order, and the folders that were looked into.
     pub fn files(&self, tables: &[Location]) -> Result<(Vec<Arc<SourceFile>>, Vec<PathBuf>)> {
         let (root, mut files, mut folders) = (self.resolved()?, Vec::new(), Vec::new());
         for (table, top) in tables {
-            let Ok(metadata) = top.metadata() else { continue };
-            let mut pending = vec![(top.clone(), metadata)];
-            while let Some((path, metadata)) = pending.pop() {
+            let mut pending = vec![top.clone()];
+            while let Some(path) = pending.pop() {
+                let metadata = match path.metadata() {
+                    Err(cause) if cause.kind() == io::ErrorKind::NotFound => continue,
+                    found => found.map_err(|cause| Error::io(format_args!("open `{}`", path.display()), &cause))?,
+                };
                 let below_table = path.strip_prefix(top).unwrap_or(&path);
                 if metadata.is_dir() {
                     check_plain_folder(&path, below_table)?;
-                    pending.extend(self.entries(&path)?.into_iter().rev());
+                    pending.extend(self.entries(&path)?.into_iter().rev().map(|(path, _)| path));
                     folders.push(path);
                     continue;
                 }
@@ -162,7 +165,7 @@ impl Root {
         Ok((files, folders))
     }
 
-    fn entries(&self, folder: &Path) -> Result<Vec<(PathBuf, Metadata)>> {
+    fn entries(&self, folder: &Path) -> Result<Vec<(PathBuf, bool)>> {
         let found = entries(folder)?;
         for (link, _) in found.iter().filter(|(path, _)| self.is_confined && path.is_symlink()) {
             let root = self.resolved()?;
@@ -207,9 +210,9 @@ fn partition_value(folder: &std::ffi::OsStr) -> Option<(String, Option<String>)>
 }
 
 /// A file's table is its name without the extension, and without what compression or rotation put after that.
-fn table_name(path: &Path, metadata: &Metadata) -> String {
+fn table_name(path: &Path, is_folder: bool) -> String {
     let name = last_name(path);
-    if metadata.is_dir() {
+    if is_folder {
         return name;
     }
     let mut rest = name.as_str();
@@ -231,22 +234,26 @@ fn is_hidden(name: &str) -> bool {
             .any(|end| name.ends_with(end))
 }
 
-/// A folder's files and folders in name order. What vanishes meanwhile is left out.
-fn entries(folder: &Path) -> Result<Vec<(PathBuf, Metadata)>> {
+/// A folder's files and folders in name order, each with whether it is a folder. What vanishes meanwhile is left out.
+fn entries(folder: &Path) -> Result<Vec<(PathBuf, bool)>> {
     let list = || -> io::Result<Vec<_>> {
         let mut found = Vec::new();
         for entry in fs::read_dir(folder)? {
-            let path = entry?.path();
-            if is_hidden(&last_name(&path)) {
+            let entry = entry?;
+            if is_hidden(&entry.file_name().to_string_lossy()) {
                 continue;
             }
-            match path.metadata() {
-                Ok(metadata) if metadata.is_dir() || metadata.is_file() => found.push((path, metadata)),
+            // The listing itself tells what an entry is, unless that is a link.
+            let path = entry.path();
+            match entry.file_type().and_then(|own| {
+                if own.is_symlink() { path.metadata().map(|target| target.file_type()) } else { Ok(own) }
+            }) {
+                Ok(kind) if kind.is_dir() || kind.is_file() => found.push((path, kind.is_dir())),
                 Err(cause) if cause.kind() != io::ErrorKind::NotFound => return Err(cause),
                 _ => {}
             }
         }
-        found.sort_by(|a, b| a.0.cmp(&b.0));
+        found.sort_by(|a, b| a.0.as_os_str().cmp(b.0.as_os_str()));
         Ok(found)
     };
     match list() {
