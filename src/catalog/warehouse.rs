@@ -8,7 +8,7 @@ use std::{
 };
 
 use freshet_api::{Error, Result, types::same_name};
-use freshet_delta::{Definition, Location, Table};
+use freshet_delta::{Definition, Location, Recent, Table};
 use freshet_storage::durable::{self, DurableStore};
 use parking_lot::Mutex;
 
@@ -28,6 +28,8 @@ pub struct Warehouse {
     root: PathBuf,
     pub store: Store,
     layer: Option<StorageLayer>,
+    /// A daemon has these.
+    pub recent: Option<Arc<Recent>>,
     rehearsal: Option<Mutex<Rehearsal>>,
 }
 
@@ -98,14 +100,20 @@ impl Warehouse {
         let root = std::path::absolute(root).and_then(|root| resolve(&root)).map_err(failed)?;
         folders(&root)?;
         let store = Store::open(&root.join("_freshet"))?;
-        Ok(Self { root, store, layer, rehearsal: None })
+        Ok(Self { root, store, layer, recent: None, rehearsal: None })
     }
 
     /// A view of this warehouse that writes nothing, and remembers in memory what it would have written.
     pub fn rehearsal(&self) -> Result<Self> {
         let so_far = self.rehearsal.as_ref().map(|rehearsal| rehearsal.lock().clone()).unwrap_or_default();
         let (root, layer) = (self.root.clone(), self.layer.clone());
-        Ok(Self { root, store: self.store.scratch_copy()?, layer, rehearsal: Some(Mutex::new(so_far)) })
+        Ok(Self {
+            root,
+            store: self.store.scratch_copy()?,
+            layer,
+            recent: self.recent.clone(),
+            rehearsal: Some(Mutex::new(so_far)),
+        })
     }
 
     pub fn is_rehearsal(&self) -> bool {
@@ -197,7 +205,12 @@ impl Warehouse {
     }
 
     fn location(&self, name: &TableRef) -> Result<Location> {
-        Ok(Location { store: self.files(name)?, folder: self.folder(name)?, name: name.to_string() })
+        Ok(Location {
+            store: self.files(name)?,
+            folder: self.folder(name)?,
+            name: name.to_string(),
+            recent: self.recent.clone(),
+        })
     }
 
     pub async fn open_table(&self, name: &TableRef) -> Result<Option<Stored>> {

@@ -31,7 +31,11 @@ pub fn main() -> ExitCode {
     log::install(arguments.log_format);
     // Each pipeline keeps a few files open, and the usual soft limit is 1,024.
     let _ = rlimit::increase_nofile_limit(u64::MAX);
-    let result = tokio::runtime::Builder::new_multi_thread()
+    let mut threads = tokio::runtime::Builder::new_multi_thread();
+    if let Command::Serve(_) = arguments.command {
+        threads.thread_keep_alive(server::SPARE_THREAD_LIFE);
+    }
+    let result = threads
         .thread_stack_size(STACK_SIZE)
         // Each source that is being read holds one.
         .max_blocking_threads(8192)

@@ -146,7 +146,7 @@ impl Censor for Client {
         if FILE_KEYS.iter().any(|end| entry.key.ends_with(end)) && !probes {
             self.check_path(&entry)?;
         }
-        Marker.pass(entry)
+        Ok(Entry { is_from_client: true, ..entry })
     }
 
     fn check_hint(&self, hint: &Options) -> Result<()> {
@@ -163,6 +163,7 @@ impl Censor for Client {
 
 impl Censor for Marker {
     fn pass(&self, entry: Entry) -> Result<Entry> {
+        entry.remember_secret();
         Ok(Entry { is_from_client: true, ..entry })
     }
 

@@ -127,7 +127,8 @@ struct Shared {
 impl Engine {
     /// Nothing is created on disk until a statement needs it.
     pub fn open(config: Config) -> Result<Self> {
-        let warehouse = Warehouse::open(&config.warehouse, config.storage_layer.clone())?;
+        let mut warehouse = Warehouse::open(&config.warehouse, config.storage_layer.clone())?;
+        warehouse.recent = config.is_daemon.then(Arc::default);
         let warehouse = Arc::new(if config.rehearse { warehouse.rehearsal()? } else { warehouse });
         let supervisor = Supervisor::new(config.memory_limit);
         let query_memory: Arc<dyn MemoryPool> = Arc::new(FairSpillPool::new(supervisor.memory.for_queries()));

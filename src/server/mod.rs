@@ -15,6 +15,7 @@ use freshet_api::{Error, Result, options::secrets};
 use tokio::signal::unix::Signal;
 use tokio_util::task::AbortOnDropHandle;
 
+pub use self::service::SPARE_THREAD_LIFE;
 use self::{door::Door, folder::Folder, service::Service};
 use crate::{Engine, Session};
 

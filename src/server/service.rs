@@ -28,6 +28,10 @@ use crate::{
 /// The most that a client may send in one message or request.
 pub const LARGEST_MESSAGE: usize = 16 << 20;
 
+/// Threads for file operations take turns, so the hundreds of one burst would all stay, each with the memory that it
+/// has freed.
+pub const SPARE_THREAD_LIFE: std::time::Duration = std::time::Duration::from_millis(50);
+
 pub struct Service {
     pub engine: Engine,
     /// The daemon's own, which is trusted.
@@ -59,6 +63,7 @@ pub struct Threads(tokio::runtime::Handle, Option<Runtime>);
 impl Threads {
     fn start(name: &str, count: usize) -> Result<Self> {
         let mut builder = Builder::new_multi_thread();
+        builder.thread_keep_alive(SPARE_THREAD_LIFE);
         let runtime =
             builder.thread_name(name).worker_threads(count).thread_stack_size(STACK_SIZE).enable_all().build();
         let runtime = runtime.map_err(|cause| Error::io("start threads", &cause))?;

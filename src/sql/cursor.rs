@@ -2,11 +2,7 @@
 
 use std::path::Path;
 
-use freshet_api::{
-    Error, Options, Result, Span,
-    error::excerpt,
-    options::{Entry, secrets},
-};
+use freshet_api::{Error, Options, Result, Span, error::excerpt, options::Entry};
 
 use super::ast::{Ident, Name};
 
@@ -263,11 +259,11 @@ impl<'a> Cursor<'a> {
             let key = cursor.key()?;
             cursor.expect("=")?;
             let value = cursor.quoted_or_bare("a value", |c| ",)\n".contains(c))?;
-            // A client's is masked once it is used: any word that one sent would otherwise vanish from all messages.
-            if cursor.censor.is_none() && secrets::is_secret(&key.text) && !secrets::is_reference(&value.text) {
-                secrets::remember(&value.text);
-            }
             let entry = Entry { span: key.span, ..Entry::new(&key.text, value.text, cursor.base_dir) };
+            // A client's is masked once it is used or stored: any word that one sent would otherwise vanish from all messages.
+            if cursor.censor.is_none() {
+                entry.remember_secret();
+            }
             if options.entry(&entry.key).is_some() {
                 return Err(Error::new(format!("option '{key}' is given twice")).hint("keep one").at(key.span));
             }

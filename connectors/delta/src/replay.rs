@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use freshet_api::Result;
 use freshet_storage::store_error;
-use futures::TryStreamExt;
+use futures::{StreamExt, TryStreamExt};
 use object_store::{ObjectMeta, ObjectStoreExt};
 
 use crate::{Location, Table, actions, table::entry_path};
@@ -35,7 +35,9 @@ impl Table {
             let entry = store.get(&file.location).await?;
             Ok((entry.meta.clone(), entry.bytes().await?))
         };
-        let entries = match futures::future::try_join_all(log[..count].iter().map(read)).await {
+        // Each read that is under way holds a thread.
+        let reads = futures::stream::iter(log[..count].iter().map(read).collect::<Vec<_>>()).buffered(8);
+        let entries = match reads.try_collect::<Vec<_>>().await {
             Err(object_store::Error::NotFound { .. }) => return Ok(None),
             entries => entries.map_err(failed)?,
         };

@@ -53,6 +53,7 @@ pub struct Location {
     pub folder: PathBuf,
     /// For messages.
     pub name: String,
+    pub recent: Option<Arc<crate::Recent>>,
 }
 
 #[derive(Clone)]
@@ -113,7 +114,11 @@ impl Table {
     }
 
     pub(crate) async fn open_at(location: &Location, version: Option<u64>) -> Result<Option<Self>> {
+        if let Some(table) = Self::recall(location, version).await {
+            return Ok(Some(table));
+        }
         if let Some(table) = Self::replay(location, version).await? {
+            table.remember();
             return Ok(Some(table));
         }
         let snapshot = match Snapshot::try_new(&log_store(&location.store)?, version).await {
@@ -266,6 +271,7 @@ impl Table {
         if self.files.is_none() {
             self.files =
                 Some(self.list_files(log_store(self.store())?).await.map_err(|cause| log_error(self.name(), &cause))?);
+            self.remember();
         }
         let is_outside = |path: &String| path.starts_with('/') || (path.contains(':') && url::Url::parse(path).is_ok());
         if self.files.iter().flat_map(BTreeMap::keys).any(is_outside) {

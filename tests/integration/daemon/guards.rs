@@ -158,3 +158,13 @@ fn clients_use_only_the_secrets_that_are_allowed_and_see_none() {
         assert!(!seen.contains(secret), "{seen}");
     }
 }
+
+#[test]
+fn a_password_in_a_clients_view_stays_masked_after_a_restart() {
+    let project = Project::new();
+    project.write(EVENTS, numbered(0..1));
+    let hint = "/*+ OPTIONS('avro-confluent.bearer-auth.token' = 'hunter22') */";
+    project.serve().rows(&format!("{CATALOG} CREATE VIEW v AS SELECT id FROM src.app.events {hint} WHERE id = 0"));
+    let shown = project.serve().rows("SHOW CREATE VIEW v").to_string();
+    assert!(shown.contains("******") && !shown.contains("hunter22"), "{shown}");
+}

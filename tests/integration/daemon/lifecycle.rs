@@ -290,3 +290,22 @@ fn it_tells_systemd_when_it_is_ready() {
     socket.recv(&mut news).unwrap();
     assert_eq!(&news, b"READY=1");
 }
+
+#[test]
+fn a_table_that_it_remembers_may_be_changed_or_replaced_by_others() {
+    let project = Project::new();
+    project
+        .run("CREATE TABLE t (id INT); INSERT INTO t VALUES (1); CREATE DYNAMIC TABLE d AS SELECT sum(id) AS n FROM t");
+    let daemon = project.serve();
+    let refreshed =
+        || (daemon.rows("REFRESH DYNAMIC TABLE d")[0][2].clone(), daemon.rows("SELECT n FROM d")[0][0].clone());
+    assert_eq!(refreshed(), (json!("full"), json!(1)));
+    for count in 2..10 {
+        project.run("INSERT INTO t VALUES (2)");
+        assert_eq!(daemon.rows("SELECT count(*) FROM t"), json!([[count]]));
+    }
+    project.run("DELETE FROM t WHERE id = 1");
+    assert_eq!(refreshed(), (json!("incremental"), json!(16)));
+    project.run(&format!("DROP TABLE t; CREATE TABLE t (id INT); {}", "INSERT INTO t VALUES (5);".repeat(14)));
+    assert_eq!(refreshed(), (json!("full"), json!(70)));
+}

@@ -67,6 +67,13 @@ impl Entry {
         Ok(value)
     }
 
+    /// Has its value masked from now on, if that is a password as it stands.
+    pub fn remember_secret(&self) {
+        if secrets::is_secret(&self.key) && !secrets::is_reference(&self.value) {
+            secrets::remember(&self.value);
+        }
+    }
+
     pub fn resolved_path(&self) -> Result<PathBuf> {
         let value = self.resolved()?;
         Ok(self.base_dir.join(value.strip_prefix("file://").unwrap_or(&value)))
