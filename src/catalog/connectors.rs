@@ -18,8 +18,10 @@ pub static SOURCES: [&dyn Connector; 5] = [
     &freshet_postgres::POSTGRES,
 ];
 
-pub const TYPE: OptionSpec =
-    OptionSpec::new("type", "The kind of catalog: `filesystem`, `kafka`, `upsert-kafka`, `mysql` or `postgres`.");
+pub const TYPE: OptionSpec = OptionSpec::new(
+    "type",
+    "The kind of catalog: `filesystem`, `kafka`, `upsert-kafka`, `mysql`, `postgres`, `lake`, `iceberg` or `dlf`.",
+);
 
 pub fn find(name: &str) -> Option<&'static dyn Connector> {
     let is_named = |own: &str| own.eq_ignore_ascii_case(name.trim());
@@ -28,7 +30,13 @@ pub fn find(name: &str) -> Option<&'static dyn Connector> {
 
 fn named_by(spec: &OptionSpec, options: &Options) -> Result<&'static dyn Connector> {
     let choices = SOURCES.map(|own| (if spec.key == TYPE.key { own.name() } else { own.table_connector_name() }, own));
-    let named = |name: &str| find(name).map_or_else(|| units::choice(name, &choices), Ok);
+    let lakes = super::lakes::TYPES.into_iter().filter(|_| spec.key == TYPE.key);
+    let choices: Vec<_> =
+        choices.map(|(name, own)| (name, Some(own))).into_iter().chain(lakes.map(|name| (name, None))).collect();
+    let named = |name: &str| match find(name) {
+        Some(connector) => Ok(connector),
+        None => units::choice(name, &choices)?.ok_or("the type of a source".into()),
+    };
     options.optional(spec, named)?.ok_or_else(|| options::missing(spec))
 }
 

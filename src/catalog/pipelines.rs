@@ -30,6 +30,7 @@ pub struct PipelineEntry {
 pub struct MirrorEntry {
     pub key: String,
     /// In lower case.
+    /// As [`super::DatabaseRef::stored`], in lower case.
     pub database: String,
     pub statement: StoredStatement,
     pub epoch: i64,
@@ -62,7 +63,7 @@ impl Store {
         self.select_by(&sql, values, |row| {
             Ok(PipelineEntry {
                 name: row.get(0)?,
-                sink: TableRef { database: row.get(1)?, table: row.get(2)? },
+                sink: TableRef::from_stored(row.get(1)?, row.get(2)?),
                 progress_key: row.get(3)?,
                 source: row.get(4)?,
                 state: row.get(5)?,
@@ -77,7 +78,8 @@ impl Store {
     /// One that is suspended stays so.
     pub fn put_pipeline(&self, pipeline: &PipelineEntry) -> Result<()> {
         let PipelineEntry { name, sink, progress_key, source, state, error, statement, is_suspended, epoch } = pipeline;
-        let (key, TableRef { database, table }, statement) = (name.to_lowercase(), sink, to_json(statement)?);
+        let (key, database, table, statement) =
+            (name.to_lowercase(), sink.parent().stored(), &sink.table, to_json(statement)?);
         self.change_register(
             "REPLACE INTO pipelines
              VALUES (?1, ?, ?, ?, ?, ?, ?, ?, ?, coalesce((SELECT is_suspended FROM pipelines WHERE key = ?1), ?), ?)",

@@ -56,7 +56,7 @@ fn run_of(row: &Row) -> rusqlite::Result<RefreshRun> {
 }
 
 fn table_of(row: &Row) -> rusqlite::Result<DynamicTable> {
-    Ok(DynamicTable { name: TableRef { database: row.get(0)?, table: row.get(1)? }, ..json(row, 2)? })
+    Ok(DynamicTable { name: TableRef::from_stored(row.get(0)?, row.get(1)?), ..json(row, 2)? })
 }
 
 impl Store {
@@ -71,7 +71,7 @@ impl Store {
     }
 
     pub fn put_dynamic_table(&self, table: &DynamicTable) -> Result<()> {
-        let values = params![table.name.key(), table.name.database, table.name.table, to_json(table)?];
+        let values = params![table.name.key(), table.name.parent().stored(), table.name.table, to_json(table)?];
         self.change("REPLACE INTO dynamic_tables VALUES (?, ?, ?, ?)", values)
     }
 

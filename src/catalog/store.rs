@@ -245,7 +245,7 @@ impl Store {
     /// The tables that are only a definition: declared sources and blackholes.
     pub fn declared_tables(&self) -> Result<Vec<(TableRef, TableSpec)>> {
         self.select("SELECT database, name, spec FROM declared_tables ORDER BY key", |row| {
-            Ok((TableRef { database: row.get(0)?, table: row.get(1)? }, json(row, 2)?))
+            Ok((TableRef::from_stored(row.get(0)?, row.get(1)?), json(row, 2)?))
         })
     }
 
@@ -254,7 +254,7 @@ impl Store {
     }
 
     pub fn put_declared_table(&self, name: &TableRef, spec: &TableSpec) -> Result<()> {
-        let values = params![name.key(), name.database, name.table, to_json(spec)?];
+        let values = params![name.key(), name.parent().stored(), name.table, to_json(spec)?];
         self.change("REPLACE INTO declared_tables VALUES (?, ?, ?, ?)", values)
     }
 
@@ -264,7 +264,7 @@ impl Store {
 
     pub fn views(&self) -> Result<Vec<(TableRef, StoredStatement)>> {
         self.select("SELECT database, name, statement FROM views ORDER BY key", |row| {
-            Ok((TableRef { database: row.get(0)?, table: row.get(1)? }, json(row, 2)?))
+            Ok((TableRef::from_stored(row.get(0)?, row.get(1)?), json(row, 2)?))
         })
     }
 
@@ -275,7 +275,7 @@ impl Store {
     pub fn put_view(&self, name: &TableRef, statement: &StoredStatement) -> Result<()> {
         self.change(
             "REPLACE INTO views VALUES (?, ?, ?, ?)",
-            params![name.key(), name.database, name.table, to_json(statement)?],
+            params![name.key(), name.parent().stored(), name.table, to_json(statement)?],
         )
     }
 

@@ -8,8 +8,8 @@ use freshet_api::{
     sink::{Outcome, StagedFile},
     types,
 };
-use freshet_delta::{DataFile, Doom, Doomed, Finder, Table, Transaction};
 use freshet_storage::Compression;
+use freshet_table::{DataFile, Doom, Doomed, Finder, Table, Transaction};
 use futures::TryStreamExt;
 use roaring::RoaringBitmap;
 

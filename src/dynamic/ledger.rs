@@ -7,7 +7,7 @@ use freshet_api::{
     progress::{Advance, Position},
     sink::Outcome,
 };
-use freshet_delta::{Fence, Layers, Table, Transaction, app_id};
+use freshet_table::{Fence, Layers, Table, Transaction, app_id};
 use serde::{Deserialize, Serialize};
 
 use super::{
@@ -208,8 +208,8 @@ impl Ledger {
             self.layers.write(table.store(), PROGRESS_KEY, changed.collect::<Result<Advance>>()?, &note).await?;
         let (app_id, mut unmoved) = (app_id(PROGRESS_KEY), super::commit::Unmoved(self.version));
         let fence = Some(Fence { app_id: &app_id, from: self.layers.id(), to: manifest.id });
-        let mut removes = vec![&mut unmoved as &mut dyn freshet_delta::Finder];
-        removes.extend(change.removes.into_iter().map(|finder| finder as &mut dyn freshet_delta::Finder));
+        let mut removes = vec![&mut unmoved as &mut dyn freshet_table::Finder];
+        removes.extend(change.removes.into_iter().map(|finder| finder as &mut dyn freshet_table::Finder));
         let outcome = table.commit(Transaction { fence, removes, ..change }).await?;
         match outcome {
             Outcome::Committed => self.layers.push(table.store(), manifest).await,

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use freshet_delta::Table;
+use freshet_table::Table;
 use serde::{Deserialize, Serialize};
 
 use crate::catalog::TableRef;

@@ -20,8 +20,8 @@ use freshet_api::{
     Error, Result,
     types::{self, Zone, convert},
 };
-use freshet_delta::{Definition, REFRESH_FOLDER, Table};
 use freshet_storage::{Store, partition};
+use freshet_table::{Definition, REFRESH_FOLDER, Table};
 use object_store::prefix::PrefixStore;
 use serde::{Deserialize, Serialize};
 

@@ -16,7 +16,10 @@ use freshet_api::{
 
 use super::{Session, settings::Settings};
 use crate::{
-    catalog::warehouse::resolve,
+    catalog::{
+        lakes::{self, ROOT},
+        warehouse::resolve,
+    },
     sql::{Censor, ast::Ident},
 };
 
@@ -105,6 +108,15 @@ impl Client {
         Err(Error::new(format!("a client may not reach `{}`", entry.shown())).hint(
             "start the daemon with --allow-path for a folder that holds it, or put the statement in a pipeline file",
         ))
+    }
+
+    /// A folder that a reference will name only later cannot be checked.
+    pub fn check_lake(&self, options: &Options) -> Result<()> {
+        options
+            .iter()
+            .filter(|entry| ["type", ROOT.key].contains(&&*entry.key))
+            .try_for_each(|entry| entry.resolved().map(drop))?;
+        lakes::local_root(options).map_or(Ok(()), |root| self.check_path(&root).map_err(|error| error.at(root.span)))
     }
 
     pub fn check_setting(&self, key: &Ident, value: &str) -> Result<()> {

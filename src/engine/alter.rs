@@ -8,7 +8,7 @@ use freshet_api::{
     sink::{ColumnEdits, Outcome},
     types::{self, widen},
 };
-use freshet_delta::Transaction;
+use freshet_table::Transaction;
 
 use super::{Session, create_table::is_a_view, fill::find_columns, resolve::Existing, show::spec_of};
 use crate::{
@@ -108,7 +108,12 @@ impl Session {
             }
             let (index, mut columns) = (plain_column(&stored, column)?, stored.definition.columns.to_vec());
             let history = vec![SchemaChange::dropped(&columns.remove(index))];
-            if columns.len() == stored.definition.partition_by.len() {
+            if columns.iter().all(|column| {
+                types::has_name(
+                    stored.table.as_ref().map_or(&stored.definition.partition_by, |table| table.columns_in_log()),
+                    column.name(),
+                )
+            }) {
                 return Err(Error::new(format!("`{column}` is the last column of `{name}` that holds data"))
                     .hint("DROP TABLE instead")
                     .at(column.span));
@@ -167,7 +172,9 @@ impl Session {
 
 /// The index of a column that is neither a key nor a partition column.
 fn plain_column(table: &Stored, column: &Ident) -> Result<usize> {
-    let (columns, partition_by) = (&table.definition.columns, &table.definition.partition_by);
+    let (columns, partitions) = (&table.definition.columns, &table.definition.partition_by);
+    let sources = partitions.iter().map(|name| freshet_storage::partition::source_column(name).to_owned());
+    let partition_by: Vec<_> = partitions.iter().cloned().chain(sources).collect();
     let role = if types::has_name(&table.definition.key, &column.text) { "key" } else { "partition" };
     let found = find_columns(columns, std::slice::from_ref(column))?;
     match columns.iter().position(|field| found.contains(field.name())) {

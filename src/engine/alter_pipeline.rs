@@ -12,8 +12,8 @@ use freshet_api::{
     progress::Advance,
     sink::{Checkpoint, ColumnEdits, Outcome, Restored, Sink},
 };
-use freshet_delta::DeltaSink;
 use freshet_storage::Compression;
+use freshet_table::TableSink;
 
 use super::{
     Session,
@@ -39,7 +39,15 @@ impl Session {
         let names = || pipelines.iter().map(|entry| &entry.name);
         let found =
             pick(names(), &name.to_string()).and_then(|found| pipelines.iter().find(|entry| entry.name == *found));
-        found.cloned().ok_or_else(|| {
+        // One that is named after a lake's table also goes by that table's last name, if no other does.
+        let is_namesake = |entry: &&PipelineEntry| {
+            entry.sink.catalog.is_some()
+                && entry.name == entry.sink.to_string()
+                && name.qualifiers.is_empty()
+                && name.last.is(&entry.sink.table)
+        };
+        let namesakes: Vec<_> = pipelines.iter().filter(is_namesake).collect();
+        found.or(if let [only] = namesakes[..] { Some(only) } else { None }).cloned().ok_or_else(|| {
             Error::new(format!("the pipeline `{name}` does not exist"))
                 .hint(format!("the pipelines are {}", some_of(names())))
                 .at(name.span())
@@ -72,31 +80,16 @@ impl Session {
         }
         let goal = match action {
             PipelineAction::Suspend => return self.suspend(&entry.name).await,
-            PipelineAction::Resume if presence::is_running(&self.warehouse, entry) => return Ok(()),
-            // The daemon may hold the slot that it shares with others.
-            PipelineAction::Resume if !self.shared.live && presence::has_daemon(&self.warehouse) => {
-                return self.leave_to_others(entry).await;
+            PipelineAction::Resume => return self.resume(entry).await,
+            _ if presence::is_held(&self.warehouse, &entry.name) && self.has_one_writer(entry).await? => {
+                self.suspend(&entry.name).await?;
+                let outcome = match self.put_request(entry, action).await {
+                    Ok(Some(Goal::Replay)) => self.run_again(entry, Some(Goal::Replay)).await,
+                    other => other.map(drop),
+                };
+                return outcome.and(self.resume(&self.pipeline_named(name)?).await);
             }
-            PipelineAction::Resume => {
-                let _lock = presence::hold_lock(&self.warehouse, &entry.name)?;
-                self.warehouse.store.set_pipeline_suspended(&entry.name, false)?;
-                return self.run_again(entry, None).await;
-            }
-            PipelineAction::Skip(position) => {
-                self.request(entry, |note, _| skip(note, &position)).await?;
-                Some(Goal::Skip).filter(|_| !self.shared.live)
-            }
-            PipelineAction::Resnapshot(tables) => {
-                if let Some(other) = self.pipelines_beside(entry)?.first() {
-                    return Err(Error::new(format!(
-                        "the pipeline `{}` feeds `{}` too, and its rows would be removed",
-                        other.name, entry.sink
-                    ))
-                    .hint("DROP TABLE it and run both statements again"));
-                }
-                self.request(entry, |note, restored| resnapshot(note, restored, tables.clone())).await.map(|()| None)?
-            }
-            PipelineAction::ReplayRejected => Some(Goal::Replay),
+            action => self.put_request(entry, action).await?,
         };
         // The process that runs it holds its slot, and so has to carry the request out.
         if goal != Some(Goal::Replay)
@@ -108,6 +101,47 @@ impl Session {
             return self.leave_to_others(entry).await;
         }
         self.run_again(entry, goal).await
+    }
+
+    async fn resume(&self, entry: &PipelineEntry) -> Result<()> {
+        if presence::is_running(&self.warehouse, entry) {
+            return Ok(());
+        }
+        // The daemon may hold the slot that it shares with others.
+        if !self.shared.live && presence::has_daemon(&self.warehouse) {
+            return self.leave_to_others(entry).await;
+        }
+        let _lock = presence::hold_lock(&self.warehouse, &entry.name)?;
+        self.warehouse.store.set_pipeline_suspended(&entry.name, false)?;
+        self.run_again(entry, None).await
+    }
+
+    /// Whether nothing can be committed beside the pipeline while it runs.
+    async fn has_one_writer(&self, entry: &PipelineEntry) -> Result<bool> {
+        let stored = self.warehouse.open_table(&entry.sink).await?;
+        Ok(stored.is_some_and(|stored| stored.definition.kind == freshet_table::Kind::Hudi))
+    }
+
+    /// Returns the goal of the run that carries the action out.
+    async fn put_request(&self, entry: &PipelineEntry, action: PipelineAction) -> Result<Option<Goal>> {
+        match action {
+            PipelineAction::Skip(position) => {
+                self.request(entry, |note, _| skip(note, &position)).await?;
+                Ok(Some(Goal::Skip).filter(|_| !self.shared.live))
+            }
+            PipelineAction::Resnapshot(tables) => {
+                if let Some(other) = self.pipelines_beside(entry)?.first() {
+                    return Err(Error::new(format!(
+                        "the pipeline `{}` feeds `{}` too, and its rows would be removed",
+                        other.name, entry.sink
+                    ))
+                    .hint("DROP TABLE it and run both statements again"));
+                }
+                self.request(entry, |note, restored| resnapshot(note, restored, tables.clone())).await.map(|()| None)
+            }
+            PipelineAction::ReplayRejected => Ok(Some(Goal::Replay)),
+            PipelineAction::Suspend | PipelineAction::Resume => Ok(None),
+        }
     }
 
     /// Has a daemon start it unless it runs somewhere, and waits until it has caught up.
@@ -141,7 +175,7 @@ impl Session {
         let Some(table) = self.warehouse.open_table(&entry.sink).await?.and_then(|stored| stored.table) else {
             return Err(Error::new(format!("the pipeline `{}` has no table that keeps its positions", entry.name)));
         };
-        let mut sink = DeltaSink::new(table, &entry.progress_key, Compression::SNAPPY);
+        let mut sink = TableSink::new(table, &entry.progress_key, Compression::SNAPPY);
         loop {
             let mut restored = sink.restore().await?;
             let mut note = Note::read(restored.note.take())?.unwrap_or_default();

@@ -67,7 +67,7 @@ impl Session {
                 }
                 return Ok(Attempt::Done(None));
             }
-            if target.write.sink == SinkKind::Delta {
+            if target.write.sink != SinkKind::Blackhole {
                 let Some(created) = self.warehouse.create_table(&fill.sink, &definition).await? else {
                     return Ok(Attempt::Raced);
                 };

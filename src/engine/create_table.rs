@@ -1,13 +1,14 @@
-//! `CREATE TABLE` without `AS`: a Delta table, a declared source, or a blackhole.
+//! `CREATE TABLE` without `AS`: a lake table, a declared source, or a blackhole.
 
 use arrow::datatypes::{DataType, FieldRef, Fields};
 use freshet_api::{
     Error, Options, Result,
     error::some_of,
+    options::Entry,
     types::{self, same_name},
 };
-use freshet_delta::Definition;
-use freshet_storage::partition::can_partition_by;
+use freshet_storage::partition::{by_time, can_partition_by};
+use freshet_table::{Definition, Kind};
 
 use super::{
     Rows, Session,
@@ -17,10 +18,10 @@ use super::{
     show::spec_of,
 };
 use crate::{
-    catalog::{TableRef, connectors, warehouse::check_name},
+    catalog::{DEFAULT_DATABASE, TableRef, WAREHOUSE, connectors, warehouse::check_name},
     pipeline::{
         input::{Input, Origin, check_metadata_keys, physical_columns},
-        options::{NAME, SinkKind, WriteOptions},
+        options::{CONNECTOR, NAME, SinkKind, WriteOptions},
         transform::Transform,
     },
     sql::ast::{Body, ColumnKind, CreateTable, Ident, IfExists, Name, TableSpec},
@@ -38,6 +39,7 @@ impl Session {
                 return self.create_table_as(CreateTable { name, if_exists, table: spec, body }, place).await;
             }
         };
+        let spec = self.fitted(&table, &name, spec)?;
         let definition = self.check_declared(&table, &name, &spec).await?;
         loop {
             let existing = self.existing(&table).await?;
@@ -68,7 +70,34 @@ impl Session {
         }))
     }
 
-    /// Checks a definition, and returns the Delta table that it describes, if it does.
+    /// `spec` with the connector that the table's catalog has by default. One that the catalog cannot hold is refused.
+    pub(super) fn fitted(&self, table: &TableRef, name: &Name, mut spec: TableSpec) -> Result<TableSpec> {
+        let (catalog, span) = (table.parent(), spec.options.span_of(&CONNECTOR).or(name.span()));
+        if spec.options.entry(CONNECTOR.key).is_none()
+            && self.warehouse.lake(catalog.catalog())?.kinds()[0] == Kind::Iceberg
+        {
+            spec.options.set(Entry::new(CONNECTOR.key, "iceberg", "".as_ref()));
+        }
+        match SinkKind::of(&spec.options) {
+            Ok(SinkKind::Table(kind)) => {
+                self.warehouse.check_kind(table, kind).map_err(|error| error.at(span))?;
+                spec.partition_by.iter().try_for_each(|partition| time_partition(partition, kind).map(drop))?;
+            }
+            Err(error) if table.catalog.is_some() && !is_source(&spec) => return Err(error),
+            _ if table.catalog.is_some() => {
+                return Err(Error::new(format!(
+                    "the catalog `{}` holds only tables with rows, and cannot store this connector",
+                    catalog.catalog()
+                ))
+                .hint(format!("declare it as {WAREHOUSE}.{DEFAULT_DATABASE}.{}", table.table))
+                .at(span));
+            }
+            _ => {}
+        }
+        Ok(spec)
+    }
+
+    /// Checks a definition, and returns the table that it describes, if it does.
     pub(super) async fn check_declared(
         &self,
         table: &TableRef,
@@ -79,7 +108,7 @@ impl Session {
             return self.check_source(table, spec).await.map(|()| None);
         }
         let (options, definition) = (WriteOptions::new(&spec.options)?, plain_definition(name, spec)?);
-        Ok((options.sink == SinkKind::Delta).then_some(definition))
+        Ok((options.sink != SinkKind::Blackhole).then_some(definition))
     }
 
     /// Checks all that can be checked without reaching the source.
@@ -212,7 +241,19 @@ fn plain_definition(name: &Name, spec: &TableSpec) -> Result<Definition> {
     definition(spec, physical_columns(&spec.columns), &names_of(&spec.primary_key))
 }
 
-/// The Delta table that `spec` describes, given its columns and its key.
+/// The unit and the column of a partition such as `day(ts)`.
+fn time_partition(partition: &Ident, kind: Kind) -> Result<Option<(&str, &str)>> {
+    match by_time(&partition.text).filter(|_| !partition.quoted) {
+        Some(_) if kind != Kind::Iceberg => {
+            Err(Error::new(format!("PARTITIONED BY takes column names, not expressions, in a {kind} table"))
+                .hint("compute the column with ADD COLUMN (name AS ..) or in the query, and name it here")
+                .at(partition.span))
+        }
+        found => Ok(found),
+    }
+}
+
+/// The table that `spec` describes, given its columns and its key.
 pub(super) fn definition(spec: &TableSpec, columns: Fields, key: &[String]) -> Result<Definition> {
     let span_of = |name: &str| spec.primary_key.iter().rfind(|column| column.is(name)).and_then(|column| column.span);
     if let Some(name) = types::repeated_name(key.iter().map(String::as_str)) {
@@ -225,15 +266,32 @@ pub(super) fn definition(spec: &TableSpec, columns: Fields, key: &[String]) -> R
             .at(span_of(name))),
     };
     let key = key.iter().map(spelled).collect::<Result<_>>()?;
+    let kind = if let SinkKind::Table(kind) = SinkKind::of(&spec.options)? { kind } else { Kind::Delta };
     let mut partition_by = Vec::new();
     for name in &spec.partition_by {
-        let Some((_, column)) = types::find(&columns, &name.text) else {
+        let by_time = if types::find(&columns, &name.text).is_some() { None } else { time_partition(name, kind)? };
+        let Some((_, column)) = types::find(&columns, by_time.map_or(&name.text, |(_, column)| column)) else {
             let hint = format!("the columns are {}", some_of(columns.iter().map(|column| column.name())));
             return Err(Error::new(format!("the partition column `{name}` is not a column of the table"))
                 .hint(hint)
                 .at(name.span));
         };
         let type_name = types::name(column.data_type());
+        if let Some((unit, _)) = by_time {
+            if !matches!(
+                (column.data_type(), unit),
+                (DataType::Timestamp(..), _) | (DataType::Date32, "year" | "month" | "day")
+            ) {
+                return Err(Error::new(format!(
+                    "a table cannot be partitioned by the {unit} of `{}`, which is {type_name}",
+                    column.name()
+                ))
+                .hint("declare it as TIMESTAMP, or add such a column")
+                .at(name.span));
+            }
+            partition_by.push(format!("{unit}({})", column.name()));
+            continue;
+        }
         if !can_partition_by(column.data_type()) {
             return Err(Error::new(format!("a table cannot be partitioned by `{name}`, which is {type_name}"))
                 .hint("add a column with a plain value for it")
@@ -246,11 +304,11 @@ pub(super) fn definition(spec: &TableSpec, columns: Fields, key: &[String]) -> R
         }
         partition_by.push(column.name().clone());
     }
-    if partition_by.len() == columns.len() {
+    if kind == Kind::Delta && partition_by.len() == columns.len() {
         return Err(Error::new("a table needs a column that is not a partition column")
             .at(spec.partition_by.first().and_then(|name| name.span)));
     }
     let options =
         spec.options.iter().filter(|entry| entry.key != NAME.key).map(|entry| (entry.key.clone(), entry.value.clone()));
-    Ok(Definition { columns, key, partition_by, comment: spec.comment.clone(), options: options.collect() })
+    Ok(Definition { kind, columns, key, partition_by, comment: spec.comment.clone(), options: options.collect() })
 }

@@ -4,7 +4,9 @@ use freshet_api::{Error, Options, Result, error::some_of, options::Entry, types}
 
 use super::{Session, create_table::is_a_view};
 use crate::{
-    catalog::{DEFAULT_DATABASE, SYSTEM_DATABASE, TableRef, WAREHOUSE, connectors, warehouse::pick},
+    catalog::{
+        DEFAULT_DATABASE, DatabaseRef, SYSTEM_DATABASE, TableRef, WAREHOUSE, connectors, lakes, warehouse::pick,
+    },
     sql::ast::{Ident, IfExists, Name, ObjectKind},
 };
 
@@ -22,7 +24,9 @@ impl Session {
             return Likeness::Different;
         }
         let is_relative = |entry: &&Entry| {
-            let names_file = entry.key == "path" || entry.key.ends_with(".location");
+            let is_root =
+                lakes::local_root(stored).is_some_and(|root| root.key == entry.key && root.value == entry.value);
+            let names_file = is_root || entry.key == "path" || entry.key.ends_with(".location");
             (names_file && std::path::Path::new(&entry.value).is_relative()) || entry.value.contains("${file:")
         };
         let elsewhere = |entry: &&Entry| wanted.entry(&entry.key).is_some_and(|twin| twin.base_dir != entry.base_dir);
@@ -49,7 +53,10 @@ impl Session {
                 .hint("choose another name")
                 .at(name.span));
         }
-        connectors::check_catalog(options)?;
+        if lakes::is_lake(options) { lakes::check(options) } else { connectors::check_catalog(options) }?;
+        if let Some(client) = &self.client {
+            client.check_lake(options)?;
+        }
         let stored = self.warehouse.store.catalogs()?.into_iter().find(|(other, _)| name.is(other));
         match (stored.map(|(_, stored)| self.compare(&stored, options)), if_exists) {
             (Some(_), IfExists::Fail) => Err(Error::new(format!("the catalog `{name}` already exists"))
@@ -66,22 +73,25 @@ impl Session {
         }
     }
 
-    fn check_in_warehouse(&self, database: &Name) -> Result<()> {
+    /// The database that a statement is to create or drop, as it is written.
+    pub(super) fn database_ref(&self, database: &Name) -> Result<DatabaseRef> {
         match self.catalog_of_database(database)? {
-            catalog if catalog != WAREHOUSE => Err(Error::new(format!("the catalog `{catalog}` is read-only"))
-                .hint(format!("databases are kept in `{WAREHOUSE}`"))
-                .at(database.span())),
+            catalog if !self.warehouse.is_writable(&catalog)? => {
+                Err(Error::new(format!("the catalog `{catalog}` is read-only"))
+                    .hint(format!("databases are kept in `{WAREHOUSE}`, or in a lake"))
+                    .at(database.span()))
+            }
             _ if database.last.is(SYSTEM_DATABASE) => {
                 Err(Error::new("the database `system` is Freshet's own").at(database.span()))
             }
-            _ => Ok(()),
+            catalog => Ok(DatabaseRef::new(&catalog, &database.last.text)),
         }
     }
 
     pub(super) fn create_database(&self, name: &Name, if_exists: IfExists) -> Result<()> {
-        self.check_in_warehouse(name)?;
-        match (pick(&self.warehouse.databases()?, &name.last.text), if_exists) {
-            (None, _) => self.warehouse.create_database(&name.last.text).map_err(|error| error.at(name.span())),
+        let wanted = self.database_ref(name)?;
+        match (pick(&self.warehouse.databases(wanted.catalog())?, &wanted.name), if_exists) {
+            (None, _) => self.warehouse.create_database(&wanted).map_err(|error| error.at(name.span())),
             (Some(_), IfExists::Keep) => Ok(()),
             (Some(database), _) => Err(Error::new(format!("the database `{database}` already exists"))
                 .hint("write CREATE DATABASE IF NOT EXISTS to keep it")
@@ -101,19 +111,17 @@ impl Session {
             ObjectKind::Pipeline => (
                 "pipeline",
                 self.warehouse.store.pipelines()?.into_iter().map(|entry| entry.name).collect(),
-                name.to_string(),
+                self.pipeline_named(name).map_or_else(|_| name.to_string(), |entry| entry.name),
             ),
-            ObjectKind::Database => (
-                "database",
-                self.check_in_warehouse(name).and_then(|()| self.warehouse.databases())?,
-                name.last.text.clone(),
-            ),
+            ObjectKind::Database => {
+                ("database", self.warehouse.databases(self.database_ref(name)?.catalog())?, name.last.text.clone())
+            }
             ObjectKind::Table | ObjectKind::View => match self.table_ref(name) {
                 Ok(table) if kind == ObjectKind::View => {
                     let views = self.warehouse.store.views()?.into_iter().map(|(view, _)| view);
                     (
                         "view",
-                        views.filter(|view| view.database == table.database).map(|view| view.table).collect(),
+                        views.filter(|view| view.parent() == table.parent()).map(|view| view.table).collect(),
                         table.table,
                     )
                 }
@@ -124,7 +132,7 @@ impl Session {
                     // A pipeline that waits for its source has yet to create its table.
                     let sinks = self.warehouse.store.pipelines()?.into_iter().map(|entry| entry.sink);
                     let awaited = sinks.filter(|sink| sink.key() == table.key()).map(|sink| sink.table);
-                    ("table", self.warehouse.tables(&table.database)?.into_iter().chain(awaited).collect(), table.table)
+                    ("table", self.warehouse.tables(&table.parent())?.into_iter().chain(awaited).collect(), table.table)
                 }
                 Err(_) if may_be_absent && self.lacks_database_of(name)? => return Ok(()),
                 Err(error) => return Err(error),
@@ -143,6 +151,7 @@ impl Session {
                 Err(Error::new("the built-in catalog cannot be dropped").at(name.span()))
             }
             ObjectKind::Catalog => {
+                self.check_nothing_writes_to(found).map_err(|error| error.at(name.span()))?;
                 if self.catalog == *found {
                     (self.catalog, self.database) = (WAREHOUSE.into(), DEFAULT_DATABASE.into());
                 }
@@ -150,18 +159,41 @@ impl Session {
                 self.warehouse.store.remove_catalog(found)
             }
             ObjectKind::Pipeline => self.drop_pipeline(found).await,
-            ObjectKind::Database => self.drop_database(found, cascade).await.map_err(|error| error.at(name.span())),
+            ObjectKind::Database => {
+                let database = DatabaseRef { name: found.clone(), ..self.database_ref(name)? };
+                self.drop_database(&database, cascade).await.map_err(|error| error.at(name.span()))
+            }
             ObjectKind::Table | ObjectKind::View => self.drop_table(&self.table_ref(name)?).await,
         }
     }
 
     fn lacks_database_of(&self, table: &Name) -> Result<bool> {
-        let in_warehouse = match &table.qualifiers[..] {
-            [database] => self.catalog == WAREHOUSE && pick(&self.catalog_names()?, &database.text).is_none(),
-            [catalog, _] => catalog.is(WAREHOUSE),
-            _ => false,
+        let (catalog, database) = match &table.qualifiers[..] {
+            [database] if pick(&self.catalog_names()?, &database.text).is_none() => (&self.catalog, database),
+            [catalog, database] => (&catalog.text, database),
+            _ => return Ok(false),
         };
-        Ok(in_warehouse && table.qualifiers.last().is_some_and(|database| !database.is(SYSTEM_DATABASE)))
+        match pick(&self.warehouse.writable_catalogs()?, catalog).filter(|_| !database.is(SYSTEM_DATABASE)) {
+            Some(catalog) => Ok(self.warehouse.database(catalog, &database.text)?.is_none()),
+            None => Ok(false),
+        }
+    }
+
+    /// Dropping a lake forgets where it is, and leaves its tables.
+    fn check_nothing_writes_to(&self, catalog: &str) -> Result<()> {
+        let store = &self.warehouse.store;
+        let sinks = store.pipelines()?.into_iter().map(|entry| entry.sink);
+        let tables = sinks.chain(store.dynamic_tables()?.into_iter().map(|table| table.name));
+        let tables = tables.chain(store.views()?.into_iter().map(|(name, _)| name));
+        let kept: Vec<_> = tables.filter(|table| table.parent().catalog() == catalog).collect();
+        if kept.is_empty() {
+            return Ok(());
+        }
+        Err(Error::new(format!(
+            "the catalog `{catalog}` still has pipelines, dynamic tables or views: {}",
+            some_of(kept)
+        ))
+        .hint("drop those first; DROP PIPELINE leaves its table's rows"))
     }
 
     fn warn_of_readers(&self, dropped: &str, reads: impl Fn(&str) -> bool) -> Result<()> {
@@ -192,11 +224,12 @@ impl Session {
         }
         let dropped = self.warehouse.store.pipeline(name)?;
         self.warehouse.store.remove_pipeline(name)?;
-        let Some(TableRef { database, table }) = dropped.map(|entry| entry.sink) else { return Ok(()) };
+        let Some(sink) = dropped.map(|entry| entry.sink) else { return Ok(()) };
         // A mirror ends with its last pipeline.
-        let others = self.warehouse.store.pipelines()?.into_iter().filter(|entry| entry.sink.database == database);
+        let (database, table) = (sink.parent(), sink.table);
+        let others = self.warehouse.store.pipelines()?.into_iter().filter(|entry| entry.sink.parent() == database);
         let others = others.map(|entry| entry.sink.table.to_lowercase()).collect();
-        self.end_mirrors(&database, |mirror| {
+        self.end_mirrors(&database.stored(), |mirror| {
             mirror.tables.contains(&table.to_lowercase()) && mirror.tables.is_disjoint(&others)
         })
     }
@@ -211,12 +244,12 @@ impl Session {
         match self.warehouse.store.declared_table(table)? {
             Some(_) => self.warehouse.store.remove_declared_table(table),
             None if self.warehouse.store.view(table)?.is_some() => self.warehouse.store.remove_view(table),
-            None => self.warehouse.drop_table(table),
+            None => self.warehouse.drop_table(table).await,
         }
     }
 
-    async fn drop_database(&mut self, database: &str, cascade: bool) -> Result<()> {
-        if database == DEFAULT_DATABASE {
+    async fn drop_database(&mut self, database: &DatabaseRef, cascade: bool) -> Result<()> {
+        if database.name == DEFAULT_DATABASE {
             return Err(Error::new("the database `default` cannot be dropped").hint("drop its tables instead"));
         }
         let tables = self.warehouse.tables(database)?;
@@ -224,9 +257,9 @@ impl Session {
             return Err(Error::new(format!("the database `{database}` still has tables: {}", some_of(&tables)))
                 .hint("add CASCADE to drop them too"));
         }
-        self.end_mirrors(database, |_| true)?;
+        self.end_mirrors(&database.stored(), |_| true)?;
         let mut pipelines = self.warehouse.store.pipelines()?;
-        pipelines.retain(|entry| entry.sink.database == database);
+        pipelines.retain(|entry| entry.sink.parent() == *database);
         // Stopped together, they wait for another process only once.
         let running = pipelines.iter().filter(|_| !self.warehouse.is_rehearsal());
         futures::future::try_join_all(running.map(|entry| self.suspend(&entry.name)).collect::<Vec<_>>()).await?;
@@ -234,9 +267,9 @@ impl Session {
             self.drop_pipeline(&entry.name).await?;
         }
         for table in tables {
-            self.drop_table(&TableRef { database: database.into(), table }).await?;
+            self.drop_table(&database.table(table)).await?;
         }
-        if self.catalog == WAREHOUSE && self.database == database {
+        if DatabaseRef::new(&self.catalog, &self.database) == *database {
             self.database = DEFAULT_DATABASE.into();
         }
         self.warehouse.drop_database(database)

@@ -72,6 +72,15 @@ pub(super) struct Target {
 }
 
 impl Target {
+    /// `None` for a blackhole.
+    pub fn kind(&self) -> Option<freshet_table::Kind> {
+        match (&self.stored, self.write.sink) {
+            (Some(stored), _) => Some(stored.definition.kind),
+            (None, SinkKind::Table(kind)) => Some(kind),
+            (None, SinkKind::Blackhole) => None,
+        }
+    }
+
     /// The pipeline's name, and the key that its progress is stored under. That of a pipeline which is named after its
     /// table survives renaming the folder.
     pub fn pipeline_names(&self, sink: &TableRef) -> (String, String) {
@@ -131,7 +140,8 @@ impl Session {
                     .at(column.and_then(|column| column.name.span)));
             }
         };
-        let (sink, into) = (self.table_ref(&name)?, Destination::NewTable { spec, if_exists });
+        let sink = self.table_ref(&name)?;
+        let into = Destination::NewTable { spec: self.fitted(&sink, &name, spec)?, if_exists };
         check_name(&sink.table).map_err(|error| error.at(name.span()))?;
         Ok(Fill {
             sink,
@@ -156,7 +166,10 @@ impl Session {
 
     pub(super) fn fill_of_insert(&self, statement: Insert, place: &Place) -> Result<Fill> {
         let Insert { table: name, hint, columns: listed, overwrite, query } = statement;
-        if let Some(entry) = hint.iter().find(|entry| freshet_delta::OPTIONS.iter().any(|spec| spec.key == entry.key)) {
+        if let Some(entry) = hint
+            .iter()
+            .find(|entry| freshet_table::OPTIONS.iter().chain(freshet_hudi::OPTIONS).any(|spec| spec.key == entry.key))
+        {
             return Err(Error::new(format!("a hint cannot change '{}'", entry.key))
                 .hint("it belongs in the table's own WITH")
                 .at(entry.span));
@@ -276,7 +289,9 @@ fn new_table_target(
         (None, _) => None,
         (Some(_), IfExists::Fail) => return Err(already_exists(sink, name)),
         (Some(_), IfExists::Replace) => return Err(cannot_replace(sink, name)),
-        (Some(Existing::Stored(stored)), IfExists::Keep) if write.sink == SinkKind::Delta => Some(*stored),
+        (Some(Existing::Stored(stored)), IfExists::Keep) if write.sink == SinkKind::Table(stored.definition.kind) => {
+            Some(*stored)
+        }
         (Some(Existing::Declared(spec)), IfExists::Keep) if write.sink == SinkKind::Blackhole && !is_source(&spec) => {
             None
         }
@@ -296,6 +311,14 @@ fn new_table_target(
             return Err(Error::new(format!("the table `{sink}` exists and {is}, unlike this statement's"))
                 .hint(format!("{cure}, or DROP TABLE it to start anew"))
                 .at(spec.partition_by.first().and_then(|column| column.span))
+                .at(name.span()));
+        }
+        if definition.kind == freshet_table::Kind::Hudi
+            && freshet_hudi::Settings::of(definition)?.merges_on_read
+                != freshet_hudi::Settings::new(&options)?.merges_on_read
+        {
+            return Err(Error::new(format!("the table `{sink}` exists with the other 'table.type'"))
+                .hint("give the one that it has, or DROP TABLE it to start anew")
                 .at(name.span()));
         }
         warn_of_other_types(sink, &definition.columns, &fill.declared());

@@ -1,4 +1,4 @@
-//! A warehouse table as a pipeline's source.
+//! A Delta table as a pipeline's source.
 
 use std::sync::Arc;
 
@@ -10,14 +10,14 @@ use freshet_api::{
     source::{Outlet, ReadRequest, Source, TableName},
     types,
 };
-use freshet_delta::{Definition, TableSource};
+use freshet_table::{Definition, Kind, TableSource};
 
 use super::{
     Session,
     fill::{Fill, Target},
 };
 use crate::{
-    catalog::{DEFAULT_DATABASE, TableRef, WAREHOUSE, warehouse::Stored},
+    catalog::{DEFAULT_DATABASE, DatabaseRef, TableRef, WAREHOUSE, warehouse::Stored},
     pipeline::input::{Member, Origin},
 };
 
@@ -30,7 +30,11 @@ pub(super) fn table_origin(fill: &Fill, target: &Target, name: &TableRef, stored
     if name.key() == fill.sink.key() {
         return Err(Error::new(format!("`{name}` cannot be its own source")).at(fill.name.span()));
     }
-    let source_name = TableName { database: name.database.clone(), table: name.table.clone() };
+    if stored.definition.kind != Kind::Delta {
+        return Err(Error::new(format!("a pipeline cannot follow the {} table `{name}`", stored.definition.kind))
+            .hint("use a dynamic table, or to copy it once, first SET 'execution.runtime-mode' = 'batch'"));
+    }
+    let source_name = TableName { database: name.parent().to_string(), table: name.table.clone() };
     let source: Arc<dyn Source> = match stored.table {
         Some(table) => {
             Arc::new(TableSource::new(table, source_name, reader(&fill.sink, &target.pipeline_names(&fill.sink).1)))
@@ -46,12 +50,22 @@ impl Session {
         let Some(entry) = self.warehouse.store.pipelines()?.into_iter().find(|entry| entry.name == pipeline) else {
             return Ok(());
         };
-        let qualified = entry.source.match_indices('.').map(|(at, _)| (&entry.source[..at], &entry.source[at + 1..]));
-        for (database, table) in qualified.chain([(DEFAULT_DATABASE, &*entry.source)]) {
-            let name = TableRef { database: database.into(), table: table.into() };
-            let is_there = self.warehouse.databases()?.contains(&name.database);
-            if is_there && let Ok(Some(Stored { table: Some(table), .. })) = self.warehouse.open_table(&name).await {
-                table.unpin(&reader(&entry.sink, &entry.progress_key)).await?;
+        // Any part of a name may have dots of its own.
+        for catalog in self.warehouse.writable_catalogs()? {
+            let rest = if catalog == WAREHOUSE {
+                Some(&*entry.source)
+            } else {
+                entry.source.strip_prefix(&format!("{catalog}."))
+            };
+            let Some(rest) = rest else { continue };
+            let qualified = rest.match_indices('.').map(|(at, _)| (&rest[..at], &rest[at + 1..]));
+            for (database, table) in qualified.chain([(DEFAULT_DATABASE, rest)]) {
+                let name = DatabaseRef::new(&catalog, database).table(table);
+                let is_there = self.warehouse.database(&catalog, database).is_ok_and(|found| found.is_some());
+                if is_there && let Ok(Some(Stored { table: Some(table), .. })) = self.warehouse.open_table(&name).await
+                {
+                    table.unpin(&reader(&entry.sink, &entry.progress_key)).await?;
+                }
             }
         }
         Ok(())

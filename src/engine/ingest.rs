@@ -8,7 +8,7 @@ use freshet_api::{
     source::{Identity, Problem},
     types::{self, Zone},
 };
-use freshet_delta::{DeltaSink, Table, Transaction};
+use freshet_table::{Kind, TableSink};
 
 use super::{
     Session,
@@ -41,7 +41,7 @@ impl Session {
         let (mut sink, mut note) = (None, None);
         if let Some(table) = target.stored.as_mut().and_then(|stored| stored.table.take()) {
             table.check_writable()?;
-            let sink = sink.insert(DeltaSink::new(table, &entry.progress_key, target.write.compression));
+            let sink = sink.insert(TableSink::new(table, &entry.progress_key, target.write.compression));
             let restored = sink.restore().await?;
             (target.columns, note) = (restored.columns, Note::read(restored.note)?);
         }
@@ -51,13 +51,14 @@ impl Session {
             fill.spec().map(|spec| definition(spec, stage.columns.clone(), &recipe.keys.table)).transpose()?;
         match (&table_definition, &mut sink) {
             (Some(wanted), Some(sink)) if !self.warehouse.is_rehearsal() => {
-                keep_options(sink.table(), &wanted.options).await?
+                // Changed options apply, and `SHOW CREATE TABLE` should say so.
+                sink.set_options(&wanted.options).await?
             }
-            (Some(wanted), None) if target.stored.is_none() && target.write.sink == SinkKind::Delta => {
+            (Some(wanted), None) if target.stored.is_none() && target.write.sink != SinkKind::Blackhole => {
                 let Some(created) = self.warehouse.create_table(&fill.sink, wanted).await? else {
                     return Ok(Attempt::Raced);
                 };
-                sink = created.table.map(|table| DeltaSink::new(table, &entry.progress_key, target.write.compression));
+                sink = created.table.map(|table| TableSink::new(table, &entry.progress_key, target.write.compression));
             }
             (Some(wanted), _) if target.stored.is_some() => {
                 self.warehouse.rehearse_table(&fill.sink, Some(wanted));
@@ -67,7 +68,7 @@ impl Session {
         }
         if self.warehouse.is_rehearsal() {
             self.warehouse.store.put_pipeline(&entry)?;
-            return Ok(Attempt::Done(Some(report(&entry, &target, &recipe, &stage).into_rows())));
+            return Ok(Attempt::Done(Some(report(fill, &entry, &target, &recipe, &stage).into_rows())));
         }
         let goal = fill.goal.unwrap_or(if self.shared.live { Goal::Follow } else { Goal::CatchUp });
         if goal != Goal::Replay && self.warns_of_suspension(&entry.name)? {
@@ -182,10 +183,11 @@ impl Session {
                 "{name}: its query or added columns have changed; that affects later records, and stored rows stay as they are"
             );
         }
-        let partition_by = match (&target.stored, fill.spec()) {
-            (Some(stored), _) => stored.definition.partition_by.clone(),
-            (None, spec) => spec.iter().flat_map(|spec| &spec.partition_by).map(|column| column.text.clone()).collect(),
-        };
+        let mut partition_by = partitions(fill, target);
+        if target.kind() == Some(Kind::Iceberg) {
+            partition_by =
+                partition_by.iter().map(|name| freshet_storage::partition::source_column(name).into()).collect();
+        }
         let (query, targets, declared) = (fill.query().cloned(), target.filled.clone(), fill.declared());
         let mut recipe = Recipe {
             source_columns: declared.clone(),
@@ -252,32 +254,27 @@ fn check_same_meaning(earlier: &note::Definition, origin: &Origin) -> Result<()>
     .hint("write the source's name in another way that says which is meant, such as in its own case or in brackets"))
 }
 
-/// Changed options apply, and `SHOW CREATE TABLE` should say so.
-async fn keep_options(table: &mut Table, options: &std::collections::BTreeMap<String, String>) -> Result<()> {
-    if table.definition().options != *options {
-        let columns = table.columns().clone();
-        table.commit(Transaction { options: Some(options), ..Transaction::new("SET TBLPROPERTIES", &columns) }).await?;
+fn partitions(fill: &Fill, target: &Target) -> Vec<String> {
+    match (&target.stored, fill.spec()) {
+        (Some(stored), _) => stored.definition.partition_by.clone(),
+        (None, spec) => spec.iter().flat_map(|spec| &spec.partition_by).map(|column| column.text.clone()).collect(),
     }
-    Ok(())
 }
 
-fn report(entry: &PipelineEntry, target: &Target, recipe: &Recipe, stage: &Stage) -> Report {
+fn report(fill: &Fill, entry: &PipelineEntry, target: &Target, recipe: &Recipe, stage: &Stage) -> Report {
     let mut report = Report::default();
     report.add("pipeline", &entry.name);
     report.add("source", &entry.source);
     recipe.input.origin.matched.iter().for_each(|table| report.add("matched", table));
-    let sink = match (target.write.sink, &target.stored) {
-        (SinkKind::Blackhole, _) => "blackhole",
-        (SinkKind::Delta, Some(_)) => "existing Delta table",
-        (SinkKind::Delta, None) => "new Delta table",
-    };
+    let age = if target.stored.is_some() { "existing" } else { "new" };
+    let sink = target.kind().map_or("blackhole".into(), |kind| format!("{age} {kind} table"));
     report.add("sink", format!("{} ({sink})", entry.sink));
     report.add_columns(&stage.columns);
     if !recipe.keys.table.is_empty() {
         report.add("key", recipe.keys.table.join(", "));
     }
     if !recipe.partition_by.is_empty() {
-        report.add("partitioned by", recipe.partition_by.join(", "));
+        report.add("partitioned by", partitions(fill, target).join(", "));
     }
     let schema = if recipe.evolves() { "evolve" } else { "fixed schema" };
     let write = match (recipe.merges(), recipe.keys.table.is_empty()) {

@@ -188,8 +188,13 @@ impl Session {
                 self.note_state(&entry.name, FAILED, &error);
             }
         }
-        let databases: HashSet<_> = self.warehouse.databases()?.iter().map(|name| name.to_lowercase()).collect();
-        for mirror in store.mirrors()?.into_iter().filter(|own| databases.contains(&own.database)) {
+        let databases: HashSet<_> =
+            self.warehouse.databases(crate::catalog::WAREHOUSE)?.iter().map(|name| name.to_lowercase()).collect();
+        // A mirror into a lake sees for itself whether its database is still there.
+        let is_in_lake = |database: &str| crate::catalog::DatabaseRef::from_stored(database).catalog.is_some();
+        for mirror in
+            store.mirrors()?.into_iter().filter(|own| databases.contains(&own.database) || is_in_lake(&own.database))
+        {
             if !supervisor.errands().contains_key(&Errand::Mirror(mirror.key.clone())) {
                 self.resume_mirror(mirror);
             }

@@ -7,7 +7,7 @@ use arrow::{
     datatypes::{FieldRef, Fields, Int64Type},
 };
 use freshet_api::{Error, Options, Result, sink::Outcome, types};
-use freshet_delta::{DataFile, Doom, Doomed, Table, Turn};
+use freshet_table::{DataFile, Doom, Doomed, Table, Turn};
 use roaring::RoaringBitmap;
 
 use super::{
@@ -23,7 +23,7 @@ use crate::{
     catalog::{TableRef, warehouse::Stored},
     pipeline::{options::WriteOptions, supervisor::count},
     query::relabel,
-    scan::DeltaScan,
+    scan::StoredScan,
     sql::{
         TableUse,
         ast::{Modify, Name},
@@ -51,7 +51,7 @@ impl Matches {
 }
 
 impl Session {
-    /// A Delta table that a statement is to change.
+    /// A table that a statement is to change.
     pub(super) async fn stored(&self, name: &Name) -> Result<(TableRef, Stored)> {
         let table = self.table_ref(name)?;
         match self.required(&table).await.map_err(|error| error.at(name.span()))? {
@@ -119,7 +119,7 @@ impl Session {
         }
         let (files, none) = (table.files().await?, Options::default());
         let (mut planner, mut views, mut relations) = (self.planner()?, Vec::new(), relations.into_iter());
-        let own = planner.scan(&table_name.to_string(), Arc::new(DeltaScan::new(table.clone(), true).await?))?;
+        let own = planner.scan(&table_name.to_string(), Arc::new(StoredScan::new(table.clone(), true).await?))?;
         for used in query.leaves() {
             views.push(match (!is_target(used)).then(|| relations.next()).flatten() {
                 Some(relation) => self.view(&mut planner, relation, &[], Reading::strict(&none)).await?,

@@ -9,7 +9,7 @@ use super::{
     Session, dynamic::refresh_columns, resolve::Existing, select::Reading, system::SystemTable, verify_mirror::verdict,
 };
 use crate::{
-    catalog::{SYSTEM_DATABASE, TableRef, WAREHOUSE},
+    catalog::{DatabaseRef, SYSTEM_DATABASE, WAREHOUSE},
     pipeline::input::physical_columns,
     sql::{
         Query,
@@ -37,7 +37,7 @@ impl Session {
     }
 
     pub(crate) fn database_names(&self) -> Result<Vec<String>> {
-        Ok(self.warehouse.databases()?.into_iter().chain([SYSTEM_DATABASE.into()]).collect())
+        Ok(self.warehouse.databases(WAREHOUSE)?.into_iter().chain([SYSTEM_DATABASE.into()]).collect())
     }
 
     /// The types that a query's `$n` are compared with, by those names.
@@ -66,11 +66,11 @@ impl Session {
     pub(crate) async fn outlines(&self, database: &str, with_columns: bool) -> Result<Vec<TableOutline>> {
         let names = match database {
             SYSTEM_DATABASE => SystemTable::ALL.map(|table| table.name().to_owned()).into(),
-            _ => self.warehouse.tables(database)?,
+            _ => self.warehouse.tables(&DatabaseRef::new(WAREHOUSE, database))?,
         };
         let (views, mut outlines) = (self.warehouse.store.views()?, Vec::new());
         for table in names {
-            let table = TableRef { database: database.into(), table };
+            let table = DatabaseRef::new(WAREHOUSE, database).table(table);
             let qualifiers = vec![Ident::plain(WAREHOUSE), Ident::plain(database)];
             let name = Name { qualifiers, last: Ident::plain(&table.table) };
             let columns = match if with_columns { self.existing(&table).await } else { Ok(None) } {

@@ -12,8 +12,8 @@ use freshet_api::{
     sink::StagedFile,
     types::{self, Zone},
 };
-use freshet_delta::{DataFile, Definition};
 use freshet_storage::partition;
+use freshet_table::{DataFile, Definition};
 
 use crate::{
     dynamic::scope::{Partitioning, typed},
@@ -27,6 +27,12 @@ pub(super) struct Overwrite {
 
 impl Overwrite {
     pub fn new(table: &Definition, clause: &[PartitionColumn], zone: &Zone) -> Result<Self> {
+        if let Some(partition) = table.partition_by.iter().find(|name| types::find(&table.columns, name).is_none()) {
+            return Err(Error::new(format!(
+                "INSERT OVERWRITE is not supported for a table that is partitioned by {partition}"
+            ))
+            .hint("DELETE the rows, and INSERT the new ones"));
+        }
         let mut columns: Vec<_> = Partitioning::of(table).0.into_iter().map(|field| (field, None)).collect();
         for PartitionColumn { name, value } in clause {
             let Some((field, slot @ None)) = columns.iter_mut().find(|(field, _)| name.is(field.name())) else {
@@ -68,6 +74,16 @@ impl Overwrite {
         partitions.extend(named.transpose()?);
         let mut replaced = Vec::new();
         for file in files {
+            if !self
+                .columns
+                .iter()
+                .all(|(field, _)| file.partition_values.keys().any(|name| types::same_name(name, field.name())))
+            {
+                return Err(Error::new(
+                    "INSERT OVERWRITE is not supported for a table with files of an earlier partitioning",
+                )
+                .hint("DELETE the rows, and INSERT the new ones"));
+            }
             replaced
                 .extend(partitions.contains(&partitioning.scope_of_file(&file.partition_values)?.0).then_some(file));
         }

@@ -4,7 +4,7 @@ use freshet_api::OptionSpec;
 
 use super::settings::SETTINGS;
 use crate::{
-    catalog::connectors::SOURCES,
+    catalog::{connectors::SOURCES, lakes},
     dynamic::{
         definition::{REFRESH_OPTIONS, TABLE_OPTIONS},
         resource,
@@ -35,7 +35,17 @@ pub fn option_reference() -> String {
         "In the `WITH` clause of a table that is written to, or in a hint after `INSERT INTO name`.",
         WRITING,
     );
-    text += &section("Upkeep", "In the `WITH` clause of a Delta table.", freshet_delta::OPTIONS);
+    text += &section("Upkeep", "In the `WITH` clause of a Delta, Hudi or Iceberg table.", freshet_table::OPTIONS);
+    text += &section("Hudi", "In the `WITH` clause of a Hudi table.", freshet_hudi::OPTIONS);
+    text += &section("The `lake` catalog", "With `'lake'` as a catalog's `type`.", &[&lakes::ROOT]);
+    text +=
+        &section("The `iceberg` catalog", "With `'iceberg'` as a catalog's `type`.", freshet_iceberg::ICEBERG_OPTIONS);
+    text += &section("The `dlf` catalog", "With `'dlf'` as a catalog's `type`.", freshet_iceberg::DLF_OPTIONS);
+    text += &section(
+        "S3",
+        "On a `lake`, `iceberg` or `dlf` catalog. Iceberg's names, such as `s3.access-key-id`, are taken too.",
+        freshet_storage::s3::OPTIONS,
+    );
     text += &section(
         "Reading",
         "Where the options of pipelines stand, and also on a catalog, a declared source, or a hint after a source.",

@@ -84,7 +84,10 @@ impl Session {
     }
 
     pub(super) async fn databases(&self, catalog: &str) -> Result<Vec<String>> {
-        if catalog == WAREHOUSE { self.warehouse.databases() } else { self.source_catalog(catalog)?.databases().await }
+        match self.warehouse.is_writable(catalog)? {
+            true => self.warehouse.databases(catalog),
+            false => self.source_catalog(catalog)?.databases().await,
+        }
     }
 
     /// The catalog and database that `[catalog.]database` names.
@@ -94,7 +97,7 @@ impl Session {
             return Ok((catalog, SYSTEM_DATABASE.into()));
         }
         let databases = self.databases(&catalog).await?;
-        let meant = match catalog == WAREHOUSE {
+        let meant = match self.warehouse.is_writable(&catalog)? {
             true => name.last.clone(),
             false => database_meant(&*self.source_catalog(&catalog)?, &name.last, &databases),
         };
@@ -117,8 +120,11 @@ impl Session {
     fn full_name(&self, qualifiers: &[Ident], table: &Ident) -> Result<FullName> {
         let (current, table) = (Ident::plain(&self.catalog), table.clone());
         let names_catalog = |name: &Ident| -> Result<bool> {
-            let is_database = self.catalog == WAREHOUSE && pick(&self.warehouse.databases()?, &name.text).is_some();
-            Ok(!is_database && !name.is(&self.catalog) && pick(&self.catalog_names()?, &name.text).is_some())
+            let is_database = || -> Result<bool> {
+                Ok(self.warehouse.is_writable(&self.catalog)?
+                    && self.warehouse.database(&self.catalog, &name.text)?.is_some())
+            };
+            Ok(!name.is(&self.catalog) && pick(&self.catalog_names()?, &name.text).is_some() && !is_database()?)
         };
         let (catalog, database) = match qualifiers {
             [] => (current, Ident::plain(&self.database)),
@@ -135,20 +141,21 @@ impl Session {
         Ok(FullName { catalog, database, table })
     }
 
-    /// The warehouse table that a statement is to create or change. It need not exist.
+    /// The table that a statement is to create or change. It need not exist.
     pub(super) fn table_ref(&self, name: &Name) -> Result<TableRef> {
         let FullName { catalog, database, table } = self.full_name(&name.qualifiers, &name.last)?;
         let catalog = self.catalog_name(&catalog)?;
-        if catalog != WAREHOUSE || database.is(SYSTEM_DATABASE) {
-            let what =
-                if catalog == WAREHOUSE { "the database `system`".into() } else { format!("the catalog `{catalog}`") };
+        let is_writable = self.warehouse.is_writable(&catalog)?;
+        if !is_writable || database.is(SYSTEM_DATABASE) {
+            let what = if is_writable { "the database `system`".into() } else { format!("the catalog `{catalog}`") };
             return Err(Error::new(format!("{what} is read-only, so it cannot create or change `{table}`"))
                 .hint(format!("use a table of the warehouse, such as {WAREHOUSE}.{DEFAULT_DATABASE}.{table}"))
                 .at(name.span()));
         }
-        let databases = self.warehouse.databases()?;
-        let found = pick(&databases, &database.text).ok_or_else(|| no_database(WAREHOUSE, &database, &databases))?;
-        self.warehouse.table_ref(found, &table.text)
+        match self.warehouse.database(&catalog, &database.text).map_err(|error| error.at(name.span()))? {
+            Some(found) => self.warehouse.table_ref(&found, &table.text).map_err(|error| error.at(name.span())),
+            None => Err(no_database(&catalog, &database, &self.warehouse.databases(&catalog)?)),
+        }
     }
 
     /// Likewise for a table in a query, which within a view is named from that view's database.
@@ -179,8 +186,8 @@ impl Session {
             Some(existing) => Ok(existing),
             None => Err(Error::new(format!("the table `{name}` does not exist")).hint(format!(
                 "the tables of `{}` are {}",
-                name.database,
-                some_of(self.warehouse.tables(&name.database)?)
+                name.parent(),
+                some_of(self.warehouse.tables(&name.parent())?)
             ))),
         }
     }
@@ -233,7 +240,7 @@ impl Session {
             return Err(refusal);
         }
         let mut holders = Vec::new();
-        for (catalog, options) in self.warehouse.store.catalogs()? {
+        for (catalog, options) in self.warehouse.source_catalogs()? {
             let Ok(source) = connectors::open_catalog(&options) else { continue };
             let default = source.stands_for(DEFAULT_DATABASE).unwrap_or(DEFAULT_DATABASE.into());
             let tables = match source.tables().await {
@@ -257,7 +264,7 @@ impl Session {
 
     async fn resolve_parts(&self, qualifiers: &[Ident], table: &Ident, hint: &Options) -> Result<Relation> {
         let name = self.full_name(qualifiers, table)?;
-        if !name.catalog.is(WAREHOUSE) {
+        if !name.catalog.is(WAREHOUSE) && pick(&self.warehouse.writable_catalogs()?, &name.catalog.text).is_none() {
             return self.resolve_outside(&name, hint).await.map(Relation::Outside);
         }
         let relation = if name.database.is(SYSTEM_DATABASE) {
@@ -282,7 +289,7 @@ impl Session {
     }
 
     async fn resolve_outside(&self, name: &FullName, hint: &Options) -> Result<Origin> {
-        let mut catalogs = self.warehouse.store.catalogs()?;
+        let mut catalogs = self.warehouse.source_catalogs()?;
         let which = Matcher::new(&by_instance(&name.catalog, &catalogs)?, catalogs.iter().map(|(name, _)| name))?;
         catalogs.retain(|(catalog, _)| which.matches(catalog));
         let Some((_, options)) = catalogs.first() else {

@@ -18,7 +18,7 @@ use crate::{
         sample::{columns_for_query, source_key},
     },
     query::{Planned, Planner, Purpose, explain, relabel},
-    scan::{DeltaScan, netted_table, source_table},
+    scan::{StoredScan, netted_table, source_table},
     sql::{Query, ast::Column},
 };
 
@@ -91,7 +91,7 @@ impl Session {
                 return input.view(planner, source_table(&input, &columns, reading.strict)?);
             }
             Relation::Stored(name, stored) => match stored.table {
-                Some(table) => planner.scan(&name.to_string(), Arc::new(DeltaScan::new(table, false).await?))?,
+                Some(table) => planner.scan(&name.to_string(), Arc::new(StoredScan::new(table, false).await?))?,
                 None => {
                     let empty =
                         MemTable::try_new(types::schema(&types::relaxed(&stored.definition.columns)), vec![Vec::new()]);

@@ -1,18 +1,16 @@
 //! `SHOW` and `DESCRIBE`.
 
-use std::path::Path;
-
 use arrow::datatypes::Fields;
 use freshet_api::{
     Options, Result,
-    options::{Entry, secrets},
+    options::secrets,
     types::{self, quote_name},
 };
-use freshet_delta::Definition;
+use freshet_table::Definition;
 
 use super::{Rows, Session, resolve::is_source, select::Reading, system::SystemTable};
 use crate::{
-    catalog::{DEFAULT_DATABASE, SYSTEM_DATABASE, WAREHOUSE},
+    catalog::{DEFAULT_DATABASE, DatabaseRef, SYSTEM_DATABASE, WAREHOUSE},
     query::Planned,
     sql::ast::{Column, ColumnKind, Ident, Name, Show, SqlType, TableSpec, quote_string},
 };
@@ -33,7 +31,7 @@ pub(super) fn spec_of(table: &Definition) -> TableSpec {
         primary_key: table.key.iter().map(|name| Ident::plain(name)).collect(),
         comment: table.comment.clone(),
         partition_by: table.partition_by.iter().map(|name| Ident::plain(name)).collect(),
-        options: table.options.iter().map(|(key, value)| Entry::new(key, value, Path::new(""))).collect(),
+        options: table.parsed_options(),
         ..TableSpec::default()
     }
 }
@@ -66,7 +64,9 @@ impl Session {
                     None => (self.catalog.clone(), self.database.clone()),
                 };
                 let views = self.warehouse.store.views()?.into_iter().map(|(name, _)| name);
-                names(views.filter(|name| catalog == WAREHOUSE && name.database == database).map(|name| name.table))
+                names(
+                    views.filter(|name| name.parent() == DatabaseRef::new(&catalog, &database)).map(|name| name.table),
+                )
             }
             Show::Pipelines => Rows::of_batch(self.system_rows(SystemTable::Pipelines).await?),
         })
@@ -75,7 +75,7 @@ impl Session {
     async fn tables(&self, catalog: &str, database: &str) -> Result<Vec<String>> {
         match (catalog, database) {
             (WAREHOUSE, SYSTEM_DATABASE) => Ok(SystemTable::ALL.map(|table| table.name().to_owned()).into()),
-            (WAREHOUSE, _) => self.warehouse.tables(database),
+            _ if self.warehouse.is_writable(catalog)? => self.warehouse.tables(&DatabaseRef::new(catalog, database)),
             _ => {
                 let name = Name { qualifiers: vec![Ident::plain(catalog)], last: Ident::plain(database) };
                 let (_, database) = self.find_database(&name).await?;
@@ -134,8 +134,9 @@ impl Session {
         }
         let spec = self.spec_named(name).await?;
         let table = self.table_ref(name).ok();
-        let database = table.iter().map(|table| &table.database).filter(|database| *database != DEFAULT_DATABASE);
-        let parts: Vec<_> = database
+        let catalog = table.iter().flat_map(|table| &table.catalog);
+        let database = table.iter().filter(|table| table.catalog.is_some() || table.database != DEFAULT_DATABASE);
+        let parts: Vec<_> = (catalog.chain(database.map(|table| &table.database)))
             .chain([table.as_ref().map_or(&name.last.text, |table| &table.table)])
             .map(|part| quote_name(part))
             .collect();

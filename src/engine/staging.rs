@@ -7,8 +7,8 @@ use freshet_api::{
     sink::{Outcome, StagedFile, Writer},
     types::{Zone, convert},
 };
-use freshet_delta::{DataFile, Doom, Doomed, Finder, Listed, Merger, Table, Transaction, Upkeep, only_adds};
 use freshet_storage::{Compression, write::FileWriter};
+use freshet_table::{DataFile, Doom, Doomed, Finder, Listed, Merger, Table, Transaction, Upkeep, only_adds};
 
 use super::{Session, resolve::Relation};
 use crate::catalog::TableRef;

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use arrow::array::{ArrayRef, Int64Array, RecordBatch, StringArray, TimestampMicrosecondArray};
 use freshet_api::{Error, Result, error::some_of, progress::Progress, sink::Sink, types};
-use freshet_delta::DeltaSink;
 use freshet_storage::Compression;
+use freshet_table::TableSink;
 
 use super::Session;
 use crate::{
@@ -150,7 +150,7 @@ impl Session {
         let Some(table) = self.warehouse.open_table(&status.entry.sink).await?.and_then(|stored| stored.table) else {
             return Ok(());
         };
-        let restored = DeltaSink::new(table, &status.entry.progress_key, Compression::SNAPPY).restore().await?;
+        let restored = TableSink::new(table, &status.entry.progress_key, Compression::SNAPPY).restore().await?;
         let note = Note::read(restored.note)?.unwrap_or_default();
         (status.progress, status.tally) = (restored.progress, Some(Tally::from(&note)));
         // A pipeline that was killed right after a commit has yet to hand over that commit's history.

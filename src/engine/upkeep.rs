@@ -1,7 +1,7 @@
 //! `OPTIMIZE` and `VACUUM`.
 
 use freshet_api::Result;
-use freshet_delta::Vacuum;
+use freshet_table::Vacuum;
 
 use super::Session;
 use crate::{pipeline::supervisor::count, sql::ast::Name};

@@ -10,8 +10,8 @@ use freshet_api::{
     sink::Sink,
     source::{Source, Start},
 };
-use freshet_delta::DeltaSink;
 use freshet_storage::Compression;
+use freshet_table::TableSink;
 
 use super::{Session, fill::Feed, follow::table_origin, resolve::Relation};
 use crate::{
@@ -67,7 +67,7 @@ impl Session {
             return Err(Error::new(format!("the pipeline `{}` has no table that keeps its positions", entry.name)));
         };
         self.check_running(entry, true)?;
-        let mut sink = DeltaSink::new(table, &entry.progress_key, Compression::SNAPPY);
+        let mut sink = TableSink::new(table, &entry.progress_key, Compression::SNAPPY);
         let input = self.input(self.origin_of(entry).await?, &Options::default(), &[], &self.settings.zone()?)?;
         let (progress, mut wanted) = (Arc::new(sink.restore().await?.progress), Vec::<(&dyn Source, _, _)>::new());
         let start = if progress.is_empty() { Start::Configured } else { Start::Beginning };

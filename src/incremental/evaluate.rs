@@ -9,7 +9,7 @@ use arrow::{
 };
 use datafusion::logical_expr::{Cast, Expr, LogicalPlan};
 use freshet_api::Result;
-use freshet_delta::Batches;
+use freshet_table::Batches;
 use futures::{FutureExt, StreamExt, future::BoxFuture};
 use parking_lot::Mutex;
 

@@ -21,7 +21,7 @@ use datafusion::{
     physical_plan::{ExecutionPlan, execute_stream, stream::RecordBatchStreamAdapter, streaming::PartitionStream},
 };
 use freshet_api::{Result, types};
-use freshet_delta::Batches;
+use freshet_table::Batches;
 use futures::{StreamExt, TryStreamExt};
 use parking_lot::Mutex;
 

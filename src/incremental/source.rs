@@ -4,8 +4,8 @@ use std::sync::{Arc, atomic::Ordering};
 
 use arrow::datatypes::Fields;
 use freshet_api::{Error, Result, types};
-use freshet_delta::{Changes, DataFile, Slice, Table};
 use freshet_storage::read::Pick;
+use freshet_table::{Changes, DataFile, Slice, Table};
 use futures::{StreamExt, TryStreamExt};
 
 use super::{
@@ -15,7 +15,7 @@ use super::{
     runner::{Opener, streamed},
     weights,
 };
-use crate::scan::{DeltaScan, Keys, Lookup, candidates};
+use crate::scan::{Keys, Lookup, StoredScan, candidates};
 
 /// Reading fewer rows than this costs a refresh next to nothing.
 pub const MANY_ROWS: u64 = 100_000;
@@ -149,7 +149,7 @@ impl Source {
             };
             let projection = scan.columns.iter().map(position).collect::<Result<_>>()?;
             let all =
-                plans::scan(Arc::new(DeltaScan::new(table, false).await?), Some(projection), scan.filters.clone())?;
+                plans::scan(Arc::new(StoredScan::new(table, false).await?), Some(projection), scan.filters.clone())?;
             return plans::recast(all, columns).map(Relation::Planned);
         };
         let files = scan.files(&mut table, runner).await?;

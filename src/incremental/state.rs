@@ -15,12 +15,13 @@ use arrow::{
 };
 use datafusion::logical_expr::{LogicalPlan, Sort};
 use freshet_api::{Error, Result, sink::Writer};
-use freshet_delta::Batches;
 use freshet_storage::{
     Compression, Store,
     read::{Pick, Reader},
     write::{FileWriter, Layout},
 };
+use freshet_storage::{stored_file::StoredFile, style::Plain};
+use freshet_table::Batches;
 use futures::{StreamExt, TryStreamExt};
 use object_store::ObjectStoreExt;
 use serde::{Deserialize, Serialize};
@@ -65,7 +66,9 @@ fn read(store: &Store, files: Vec<File>, columns: &Fields) -> Batches {
     let (store, columns) = (Arc::clone(store), columns.clone());
     let open = move |file: File| {
         let (store, columns) = (Arc::clone(&store), columns.clone());
-        async move { Reader::open_indexed(&store, &file.path, file.size).await?.rows(&columns, &Pick::all(), 0) }
+        async move {
+            Reader::open_indexed(StoredFile::new(&store, &file.path, file.size)?).await?.rows(&columns, &Pick::all(), 0)
+        }
     };
     futures::stream::iter(files).then(open).try_flatten().boxed()
 }
@@ -95,7 +98,7 @@ impl State {
 
     async fn write(&self, mut batches: Batches, columns: &Fields) -> Result<Run> {
         let (store, compression) = (Arc::clone(&self.store), Compression::SNAPPY);
-        let layout = Layout { store, partition_by: Vec::new(), compression, page_rows: PAGE_ROWS, stats: |_, _| None };
+        let layout = Layout { page_rows: PAGE_ROWS, ..Layout::new(store, Arc::new(Plain), compression) };
         let mut writer = FileWriter::new(layout, WRITER_MEMORY);
         while let Some(rows) = batches.try_next().await? {
             writer.write(weights::recast(&rows, columns)?).await?;

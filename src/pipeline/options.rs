@@ -3,17 +3,18 @@
 use std::time::Duration;
 
 use freshet_api::{
-    OptionSpec, Options, Result,
+    Error, OptionSpec, Options, Result,
     options::units,
     shape::{Limits, MAX_COLUMNS, MAX_DEPTH, MAX_RECORD_SIZE},
 };
 use freshet_formats::Format;
 use freshet_storage::COMPRESSION;
+use freshet_table::Kind;
 
 pub const CONNECTOR: OptionSpec = OptionSpec::with_default(
     "connector",
     "delta",
-    "The sink: `delta` or `blackhole`. Without `AS`, `filesystem`, `kafka`, `upsert-kafka`, `mysql-cdc` and `postgres-cdc` declare a source.",
+    "The sink: `delta`, `hudi`, `iceberg` or `blackhole`. In an `iceberg` or `dlf` catalog the default is `iceberg`. Without `AS`, `filesystem`, `kafka`, `upsert-kafka`, `mysql-cdc` and `postgres-cdc` declare a source.",
 );
 pub const NAME: OptionSpec = OptionSpec::new(
     "pipeline.name",
@@ -114,8 +115,20 @@ impl ReadOptions {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum SinkKind {
-    Delta,
+    Table(Kind),
     Blackhole,
+}
+
+impl SinkKind {
+    pub fn of(options: &Options) -> Result<Self> {
+        let sinks = [
+            ("delta", Self::Table(Kind::Delta)),
+            ("hudi", Self::Table(Kind::Hudi)),
+            ("iceberg", Self::Table(Kind::Iceberg)),
+            ("blackhole", Self::Blackhole),
+        ];
+        options.required(&CONNECTOR, |text| units::choice(text, &sinks))
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -129,10 +142,22 @@ pub struct WriteOptions {
 impl WriteOptions {
     /// Checks all the options of a table that is written to.
     pub fn new(options: &Options) -> Result<Self> {
-        let sinks = [("delta", SinkKind::Delta), ("blackhole", SinkKind::Blackhole)];
-        let sink = options.required(&CONNECTOR, |text| units::choice(text, &sinks))?;
-        options.check_known(&[WRITING, freshet_delta::OPTIONS, READING])?;
-        freshet_delta::Policy::new(options)?;
+        let sink = SinkKind::of(options)?;
+        let is_hudi = sink == SinkKind::Table(Kind::Hudi);
+        if let Some(entry) = freshet_hudi::OPTIONS.iter().find_map(|spec| options.entry(spec.key)).filter(|_| !is_hudi)
+        {
+            return Err(Error::new(format!("'{}' is an option of Hudi tables", entry.key))
+                .hint("add 'connector' = 'hudi', or leave it out")
+                .at(entry.span));
+        }
+        options.check_known(&[
+            WRITING,
+            freshet_table::OPTIONS,
+            if is_hudi { freshet_hudi::OPTIONS } else { &[] },
+            READING,
+        ])?;
+        is_hudi.then(|| freshet_hudi::Settings::new(options)).transpose()?;
+        freshet_table::Policy::new(options)?;
         ReadOptions::new(options)?;
         let name = |text: &str| Some(text.trim().to_owned()).filter(|name| !name.is_empty()).ok_or("a name".into());
         Ok(Self {

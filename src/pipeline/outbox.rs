@@ -13,11 +13,11 @@ use freshet_api::{
     source::{Chunk, Fault},
     types,
 };
-use freshet_delta::{Definition, Fence, Finder, Merger, Table, Transaction, Upkeep};
 use freshet_storage::{
     Compression, exact_path, store_error,
     write::{FileWriter, Layout},
 };
+use freshet_table::{Definition, Fence, Finder, Merger, Table, Transaction, Upkeep};
 use object_store::ObjectStoreExt;
 use serde::{Deserialize, Serialize};
 
@@ -54,13 +54,8 @@ pub struct Outbox {
 impl Outbox {
     pub fn new(warehouse: &Arc<Warehouse>, pipeline: &PipelineEntry, table_id: &str) -> Result<Self> {
         let store = warehouse.files(&pipeline.sink.rejected())?;
-        let layout = Layout {
-            page_rows: freshet_storage::write::PAGE_ROWS,
-            store,
-            partition_by: Vec::new(),
-            compression: Compression::SNAPPY,
-            stats: freshet_delta::file_stats,
-        };
+        let style = Arc::new(freshet_table::DeltaStyle(Vec::new()));
+        let layout = Layout { least_part: 0, ..Layout::new(store, style, Compression::SNAPPY) };
         Ok(Self {
             warehouse: Arc::clone(warehouse),
             pipeline: pipeline.clone(),

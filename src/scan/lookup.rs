@@ -7,11 +7,11 @@ use std::sync::{
 
 use arrow::{array::RecordBatch, compute::filter_record_batch, datatypes::Fields};
 use freshet_api::{Result, types};
-use freshet_delta::{Batches, DataFile, Slice, Table};
 use freshet_storage::{
     Store,
     read::{Pick, Reader},
 };
+use freshet_table::{Batches, DataFile, Slice, Table};
 use futures::{StreamExt, TryStreamExt, stream::BoxStream};
 use roaring::RoaringBitmap;
 use tokio_util::task::AbortOnDropHandle;
@@ -132,8 +132,8 @@ impl Lookup {
 
     async fn pieces(&self, table: &Table, files: &[DataFile], stored: &Fields) -> Result<Vec<Piece>> {
         let (mut passes, mut pieces) = (vec![true; files.len()], Vec::new());
-        let (columns, partition_by) = (types::relaxed(table.columns()), table.definition().partition_by);
-        let bounds = FileBounds::new(&columns, &partition_by, files);
+        let (columns, partition_by) = (types::relaxed(table.columns()), table.columns_in_log());
+        let bounds = FileBounds::new(&columns, partition_by, files);
         for (index, values) in &self.matcher.ordered {
             let own = bounds.of(stored[*index].name()).and_then(|bounds| may_hold(values, &bounds));
             passes.iter_mut().zip(own.unwrap_or_default()).for_each(|(passes, own)| *passes &= own);
@@ -142,7 +142,7 @@ impl Lookup {
             if !passes[index] {
                 continue;
             }
-            let reader = Reader::open_indexed(table.store(), &file.path, file.size).await?;
+            let reader = Reader::open_indexed(table.stored_file(file)?).await?;
             for numbers in self.narrow(&reader, stored, &table.live(file).await?.pick) {
                 let slice = Slice { file: file.clone(), pick: Pick::Only(Arc::clone(&numbers)) };
                 pieces.push(Piece { file: index, numbers, batches: table.rows_in(reader.clone(), &slice, stored, 0)? });
@@ -155,7 +155,8 @@ impl Lookup {
     pub async fn in_files(self, store: &Store, files: Vec<(String, u64)>) -> Result<BoxStream<'static, Result<Found>>> {
         let mut pieces = Vec::new();
         for (file, (path, size)) in files.into_iter().enumerate() {
-            let reader = Reader::open_indexed(store, &path, size).await?;
+            let reader =
+                Reader::open_indexed(freshet_storage::stored_file::StoredFile::new(store, &path, size)?).await?;
             for numbers in self.narrow(&reader, &self.columns, &Pick::all()) {
                 let batches = reader.clone().rows(&self.columns, &Pick::Only(Arc::clone(&numbers)), 0)?.boxed();
                 pieces.push(Piece { file, numbers, batches });

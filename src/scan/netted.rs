@@ -68,7 +68,7 @@ impl NettedScan {
         let entry = PipelineEntry {
             is_suspended: false,
             epoch: 0,
-            sink: TableRef { database: DEFAULT_DATABASE.into(), table: name.clone() },
+            sink: TableRef { catalog: None, database: DEFAULT_DATABASE.into(), table: name.clone() },
             progress_key: String::new(),
             source: name.clone(),
             name,

@@ -16,18 +16,18 @@ use datafusion::{
     physical_optimizer::pruning::PruningPredicateBuilder,
 };
 use freshet_api::types::{self, Zone, parse};
-use freshet_delta::{DataFile, Table};
 use freshet_storage::{partition, read::Bounds};
+use freshet_table::{DataFile, Table};
 use serde_json::Value;
 
 /// For each of some files of a table, whether it may hold a row that passes `filters`.
 pub fn candidates(session: &dyn Session, table: &Table, files: &[DataFile], filters: &[Expr]) -> Vec<bool> {
     let pruned = || {
         let filter = conjunction(filters.iter().filter(|filter| !filter.is_volatile()).cloned())?;
-        let (columns, partition_by) = (types::relaxed(table.columns()), table.definition().partition_by);
+        let (columns, partition_by) = (types::relaxed(table.columns()), table.columns_in_log());
         let filter = session.create_physical_expr(filter, &DFSchema::try_from(types::schema(&columns)).ok()?).ok()?;
         let predicate = PruningPredicateBuilder::new().with_file_schema(types::schema(&columns)).try_build(filter);
-        predicate.ok()?.prune(&FileBounds::new(&columns, &partition_by, files)).ok()
+        predicate.ok()?.prune(&FileBounds::new(&columns, partition_by, files)).ok()
     };
     pruned().unwrap_or_else(|| vec![true; files.len()])
 }

@@ -399,10 +399,18 @@ impl TableSpec {
         );
         let options =
             self.options.iter().map(|entry| format!("{} = {}", quote_string(&entry.key), quote_string(entry.shown())));
+        let partition = |name: &Ident| match freshet_storage::partition::by_time(&name.text) {
+            Some((unit, column)) if self.columns.iter().all(|own| !own.name.is(&name.text)) => {
+                format!("{unit}({})", names(&[Ident::plain(column)]))
+            }
+            _ => names(std::slice::from_ref(name)),
+        };
         let clauses = [
             (!elements.is_empty()).then(|| block(elements)),
             self.comment.as_ref().map(|comment| format!("COMMENT {}", quote_string(comment))),
-            (!self.partition_by.is_empty()).then(|| format!("PARTITIONED BY ({})", names(&self.partition_by))),
+            (!self.partition_by.is_empty()).then(|| {
+                format!("PARTITIONED BY ({})", self.partition_by.iter().map(partition).collect::<Vec<_>>().join(", "))
+            }),
             (!self.options.is_empty()).then(|| format!("WITH {}", block(options.collect()))),
         ];
         clauses.into_iter().flatten().collect::<Vec<_>>().join(" ")

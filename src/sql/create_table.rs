@@ -38,6 +38,16 @@ impl Cursor<'_> {
 
     pub(super) fn partition_column(&mut self) -> Result<Ident> {
         let column = self.ident()?;
+        let unit = column.text.to_lowercase();
+        if let Some(unit) =
+            freshet_storage::partition::TIME_UNITS.iter().find(|own| **own == unit.trim_end_matches('s'))
+        {
+            let mut ahead = self.clone();
+            if let Some([of]) = ahead.sees("(").then(|| ahead.list(Self::ident).ok()).flatten().as_deref() {
+                *self = ahead;
+                return Ok(Ident { text: format!("{unit}({})", of.text), quoted: false, ..column });
+            }
+        }
         if self.sees("(") {
             return Err(Error::new("PARTITIONED BY takes column names, not expressions")
                 .hint("compute the column with ADD COLUMN (name AS ..) or in the query, and name it here")

@@ -11,6 +11,7 @@ mod examples;
 mod faults;
 mod files;
 mod kafka;
+mod lakes;
 mod language;
 mod limits;
 mod logical_types;

@@ -138,6 +138,10 @@ impl Project {
     pub fn command(&self, arguments: &[&str]) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_freshet"));
         command.args(arguments).current_dir(self.0.path()).env_remove("FRESHET_WAREHOUSE").stdin(Stdio::null());
+        // The user's own AWS settings would send requests elsewhere.
+        for (name, _) in std::env::vars_os().filter(|(name, _)| name.to_string_lossy().starts_with("AWS_")) {
+            command.env_remove(name);
+        }
         command
     }
 

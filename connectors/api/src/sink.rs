@@ -29,6 +29,11 @@ use crate::{
 
 #[async_trait]
 pub trait Sink: Send + Sync {
+    /// Becomes the table's writer, if its format allows only one. A run calls this before each `restore`.
+    async fn claim(&mut self) -> Result<()> {
+        Ok(())
+    }
+
     /// Reads the table's columns and the pipeline's last checkpoint.
     async fn restore(&mut self) -> Result<Restored>;
 

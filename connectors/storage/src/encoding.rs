@@ -9,7 +9,7 @@ use arrow::{
 };
 use freshet_api::{OptionSpec, Options, Result, options::units, source::CHUNK_RECORDS};
 use parquet::{
-    arrow::{ArrowSchemaConverter, arrow_writer::ArrowWriterOptions},
+    arrow::arrow_writer::ArrowWriterOptions,
     basic::Compression,
     file::properties::{EnabledStatistics, WriterProperties},
 };
@@ -51,9 +51,13 @@ pub fn writer_options(rows: &RecordBatch, layout: &Layout) -> parquet::errors::R
         .set_write_batch_size(CHUNK_RECORDS.min(layout.page_rows));
     let mut leaves = Vec::new();
     rows.columns().iter().for_each(|column| collect_leaves(column, &mut leaves));
-    let schema = ArrowSchemaConverter::new().convert(rows.schema_ref())?;
+    let (schema, footer) = layout.style.describe(rows.schema_ref())?;
+    properties = properties.set_key_value_metadata(Some(footer).filter(|footer| !footer.is_empty()));
     for (column, values) in schema.columns().iter().zip(leaves) {
-        if column.path().parts().len() > 1 || !has_statistics(values.data_type()) {
+        if column.path().parts().len() > 1
+            || !has_statistics(values.data_type())
+            || !layout.style.needs_bounds(column.name())
+        {
             properties = properties.set_column_statistics_enabled(column.path().clone(), EnabledStatistics::None);
         }
         if rarely_repeats(values) {
@@ -61,7 +65,10 @@ pub fn writer_options(rows: &RecordBatch, layout: &Layout) -> parquet::errors::R
         }
     }
     // The table's log has the schema, so a copy in each file would only cost space.
-    Ok(ArrowWriterOptions::new().with_properties(properties.build()).with_skip_arrow_metadata(true))
+    Ok(ArrowWriterOptions::new()
+        .with_properties(properties.build())
+        .with_skip_arrow_metadata(true)
+        .with_parquet_schema(schema))
 }
 
 fn collect_leaves<'a>(values: &'a ArrayRef, leaves: &mut Vec<&'a ArrayRef>) {

@@ -32,6 +32,19 @@ pub fn can_partition_by(data_type: &DataType) -> bool {
     !data_type.is_nested() && *data_type != DataType::Binary
 }
 
+/// The units of time that a partition can be, as in `day(ts)`.
+pub const TIME_UNITS: [&str; 4] = ["year", "month", "day", "hour"];
+
+/// The unit and the column of a partition by time.
+pub fn by_time(partition: &str) -> Option<(&str, &str)> {
+    partition.strip_suffix(')')?.split_once('(').filter(|(unit, _)| TIME_UNITS.contains(unit))
+}
+
+/// The column that a partition's values come from.
+pub fn source_column(partition: &str) -> &str {
+    by_time(partition).map_or(partition, |(_, column)| column)
+}
+
 /// Splits `rows` by `columns`, which the parts then lack.
 pub fn split(rows: &RecordBatch, columns: &[String]) -> Result<Vec<(Values, RecordBatch)>> {
     if columns.is_empty() {
@@ -43,9 +56,16 @@ pub fn split(rows: &RecordBatch, columns: &[String]) -> Result<Vec<(Values, Reco
         columns.iter().map(position).collect::<Option<_>>().ok_or_else(|| Error::internal("no partition column"))?;
     let keys: Vec<ArrayRef> = key_columns.iter().map(|index| Arc::clone(rows.column(*index))).collect();
     let data = rows.project(&(0..fields.len()).filter(|index| !key_columns.contains(index)).collect::<Vec<_>>())?;
+    split_by(&data, &keys)
+}
 
+/// Splits `data` by `keys`, which have a value for each of its rows.
+pub fn split_by(data: &RecordBatch, keys: &[ArrayRef]) -> Result<Vec<(Values, RecordBatch)>> {
+    if keys.is_empty() {
+        return Ok(vec![(Values::new(), data.clone())]);
+    }
     let converter = RowConverter::new(keys.iter().map(|key| SortField::new(key.data_type().clone())).collect())?;
-    let encoded = converter.convert_columns(&keys)?;
+    let encoded = converter.convert_columns(keys)?;
     let (mut numbers, mut groups) = (HashMap::new(), Vec::<Vec<u32>>::new());
     for (row, key) in encoded.iter().enumerate() {
         let group = *numbers.entry(key).or_insert(groups.len());
@@ -55,7 +75,7 @@ pub fn split(rows: &RecordBatch, columns: &[String]) -> Result<Vec<(Values, Reco
     let part = |group: Vec<u32>| {
         let values = keys.iter().map(|key| text(key, group[0] as usize)).collect::<Result<_>>()?;
         let whole = group.len() == data.num_rows();
-        Ok((values, if whole { data.clone() } else { take_record_batch(&data, &UInt32Array::from(group))? }))
+        Ok((values, if whole { data.clone() } else { take_record_batch(data, &UInt32Array::from(group))? }))
     };
     groups.into_iter().map(part).collect()
 }

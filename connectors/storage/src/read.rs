@@ -1,32 +1,26 @@
 //! Reads a table's own data file back, outside of any query.
 
-use std::{ops::Range, sync::Arc};
+use std::sync::Arc;
 
 use arrow::{
     array::{ArrayRef, RecordBatch, UInt64Array},
     datatypes::Fields,
 };
-use bytes::Bytes;
 use freshet_api::{Error, Result, source::CHUNK_RECORDS, types};
-use futures::{FutureExt, Stream, TryFutureExt, TryStreamExt, future::BoxFuture};
-use object_store::path::Path;
+use futures::{Stream, TryStreamExt};
 use parquet::{
     arrow::{
         ParquetRecordBatchStreamBuilder, ProjectionMask,
         arrow_reader::{
             ArrowReaderMetadata, ArrowReaderOptions, RowSelection, RowSelector, statistics::StatisticsConverter,
         },
-        async_reader::AsyncFileReader,
     },
-    errors::{self, ParquetError},
-    file::{
-        metadata::{PageIndexPolicy, ParquetMetaData, ParquetMetaDataReader},
-        page_index::column_index::ColumnIndexMetaData,
-    },
+    errors::ParquetError,
+    file::{metadata::PageIndexPolicy, page_index::column_index::ColumnIndexMetaData},
 };
 use roaring::RoaringBitmap;
 
-use crate::{Store, exact_path, has_statistics, store_error};
+use crate::{has_statistics, store_error, stored_file::StoredFile};
 
 const BATCH_BYTES: usize = 1 << 20;
 /// A file this small is fetched in one piece when it is opened for lookups.
@@ -111,26 +105,25 @@ pub fn damaged(path: &str, cause: impl std::fmt::Display) -> Error {
 }
 
 impl Reader {
-    pub async fn open(store: &Store, path: &str, size: u64) -> Result<Self> {
-        Self::load(store, path, size, PageIndexPolicy::Skip).await
+    pub async fn open(file: StoredFile) -> Result<Self> {
+        Self::load(file, PageIndexPolicy::Skip).await
     }
 
     /// Also reads where the file's pages are and what they hold, so that a few rows cost only their pages.
-    pub async fn open_indexed(store: &Store, path: &str, size: u64) -> Result<Self> {
-        Self::load(store, path, size, PageIndexPolicy::Optional).await
+    pub async fn open_indexed(file: StoredFile) -> Result<Self> {
+        Self::load(file, PageIndexPolicy::Optional).await
     }
 
-    async fn load(store: &Store, path: &str, size: u64, index: PageIndexPolicy) -> Result<Self> {
-        let mut file = StoredFile { store: Arc::clone(store), path: exact_path(path)?, size, whole: None };
+    async fn load(mut file: StoredFile, index: PageIndexPolicy) -> Result<Self> {
+        let path = file.path().to_string();
         let load = async {
-            if index != PageIndexPolicy::Skip && size <= SMALL_FILE {
-                file.whole = Some(file.get_bytes(0..size).await?);
+            if index != PageIndexPolicy::Skip {
+                file.fetch_if_within(SMALL_FILE).await?;
             }
-            let footer = ParquetMetaDataReader::new().with_page_index_policy(index).load_and_finish(&mut file, size);
-            ArrowReaderMetadata::try_new(Arc::new(footer.await?), ArrowReaderOptions::new())
+            ArrowReaderMetadata::try_new(file.footer(index).await?, ArrowReaderOptions::new())
         };
-        let metadata = load.await.map_err(|cause| read_error(path, &cause))?;
-        Ok(Self { path: path.into(), file, metadata })
+        let metadata = load.await.map_err(|cause| read_error(&path, &cause))?;
+        Ok(Self { path, file, metadata })
     }
 
     pub fn row_count(&self) -> u64 {
@@ -191,39 +184,5 @@ impl Reader {
         let builder = builder.with_projection(mask).with_row_selection(selection).with_offset(skipped as usize);
         let batches = builder.with_batch_size(batch_size).build().map_err(|cause| read_error(&path, &cause))?;
         Ok(batches.map_err(move |cause| read_error(&path, &cause)))
-    }
-}
-
-#[derive(Clone)]
-struct StoredFile {
-    store: Store,
-    path: Path,
-    size: u64,
-    whole: Option<Bytes>,
-}
-
-impl AsyncFileReader for StoredFile {
-    fn get_bytes(&mut self, range: Range<u64>) -> BoxFuture<'_, errors::Result<Bytes>> {
-        self.get_byte_ranges(vec![range]).map_ok(|mut parts| parts.pop().unwrap_or_default()).boxed()
-    }
-
-    fn get_byte_ranges(&mut self, ranges: Vec<Range<u64>>) -> BoxFuture<'_, errors::Result<Vec<Bytes>>> {
-        let fits =
-            |whole: &&Bytes| ranges.iter().all(|range| range.start <= range.end && range.end <= whole.len() as u64);
-        if let Some(whole) = self.whole.as_ref().filter(fits) {
-            let parts = ranges.iter().map(|range| whole.slice(range.start as usize..range.end as usize));
-            return futures::future::ok(parts.collect()).boxed();
-        }
-        async move { self.store.get_ranges(&self.path, &ranges).await }
-            .map_err(|cause| ParquetError::External(cause.into()))
-            .boxed()
-    }
-
-    fn get_metadata<'a>(
-        &'a mut self,
-        _: Option<&'a ArrowReaderOptions>,
-    ) -> BoxFuture<'a, errors::Result<Arc<ParquetMetaData>>> {
-        let size = self.size;
-        ParquetMetaDataReader::new().load_and_finish(self, size).map_ok(Arc::new).boxed()
     }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use arrow::datatypes::Fields;
 use freshet_api::{Error, Result, error::some_of, sink::Outcome, types};
-use freshet_delta::{Definition, Transaction};
+use freshet_table::{Definition, Transaction};
 
 use super::{DEFINITION_LOCK, create::split_options};
 use crate::{

@@ -8,7 +8,7 @@ use std::{
 use arrow::datatypes::Fields;
 use datafusion::logical_expr::{Expr, LogicalPlan};
 use freshet_api::{Error, Options, Result, types};
-use freshet_delta::Table;
+use freshet_table::{Kind, Table};
 
 use crate::{
     catalog::TableRef,
@@ -25,7 +25,7 @@ use crate::{
         Planned, Planner, Purpose,
         parameters::{self, Arguments},
     },
-    scan::DeltaScan,
+    scan::StoredScan,
     sql::{
         Query, TableUse,
         ast::{DynamicAction, DynamicStatement, Statement},
@@ -55,15 +55,19 @@ pub(super) struct Bound {
     /// The columns that each source of the warehouse shows, by its key.
     pub source_columns: BTreeMap<String, Vec<String>>,
     pub parameters: BTreeSet<String>,
-    /// A source whose changes are not known.
+    /// Why the changes of a source are not known.
     untracked: Option<String>,
+}
+
+fn unfollowed(name: &TableRef, kind: Kind) -> Option<String> {
+    (kind != Kind::Delta).then(|| format!("the format of `{name}` is {kind}"))
 }
 
 impl Bound {
     /// The incremental form of a plan over these sources. The inner error is why there is none.
     pub fn lower(&self, optimized: &LogicalPlan) -> Result<Arc<Node>> {
-        if let Some(name) = &self.untracked {
-            return Err(Error::new(format!("`{name}` is not a table of the warehouse, so its changes are not known")));
+        if let Some(why) = &self.untracked {
+            return Err(Error::new(format!("{why}, so its changes are not known")));
         }
         incremental::check_repeatable(&self.plan)?;
         incremental::lower(optimized)
@@ -102,7 +106,7 @@ impl Session {
 
     pub(super) async fn pin(&self, name: TableRef, mut table: Table) -> Result<Pinned> {
         let mut origins = Origins::default();
-        if table.folder().join(freshet_delta::REFRESH_FOLDER).is_dir()
+        if (table.is_remote() || table.folder().join(freshet_table::REFRESH_FOLDER).is_dir())
             && let Some(definition) = self.dynamic_definition(&name, Some(&table))?
         {
             origins = Ledger::read(&mut table).await?.origins(&definition);
@@ -162,18 +166,20 @@ impl Session {
             let pinned = match self.source(used, cut).await? {
                 Ok(pinned) => pinned,
                 Err(relation) => {
-                    if !matches!(relation, Relation::Stored(..)) {
-                        untracked = Some(used.name.to_string());
-                    }
+                    untracked = untracked.or(match &relation {
+                        Relation::Stored(name, stored) => unfollowed(name, stored.definition.kind),
+                        _ => Some(format!("`{}` is not a table of the warehouse", used.name)),
+                    });
                     let view = self.view(&mut planner, relation, &[], Reading::strict(&Options::default())).await;
                     views.push(view.map_err(|error| used.blame(error))?);
                     continue;
                 }
             };
+            untracked = untracked.or(unfollowed(&pinned.name, pinned.table.kind()));
             let (key, columns) = (pinned.name.key(), pinned.table.columns());
             let number = sources.iter().position(|other: &Pinned| other.name.key() == key).unwrap_or(sources.len());
             let label = source_label(&pinned.name.to_string(), number);
-            let all = planner.scan(&label, Arc::new(DeltaScan::new(pinned.table.clone(), false).await?))?;
+            let all = planner.scan(&label, Arc::new(StoredScan::new(pinned.table.clone(), false).await?))?;
             let names: Vec<_> = columns.iter().map(|column| column.name().clone()).collect();
             let is_whole = |frozen: &&Vec<String>| frozen.iter().all(|name| types::has_name(&names, name));
             let shown = definition.source_columns.get(&key).filter(is_whole).unwrap_or(&names).clone();

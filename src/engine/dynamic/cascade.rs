@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use freshet_api::Result;
-use freshet_delta::Upkeep;
+use freshet_table::Upkeep;
 
 use super::{
     bind::Cut,

@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, HashSet};
 
 use freshet_api::{Error, Options, Result, options::Entry};
-use freshet_delta::Policy;
 use freshet_storage::COMPRESSION;
+use freshet_table::Policy;
 
 use super::{
     alter::check_new_columns,
@@ -33,7 +33,7 @@ use crate::{
 
 /// The options of the refreshes, and those of the Delta table.
 pub(super) fn split_options(options: &Options) -> Result<(Options, Options)> {
-    options.check_known(&[TABLE_OPTIONS, freshet_delta::OPTIONS, &[&COMPRESSION]])?;
+    options.check_known(&[TABLE_OPTIONS, freshet_table::OPTIONS, &[&COMPRESSION]])?;
     let is_own = |entry: &&Entry| TABLE_OPTIONS.iter().any(|spec| spec.key == entry.key);
     let delta = options.iter().filter(|entry| !is_own(entry)).cloned().collect();
     Policy::new(&delta).map(|_| (options.iter().filter(is_own).cloned().collect(), delta))
@@ -110,6 +110,7 @@ impl Session {
         let CreateDynamic { name: written, if_exists, columns, table: mut spec, query } = statement;
         let (name, query, options) = (self.table_ref(&written)?, self.bind(*query)?, split_options(&spec.options)?);
         check_name(&name.table).map_err(|error| error.at(written.span()))?;
+        self.warehouse.check_kind(&name, freshet_table::Kind::Delta).map_err(|error| error.at(written.span()))?;
         spec.options = options.1;
         let mut definition = DynamicTable {
             name: name.clone(),

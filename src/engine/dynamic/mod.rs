@@ -15,7 +15,7 @@ mod status;
 mod verify;
 
 use freshet_api::{Error, Result};
-use freshet_delta::Table;
+use freshet_table::Table;
 
 pub(crate) use self::status::DynamicOverview;
 pub(super) use self::{refresh::refresh_columns, schedule::Triggers, status::runs_table};

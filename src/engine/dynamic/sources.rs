@@ -1,7 +1,7 @@
 //! Opens the tables that a refresh has read, and keeps their history for the next one.
 
 use freshet_api::Result;
-use freshet_delta::Table;
+use freshet_table::Table;
 
 use super::bind::Cut;
 use crate::{

@@ -6,7 +6,7 @@ use freshet_api::{
     options::secrets,
     types::{quote_name, render::Renderer},
 };
-use freshet_delta::Definition;
+use freshet_table::Definition;
 use serde::Serialize;
 
 use crate::{
@@ -175,8 +175,8 @@ impl Session {
     /// One damaged table must not hide the others.
     async fn standing(&self, definition: DynamicTable) -> Result<Standing> {
         let last_runs = self.warehouse.store.last_refreshes(&definition.table_id)?;
-        let mark = self.warehouse.folder(&definition.name)?.join(super::schedule::CHECKED);
-        let marked = mark.metadata().and_then(|about| about.modified()).ok();
+        let mark = self.warehouse.folder(&definition.name).ok().map(|folder| folder.join(super::schedule::CHECKED));
+        let marked = mark.and_then(|mark| mark.metadata().and_then(|about| about.modified()).ok());
         let found_idle_at = marked.map(|at| chrono::DateTime::<chrono::Utc>::from(at).timestamp_micros());
         let mut standing = Standing {
             definition,

@@ -12,7 +12,7 @@ use datafusion::{
     logical_expr::{LogicalPlan, lit},
 };
 use freshet_api::{Error, Result, types};
-use freshet_delta::Table;
+use freshet_table::Table;
 
 use super::bind::{Cut, Pinned};
 use crate::{
@@ -27,7 +27,7 @@ use crate::{
         plans::{self, WEIGHT, column},
         weights,
     },
-    scan::DeltaScan,
+    scan::StoredScan,
     sql::ast::Name,
 };
 
@@ -97,7 +97,7 @@ impl Session {
             plans::weigh(plans::filter(plans::recast(rows, &columns)?, condition.clone())?, weight)
         };
         let mut sides =
-            vec![side(plans::scan(Arc::new(DeltaScan::new(own.clone(), false).await?), None, Vec::new())?, -1)?];
+            vec![side(plans::scan(Arc::new(StoredScan::new(own.clone(), false).await?), None, Vec::new())?, -1)?];
         // A partition that was only ever inserted into has no parameters to run the query with.
         if entry.refreshed_at_micros.is_some() || bound.parameters.is_empty() {
             sides.push(side(bound.plan.clone(), 1)?);

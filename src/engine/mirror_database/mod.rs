@@ -116,9 +116,10 @@ impl Session {
 
 impl Mirror {
     fn new(session: &Session, statement: MirrorDatabase, place: &Place) -> Result<Self> {
-        let group = session.group.clone().or_else(|| Some(format!("{}.*", statement.name.last)));
+        let sink = session.database_ref(&statement.name)?;
+        let group = session.group.clone().or_else(|| Some(format!("{sink}.*")));
         let (surveyor, session) = (Surveyor::new(session, &statement)?, Session { group, ..session.clone() });
-        let (database, picks) = (statement.name.last.text.to_lowercase(), [&statement.including, &statement.excluding]);
+        let (database, picks) = (sink.stored().to_lowercase(), [&statement.including, &statement.excluding]);
         let key = format!("{database}/{}/{:?}", statement.source, picks.map(|own| own.as_ref().map(Ident::to_string)));
         let entry = MirrorEntry {
             key,
@@ -142,7 +143,7 @@ impl Mirror {
         let mut last_error = None;
         loop {
             tokio::time::sleep(POLL).await;
-            if self.session.find_database(&self.statement.name).await.is_err() {
+            if self.session.find_database(&self.statement.name).await.is_err_and(|error| !error.is_transient()) {
                 return Ok(());
             }
             match self.surveyor.look(&self.session, false).await {
@@ -192,7 +193,8 @@ impl Mirror {
 
     async fn start_table(&self, table: &Found) -> Result<Option<Rows>> {
         let (session, database) = (&self.session, &self.statement.name.last);
-        let qualifiers = vec![Ident::plain(WAREHOUSE), database.clone()];
+        let catalog = session.catalog_of_database(&self.statement.name)?;
+        let qualifiers = vec![Ident::plain(&catalog), database.clone()];
         check_name(&table.name).map_err(|error| error.hint("leave it out with EXCLUDING TABLE"))?;
         let sink = session.table_ref(&Name { qualifiers, last: Ident::plain(&table.name) })?;
         // A table keeps the form that it was created in.
@@ -205,7 +207,8 @@ impl Mirror {
         let (source, hint) = table.source(was_merged)?;
         let (options, hint) = (&self.statement.options, self.statement.hint.overridden_by(&hint));
         let mut text = format!(
-            "CREATE TABLE IF NOT EXISTS {WAREHOUSE}.{}.{}",
+            "CREATE TABLE IF NOT EXISTS {}.{}.{}",
+            if catalog == WAREHOUSE { catalog.clone() } else { quote_name(&catalog) },
             quote_name(&database.text),
             quote_name(&table.name)
         );

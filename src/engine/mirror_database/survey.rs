@@ -20,7 +20,7 @@ use freshet_formats::Format;
 use futures::TryStreamExt;
 
 use crate::{
-    catalog::{DEFAULT_DATABASE, WAREHOUSE, connectors},
+    catalog::{DEFAULT_DATABASE, connectors},
     engine::{
         Session,
         resolve::{by_instance, database_meant},
@@ -93,14 +93,16 @@ pub(super) struct Surveyor {
 impl Surveyor {
     pub fn new(session: &Session, statement: &MirrorDatabase) -> Result<Self> {
         let MirrorDatabase { source, hint, including, excluding, .. } = statement;
-        let catalogs = session.warehouse.store.catalogs()?;
+        let catalogs = session.warehouse.source_catalogs()?;
         let names_catalog = |name: &Ident| by_instance(name, &catalogs).and_then(|name| session.catalog_name(&name));
         let parts = match &source.qualifiers[..] {
             [] if source.last.quoted => pattern::split(&source.last),
             qualifiers => [qualifiers, std::slice::from_ref(&source.last)].concat(),
         };
         let (catalog, database, carrier) = match &parts[..] {
-            [only] if session.catalog == WAREHOUSE => (names_catalog(only)?, Ident::plain(DEFAULT_DATABASE), None),
+            [only] if session.warehouse.is_writable(&session.catalog)? => {
+                (names_catalog(only)?, Ident::plain(DEFAULT_DATABASE), None)
+            }
             [database] => (session.catalog.clone(), database.clone(), None),
             [catalog, database] => (names_catalog(catalog)?, database.clone(), None),
             [catalog, database, carrier] => (names_catalog(catalog)?, database.clone(), Some(carrier.clone())),
@@ -120,11 +122,11 @@ impl Surveyor {
         let (including, excluding, (progress, carried)) =
             (matcher(including)?, matcher(excluding)?, Default::default());
         let source = connectors::open_catalog(&options)?;
-        let mut pipelines = session.warehouse.store.pipelines()?;
+        let (mut pipelines, sink) = (session.warehouse.store.pipelines()?, session.database_ref(&statement.name)?);
         pipelines.retain(|own| {
             let is_alike = own.source.starts_with(&format!("{catalog}.{database}."))
                 && own.source.ends_with(&format!(".{}", own.sink.table));
-            is_alike && statement.name.last.is(&own.sink.database)
+            is_alike && own.sink.catalog == sink.catalog && statement.name.last.is(&own.sink.database)
         });
         let is_database = Arc::clone(&source).source(Arc::new(|_| false)).current_rows().is_some();
         let mirrored = pipelines.into_iter().filter(|_| is_database).map(|own| own.sink.table).collect();

@@ -108,7 +108,7 @@ impl Flow<'_> {
         let Evolved { shape, columns, edits, cleared, is_reloaded, history, warnings, source: table } = evolved;
         let columns = columns.into();
         let touches_rows =
-            !edits.is_empty() || cleared.is_some() || !freshet_delta::only_adds(&self.stage.columns, &columns);
+            !edits.is_empty() || cleared.is_some() || !freshet_table::only_adds(&self.stage.columns, &columns);
         if touches_rows || self.matches_whole_rows() {
             self.checkpoint().await?;
         }

@@ -21,6 +21,7 @@ use crate::pipeline::{
 
 pub async fn run(run: &mut Run) -> Result<(), Break> {
     let pipeline = &mut run.pipeline;
+    pipeline.sink.claim().await?;
     let restored = pipeline.sink.restore().await?;
     let mut note = Note::read(restored.note)?.unwrap_or_default();
     *run.activity.tally.lock() = Some((&note).into());

@@ -36,6 +36,7 @@ pub async fn pipelines(State(service): Shared) -> Result<Response, Refusal> {
             "last_commit": instant(tally.and_then(|tally| tally.committed_at_micros)),
             "rows_read": activity.as_ref().map(|own| own.rows_read.load(Relaxed)),
             "bytes_read": activity.as_ref().map(|own| own.bytes_read.load(Relaxed)),
+            "sink_catalog": sink.parent().catalog(),
             "sink_database": sink.database,
             "sink_table": sink.table,
         })
@@ -49,6 +50,7 @@ pub async fn dynamic_tables(State(service): Shared) -> Result<Response, Refusal>
         let sources: std::collections::BTreeSet<_> = table.sources.iter().map(ToString::to_string).collect();
         json!({
             "name": definition.name.to_string(),
+            "catalog": definition.name.parent().catalog(),
             "database": definition.name.database,
             "table": definition.name.table,
             "refresh_mode": table.mode.name(),

@@ -22,7 +22,7 @@ mod daemon;
 mod debezium;
 mod guarantees;
 mod schema_changes;
-mod server;
+pub mod server;
 mod setup;
 mod statements;
 mod values;

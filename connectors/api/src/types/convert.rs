@@ -58,6 +58,9 @@ pub fn array(values: &ArrayRef, to: &DataType, zone: &Zone) -> Result<ArrayRef, 
             Ok(Arc::new(list.map_err(reason)?))
         }
         (Map(..), Map(entry, sorted)) => map(own_values(values)?.as_map(), entry, *sorted, zone),
+        (Timestamp(TimeUnit::Microsecond, _), Timestamp(TimeUnit::Microsecond, to)) if &*zone.name == "UTC" => {
+            Ok(Arc::new(values.as_primitive::<TimestampMicrosecondType>().clone().with_timezone_opt(to.clone())))
+        }
         (from, to) if casts_exactly(from, to) => cast(values, to),
         (from, to) if to.is_nested() || (is_bytes(from) != is_bytes(to)) => {
             Err(format!("a value of type {} does not fit {}", super::name(from), super::name(to)))

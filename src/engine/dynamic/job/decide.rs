@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use datafusion::logical_expr::{LogicalPlan, LogicalPlanBuilder};
 use freshet_api::{Error, Result, types};
-use freshet_delta::Definition;
+use freshet_table::Definition;
 
 use super::{Job, Target};
 use crate::{

@@ -6,8 +6,8 @@ use freshet_api::{
     sink::{StagedFile, Writer},
     types::Zone,
 };
-use freshet_delta::{Batches, Table};
 use freshet_storage::{Compression, partition, write::FileWriter};
+use freshet_table::{Batches, Table};
 use futures::{StreamExt, TryStreamExt};
 
 use super::{Job, Target, decide::Decision};
@@ -132,7 +132,7 @@ impl Job {
         compression: Compression,
     ) -> Result<Vec<StagedFile>> {
         let Some(mut rows) = rows else { return Ok(Vec::new()) };
-        let definition = freshet_delta::Definition { columns: columns.clone(), ..table.definition() };
+        let definition = freshet_table::Definition { columns: columns.clone(), ..table.definition() };
         let (partitioning, zone) = (Partitioning::of(&definition), self.zone()?);
         if self.request.target == Target::PartitionList {
             self.listed.clear();

@@ -7,7 +7,7 @@ mod execute;
 use std::sync::Arc;
 
 use freshet_api::Result;
-use freshet_delta::{Table, Upkeep};
+use freshet_table::{Table, Upkeep};
 
 use self::decide::Decision;
 use super::{DEFINITION_LOCK, bind::Cut};

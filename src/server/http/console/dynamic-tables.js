@@ -4,7 +4,7 @@ const PARTITION_ROWS = 500;
 
 const dynamicFilter = new Filter();
 
-const targetOf = (dynamic) => `DYNAMIC TABLE ${quoteName(dynamic.database, dynamic.table)}`;
+const targetOf = (dynamic) => `DYNAMIC TABLE ${quoteName(dynamic.catalog, dynamic.database, dynamic.table)}`;
 const refreshOf = (dynamic) => `REFRESH ${targetOf(dynamic)}`;
 const takesArguments = (dynamic) => dynamic.parameters.length + dynamic.partitioned_by.length > 0;
 const dynamicSuspendButton = (dynamic) =>
@@ -147,7 +147,7 @@ function partitionsPanel({ name }) {
 }
 
 function definitionPanel(dynamic) {
-  return liveQuery(`SHOW CREATE TABLE ${quoteName(dynamic.database, dynamic.table)}`, [], ([row]) =>
+  return liveQuery(`SHOW CREATE TABLE ${quoteName(dynamic.catalog, dynamic.database, dynamic.table)}`, [], ([row]) =>
     h("pre.definition", Object.values(row).at(-1)),
   );
 }
@@ -160,7 +160,7 @@ function dynamicTablePage(name, tab) {
       ["Dynamic tables", "dynamic-tables"],
       name,
       dynamic.status,
-      queryButton(dynamic.database, dynamic.table),
+      queryButton(dynamic.catalog, dynamic.database, dynamic.table),
       !takesArguments(dynamic) && refreshButton(dynamic),
       dynamicSuspendButton(dynamic),
     ),

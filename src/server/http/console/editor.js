@@ -69,9 +69,9 @@ function loadInEditor(sql) {
   document.querySelector("textarea")?.focus();
 }
 
-function queryButton(database, table) {
+function queryButton(...name) {
   const onclick = () => {
-    loadInEditor(`SELECT * FROM ${quoteName(database, table)} LIMIT 100`);
+    loadInEditor(`SELECT * FROM ${quoteName(...name)} LIMIT 100`);
     location.hash = routeTo("sql");
     runInEditor(editor.text);
   };

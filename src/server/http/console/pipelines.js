@@ -109,13 +109,13 @@ function schemaPanel({ sink }) {
   });
 }
 
-function rejectedPanel({ sink, sink_database, sink_table }) {
+function rejectedPanel({ sink, sink_catalog, sink_database, sink_table }) {
   const none = empty("No rejected records", "A record that does not parse or fit is set aside, and listed here.");
   // The table of rejected records belongs to the sink, and is created with the first of them.
   if (!daemon.pipelines.some((other) => other.sink === sink && other.rows_rejected > 0)) return none;
   const sql = `SELECT source, position, error, rejected_at, substr(payload, 1, ${PAYLOAD_CHARACTERS}) AS payload_start,
       length(payload) > ${PAYLOAD_CHARACTERS} AS is_cut
-    FROM ${quoteName(sink_database, `${sink_table}__rejected`)} ORDER BY rejected_at DESC, position LIMIT ${HISTORY_ROWS}`;
+    FROM ${quoteName(sink_catalog, sink_database, `${sink_table}__rejected`)} ORDER BY rejected_at DESC, position LIMIT ${HISTORY_ROWS}`;
   return liveQuery(sql, [], (rows) =>
     rows.length === 0
       ? none
@@ -144,7 +144,7 @@ function pipelinePage(name, tab) {
       ["Pipelines", "pipelines"],
       name,
       pipeline.state,
-      queryButton(pipeline.sink_database, pipeline.sink_table),
+      queryButton(pipeline.sink_catalog, pipeline.sink_database, pipeline.sink_table),
       pipelineButtons(pipeline),
     ),
     errorText(pipeline.error),

@@ -1,0 +1,109 @@
+//! Expires old snapshots, and removes the files that no other snapshot has.
+
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+    time::Duration,
+};
+
+use freshet_api::Result;
+use freshet_storage::{list_all, remove_all, style::begun_at};
+use freshet_table::{Limits, ORPHAN_AGE};
+use futures::{StreamExt, TryStreamExt};
+use serde_json::json;
+
+use crate::{
+    Iceberg,
+    files::READS_AT_ONCE,
+    manifest::Manifest,
+    metadata::{Metadata, Snapshot},
+    style::mark,
+};
+
+/// Bounds the work of one round.
+const MOST_AT_ONCE: usize = 500;
+
+fn age(snapshot: &Snapshot) -> Duration {
+    Duration::from_millis((chrono::Utc::now().timestamp_millis() - snapshot.timestamp_ms).max(0) as u64)
+}
+
+/// The oldest of main's history, as far as the limits allow and no tag or branch stands on it.
+fn expirable(metadata: &Metadata, limits: Limits) -> Vec<&Snapshot> {
+    let mut history: Vec<_> = metadata.history().collect();
+    history.reverse();
+    let is_named =
+        |snapshot: &Snapshot| metadata.stored.refs.values().any(|own| own["snapshot-id"] == snapshot.snapshot_id);
+    let free = history.windows(2).take_while(|pair| limits.frees(pair[1].sequence_number, age(pair[1])));
+    free.map(|pair| pair[0]).take(MOST_AT_ONCE).filter(|snapshot| !is_named(snapshot)).collect()
+}
+
+impl Iceberg {
+    /// By their paths.
+    async fn manifests_of(&self, snapshots: &[&Snapshot]) -> Result<HashMap<String, Manifest>> {
+        let reads: Vec<_> = snapshots.iter().map(|snapshot| self.home.read_list(&snapshot.manifest_list)).collect();
+        let lists: Vec<_> = futures::stream::iter(reads).buffered(READS_AT_ONCE).try_collect().await?;
+        Ok(lists.into_iter().flatten().map(|manifest| (manifest.path.clone(), manifest)).collect())
+    }
+
+    async fn files_of(&self, manifests: &HashMap<String, Manifest>) -> Result<HashSet<String>> {
+        let entries = self.entries(manifests.values()).await?;
+        Ok(entries.iter().flat_map(|entries| entries.iter()).map(|entry| entry.path.clone()).collect())
+    }
+
+    /// Returns the number of data files that it removed.
+    pub(crate) async fn expire(&mut self, limits: Limits) -> Result<usize> {
+        let before = Arc::clone(&self.metadata);
+        let expired = expirable(&before, limits);
+        if expired.is_empty() {
+            return Ok(0);
+        }
+        let mut manifests = self.manifests_of(&expired).await?;
+        let ids: Vec<_> = expired.iter().map(|snapshot| snapshot.snapshot_id).collect();
+        let are_gone = |now: &Metadata| ids.iter().all(|id| now.snapshot(Some(*id)).is_none());
+        if !self.commit(&[], &[json!({"action": "remove-snapshots", "snapshot-ids": ids})], are_gone).await?
+            || !are_gone(&self.metadata)
+        {
+            return Ok(0);
+        }
+        // A later snapshot that Freshet has made has no old file that its parent lacks.
+        let is_covered = |snapshot: &Snapshot| {
+            expired.iter().all(|old| old.sequence_number < snapshot.sequence_number)
+                && snapshot.summary.get("engine-name").is_some_and(|name| name == "freshet")
+                && self.metadata.snapshot(snapshot.parent_snapshot_id).is_some()
+        };
+        let kept: Vec<_> = self.metadata.stored.snapshots.iter().filter(|snapshot| !is_covered(snapshot)).collect();
+        let needed = self.manifests_of(&kept).await?;
+        manifests.retain(|path, _| !needed.contains_key(path));
+        let mut files = self.files_of(&manifests).await?;
+        if !files.is_empty() {
+            files = &files - &self.files_of(&needed).await?;
+        }
+        let paths = files.iter().chain(manifests.keys()).chain(expired.iter().map(|snapshot| &snapshot.manifest_list));
+        // A file outside the table's location is not ours to remove.
+        let paths: Vec<_> = paths.filter_map(|path| self.home.relative(path).ok()).collect();
+        remove_all(&self.home.store, paths).await.map(|()| files.len())
+    }
+
+    /// Removes the old files that we wrote for this table, and that no snapshot has.
+    pub(crate) async fn remove_orphans(&self) -> Result<usize> {
+        let (mark, listed) = (format!("-{}", mark(&self.metadata)), list_all(&self.home.store, None).await?);
+        let is_old = |path: &&str| {
+            let is_ours = [".parquet", "-deletes.parquet", ".avro", "-list.avro"]
+                .iter()
+                .any(|end| path.ends_with(&format!("{mark}{end}")));
+            is_ours && begun_at(path).and_then(|at| at.elapsed().ok()).is_some_and(|age| age > ORPHAN_AGE)
+        };
+        let mut orphans: HashSet<_> = listed.iter().map(|file| file.location.as_ref()).filter(is_old).collect();
+        if orphans.is_empty() {
+            return Ok(0);
+        }
+        let snapshots: Vec<_> = self.metadata.stored.snapshots.iter().collect();
+        let manifests = self.manifests_of(&snapshots).await?;
+        let files = self.files_of(&manifests).await?;
+        for path in files.iter().chain(manifests.keys()).chain(snapshots.iter().map(|snapshot| &snapshot.manifest_list))
+        {
+            orphans.remove(&*self.home.relative(path)?);
+        }
+        remove_all(&self.home.store, &orphans).await.map(|()| orphans.len())
+    }
+}

@@ -1,0 +1,181 @@
+//! The entries of a Delta log, as far as we read or write them.
+
+use std::collections::BTreeMap;
+
+use arrow::datatypes::{Fields, Schema};
+use deltalake_core::kernel::{
+    StructType,
+    engine::arrow_conversion::{TryIntoArrow, TryIntoKernel},
+};
+use freshet_api::{Error, Result, types};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::{protocol::Protocol, vectors::Vector};
+use crate::DataFile;
+
+const MOVES: &str = "freshetColumnMoves";
+
+pub type Moves = Vec<(String, Option<String>)>;
+
+pub fn now_millis() -> i64 {
+    chrono::Utc::now().timestamp_millis()
+}
+
+/// One line of a commit. Kinds of action that change nothing for us are left unread.
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Line {
+    pub meta_data: Option<Metadata>,
+    pub protocol: Option<Protocol>,
+    pub txn: Option<Txn>,
+    pub add: Option<DataFile>,
+    pub remove: Option<Removal>,
+    pub commit_info: Option<Value>,
+}
+
+impl Line {
+    /// As [`commit_info`] records them.
+    pub fn column_moves(&self) -> Option<Moves> {
+        serde_json::from_str(self.commit_info.as_ref()?["operationParameters"][MOVES].as_str()?).ok()
+    }
+
+    pub fn changes_rows(&self) -> bool {
+        self.add.as_ref().is_some_and(|file| file.data_change)
+            || self.remove.as_ref().is_some_and(|file| file.data_change)
+    }
+
+    /// Whether its commit does more than add rows without having read any.
+    pub fn replaces_rows(&self) -> bool {
+        self.remove.is_some() || self.commit_info.as_ref().is_some_and(|info| info["isBlindAppend"] == false)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Metadata {
+    pub id: String,
+    pub name: Option<String>,
+    pub description: Option<String>,
+    pub format: Value,
+    pub schema_string: String,
+    pub partition_columns: Vec<String>,
+    pub created_time: Option<i64>,
+    #[serde(default)]
+    pub configuration: BTreeMap<String, String>,
+}
+
+pub fn columns_of(schema: &str) -> Result<Fields> {
+    let unreadable = |cause: &dyn std::fmt::Display| Error::new(format!("its schema cannot be read: {cause}"));
+    let schema: StructType = serde_json::from_str(schema).map_err(|cause| unreadable(&cause))?;
+    let schema: Schema = (&schema).try_into_arrow().map_err(|cause| unreadable(&cause))?;
+    Ok(schema.fields)
+}
+
+impl Metadata {
+    pub fn columns(&self) -> Result<Fields> {
+        columns_of(&self.schema_string)
+    }
+
+    pub fn set_columns(&mut self, columns: &Fields) -> Result<()> {
+        let schema: StructType = types::schema(columns)
+            .as_ref()
+            .try_into_kernel()
+            .map_err(|cause| Error::new(format!("a Delta table cannot have these columns: {cause}")))?;
+        self.schema_string = serde_json::to_string(&schema).map_err(Error::internal)?;
+        // A schema that no reader can parse would make the whole table unreadable.
+        self.columns().map(drop).map_err(|error| error.hint("nest the column's type less deeply"))
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Txn {
+    pub app_id: String,
+    pub version: i64,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Removal {
+    #[serde(deserialize_with = "url_decoded")]
+    pub path: String,
+    pub partition_values: Option<BTreeMap<String, Option<String>>>,
+    pub deletion_vector: Option<Vector>,
+    pub data_change: bool,
+}
+
+fn url_decoded<'de, D: serde::Deserializer<'de>>(input: D) -> Result<String, D::Error> {
+    String::deserialize(input).map(|url| path_of(&url))
+}
+
+pub fn path_of(url: &str) -> String {
+    percent_encoding::percent_decode_str(url).decode_utf8_lossy().into_owned()
+}
+
+pub fn url_encoded(path: &str) -> String {
+    const ESCAPED: &percent_encoding::AsciiSet = &percent_encoding::NON_ALPHANUMERIC
+        .remove(b'-')
+        .remove(b'_')
+        .remove(b'.')
+        .remove(b'~')
+        .remove(b'/')
+        .remove(b'=');
+    percent_encoding::utf8_percent_encode(path, ESCAPED).to_string()
+}
+
+fn file_action(kind: &str, file: &DataFile, data_change: bool, own_fields: [(&str, Value); 2]) -> Value {
+    let mut action = json!({
+        "path": file.url,
+        "partitionValues": file.partition_values,
+        "size": file.size,
+        "dataChange": data_change,
+    });
+    let vector = file.deletion_vector.iter().map(|vector| ("deletionVector", json!(vector)));
+    own_fields.into_iter().chain(vector).for_each(|(name, value)| action[name] = value);
+    json!({kind: action})
+}
+
+pub fn add(file: &DataFile, data_change: bool) -> Value {
+    file_action(
+        "add",
+        file,
+        data_change,
+        [("modificationTime", file.modification_time.into()), ("stats", json!(file.stats))],
+    )
+}
+
+pub fn remove(file: &DataFile, data_change: bool) -> Value {
+    file_action(
+        "remove",
+        file,
+        data_change,
+        [("deletionTimestamp", now_millis().into()), ("extendedFileMetadata", true.into())],
+    )
+}
+
+/// It has no `lastUpdated`, so that no retention setting can expire a pipeline's progress.
+pub fn txn(app_id: &str, version: i64) -> Value {
+    json!({"txn": {"appId": app_id, "version": version}})
+}
+
+/// `moves` marks a commit that changes columns and no row, and says which ones take their values from another.
+pub fn commit_info(operation: &str, only_appends: bool, moves: Option<&Moves>) -> Value {
+    let parameters = moves.map_or_else(|| json!({}), |moves| json!({MOVES: json!(moves).to_string()}));
+    json!({"commitInfo": {
+        "timestamp": now_millis(),
+        "operation": operation,
+        "operationParameters": parameters,
+        "isBlindAppend": only_appends,
+        "engineInfo": concat!("Freshet/", env!("CARGO_PKG_VERSION")),
+        "txnId": uuid::Uuid::new_v4().to_string(),
+    }})
+}
+
+/// The lines of a log entry.
+pub fn parse(version: u64, text: &[u8]) -> Result<Vec<Line>> {
+    let lines: Result<Vec<Line>, _> = serde_json::Deserializer::from_slice(text).into_iter().collect();
+    let mut lines = lines.map_err(|cause| Error::new(format!("its log entry {version} is damaged: {cause}")))?;
+    lines.iter_mut().flat_map(|line| &mut line.add).for_each(|file| file.path = path_of(&file.url));
+    Ok(lines)
+}

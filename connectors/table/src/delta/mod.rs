@@ -1,0 +1,33 @@
+//! The Delta log.
+//!
+//! delta-rs and its kernel replay the log. Commits are our own: a table follows the log's tail and creates the next
+//! entry, so a commit costs the same however long the table's history is.
+
+pub(crate) mod actions;
+mod checkpoint;
+pub(crate) mod history;
+pub(crate) mod log;
+pub(crate) mod protocol;
+mod publish;
+pub(crate) mod recent;
+mod replay;
+pub(crate) mod source;
+pub(crate) mod vacuum;
+pub(crate) mod vectors;
+
+use arrow::datatypes::SchemaRef;
+use freshet_storage::style::Style;
+use parquet::file::metadata::ParquetMetaData;
+
+/// For a table with these partition columns.
+pub struct DeltaStyle(pub Vec<String>);
+
+impl Style for DeltaStyle {
+    fn partition_by(&self) -> &[String] {
+        &self.0
+    }
+
+    fn stats(&self, file: &ParquetMetaData, schema: &SchemaRef) -> Option<String> {
+        crate::stats::of_file(file, schema)
+    }
+}

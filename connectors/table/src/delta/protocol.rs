@@ -1,0 +1,119 @@
+//! The table features that we can honour, and those that a schema needs.
+
+use arrow::datatypes::{DataType, FieldRef, Fields};
+use freshet_api::{Error, Result};
+use serde::{Deserialize, Serialize};
+
+use super::actions::Metadata;
+
+const TIMESTAMP_NTZ: &str = "timestampNtz";
+pub const DELETION_VECTORS: &str = "deletionVectors";
+
+/// What each writer version from 2 to 6 implies.
+const LEGACY_WRITER_FEATURES: [(i32, &str); 7] = [
+    (2, "appendOnly"),
+    (2, "invariants"),
+    (3, "checkConstraints"),
+    (4, "changeDataFeed"),
+    (4, "generatedColumns"),
+    (5, "columnMapping"),
+    (6, "identityColumns"),
+];
+
+/// Features that we have, or that ask nothing unless the metadata puts them to use.
+const HARMLESS_FEATURES: [&str; 6] =
+    [TIMESTAMP_NTZ, DELETION_VECTORS, "domainMetadata", "vacuumProtocolCheck", "v2Checkpoint", "variantType"];
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Protocol {
+    min_reader_version: i32,
+    min_writer_version: i32,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    reader_features: Option<Vec<String>>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    writer_features: Option<Vec<String>>,
+}
+
+impl Default for Protocol {
+    /// The oldest, which every engine reads.
+    fn default() -> Self {
+        Self { min_reader_version: 1, min_writer_version: 2, reader_features: None, writer_features: None }
+    }
+}
+
+fn any_field(fields: &[FieldRef], test: &impl Fn(&FieldRef) -> bool) -> bool {
+    fields.iter().any(|field| {
+        test(field)
+            || match field.data_type() {
+                DataType::Struct(fields) => any_field(fields, test),
+                DataType::List(inner) | DataType::Map(inner, _) => any_field(std::slice::from_ref(inner), test),
+                _ => false,
+            }
+    })
+}
+
+pub fn unsupported(feature: &str, what: &str) -> Error {
+    Error::new(format!("it uses {feature}, so Freshet cannot {what} it"))
+        .hint("copy it into a table without that feature, with the engine that wrote it")
+}
+
+impl Protocol {
+    /// The least upgrade that allows `columns`.
+    pub fn allowing(&self, columns: &Fields) -> Self {
+        let has_ntz = any_field(columns, &|field| matches!(field.data_type(), DataType::Timestamp(_, None)));
+        if has_ntz { self.with_feature(TIMESTAMP_NTZ) } else { self.clone() }
+    }
+
+    /// For a feature that both readers and writers need.
+    pub fn with_feature(&self, feature: &str) -> Self {
+        if self.reader_features.iter().flatten().any(|other| other == feature) {
+            return self.clone();
+        }
+        let implied = LEGACY_WRITER_FEATURES.iter().filter(|(version, _)| *version <= self.min_writer_version);
+        let mut writer = self.writer_features.clone().unwrap_or_else(|| implied.map(|(_, f)| (*f).into()).collect());
+        let mapping = (self.min_reader_version == 2).then(|| "columnMapping".to_owned());
+        let mut reader = self.reader_features.clone().unwrap_or_else(|| mapping.into_iter().collect());
+        writer.push(feature.into());
+        reader.push(feature.into());
+        Self {
+            min_reader_version: 3,
+            min_writer_version: 7,
+            reader_features: Some(reader),
+            writer_features: Some(writer),
+        }
+    }
+
+    fn is_known(feature: &str) -> bool {
+        HARMLESS_FEATURES.contains(&feature) || LEGACY_WRITER_FEATURES.iter().any(|(_, known)| *known == feature)
+    }
+
+    pub fn check_readable(&self, metadata: &Metadata) -> Result<()> {
+        if metadata.configuration.get("delta.columnMapping.mode").is_some_and(|mode| mode != "none") {
+            return Err(unsupported("column mapping", "read"));
+        }
+        match self.reader_features.iter().flatten().find(|feature| !Self::is_known(feature)) {
+            _ if self.min_reader_version > 3 => Err(unsupported("a newer version of the Delta protocol", "read")),
+            Some(feature) => Err(unsupported(&format!("the feature `{feature}`"), "read")),
+            None => Ok(()),
+        }
+    }
+
+    pub fn check_writable(&self, metadata: &Metadata, columns: &Fields) -> Result<()> {
+        self.check_readable(metadata)?;
+        let has_rule = |field: &FieldRef| {
+            let prefixes = ["delta.invariants", "delta.generationExpression", "delta.identity."];
+            field.metadata().keys().any(|key| prefixes.iter().any(|prefix| key.starts_with(prefix)))
+        };
+        if any_field(columns, &has_rule)
+            || metadata.configuration.keys().any(|key| key.starts_with("delta.constraints."))
+        {
+            return Err(unsupported("constraints or generated columns", "write"));
+        }
+        match self.writer_features.iter().flatten().find(|feature| !Self::is_known(feature)) {
+            _ if self.min_writer_version > 7 => Err(unsupported("a newer version of the Delta protocol", "write")),
+            Some(feature) => Err(unsupported(&format!("the feature `{feature}`"), "write")),
+            None => Ok(()),
+        }
+    }
+}

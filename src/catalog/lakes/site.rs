@@ -1,0 +1,149 @@
+//! The place of one Delta or Hudi table, on a disk or in a bucket.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use freshet_api::{Error, Result};
+use freshet_storage::{Store, digest, durable, list_all, place::Place, remove_all, s3, save, store_error};
+use freshet_table::{Definition, Kind, Location, Recent, Table};
+use futures::{StreamExt, TryStreamExt};
+use object_store::ObjectStoreExt;
+
+use crate::catalog::{TableRef, warehouse::StorageLayer};
+
+/// A bucket cannot rename a folder, so this file hides a table while its files are removed.
+const DROPPED: &str = ".dropped";
+
+/// What the warehouse gives each table.
+pub struct Surroundings {
+    /// Holds the key indexes and locks of tables that lie elsewhere. A rehearsal has none, and makes no folder.
+    pub scratch: Option<PathBuf>,
+    pub layer: Option<StorageLayer>,
+    pub recent: Option<Arc<Recent>>,
+}
+
+impl Surroundings {
+    pub fn layered(&self, store: Store) -> Store {
+        self.layer.iter().fold(store, |store, layer| layer(store))
+    }
+}
+
+pub fn scratch_folder(scratch: &Path, place: &Place) -> PathBuf {
+    scratch.join(format!("{:016x}", digest::of_name(&place.to_string())))
+}
+
+pub fn kind_on_disk(folder: &Path) -> Option<Kind> {
+    let mut entries = fs::read_dir(folder.join("_delta_log")).into_iter().flatten().flatten();
+    match entries.any(|entry| entry.file_name().as_encoded_bytes().first().is_some_and(u8::is_ascii_digit)) {
+        true => Some(Kind::Delta),
+        false => folder.join(freshet_hudi::PROPERTIES).is_file().then_some(Kind::Hudi),
+    }
+}
+
+pub struct Site {
+    pub place: Place,
+    pub store: Store,
+}
+
+impl Site {
+    /// `own` is the folder of the table that takes our files, if the table is on this machine.
+    pub fn location(&self, name: &TableRef, own: &str, around: &Surroundings) -> Location {
+        let folder = match (self.place.folder(), &around.scratch) {
+            (Some(folder), _) if own.is_empty() => folder.into(),
+            (Some(folder), _) => folder.join(own),
+            (None, Some(scratch)) => scratch_folder(scratch, &self.place),
+            (None, None) => PathBuf::from("/dev/null"),
+        };
+        let (store, is_remote) = (around.layered(Arc::clone(&self.store)), self.place.folder().is_none());
+        let recent = around.recent.clone().filter(|_| !is_remote || around.scratch.is_some());
+        Location { store, folder, is_remote, name: name.to_string(), recent }
+    }
+
+    async fn has(&self, path: &str) -> Result<bool> {
+        match self.store.head(&path.into()).await {
+            Err(object_store::Error::NotFound { .. }) => Ok(false),
+            found => {
+                found.map(|_| true).map_err(|cause| store_error(format_args!("look into `{}`", self.place), &cause))
+            }
+        }
+    }
+
+    /// That of the table which lies here, if one does.
+    pub async fn kind(&self) -> Result<Option<Kind>> {
+        if let Some(folder) = self.place.folder() {
+            return Ok(kind_on_disk(folder));
+        }
+        // Unlike a HEAD, a listing says why it fails.
+        let first = self.store.list(Some(&"_delta_log".into())).take(1).try_collect::<Vec<_>>().await;
+        let kind =
+            match first.map_err(|cause| store_error(format_args!("look into `{}`", self.place), &cause))?.is_empty() {
+                false => Some(Kind::Delta),
+                true => self.has(freshet_hudi::PROPERTIES).await?.then_some(Kind::Hudi),
+            };
+        Ok(if kind.is_some() && self.has(DROPPED).await? { None } else { kind })
+    }
+
+    fn location_of(&self, name: &TableRef, kind: Kind, around: &Surroundings) -> Location {
+        let location = self.location(name, if kind == Kind::Hudi { freshet_hudi::OWN_FOLDER } else { "" }, around);
+        if location.is_remote && around.scratch.is_some() {
+            let _ = fs::create_dir_all(&location.folder);
+        }
+        location
+    }
+
+    pub async fn open(&self, name: &TableRef, around: &Surroundings) -> Result<Option<Table>> {
+        match self.kind().await? {
+            Some(Kind::Hudi) => freshet_hudi::open(&self.location_of(name, Kind::Hudi, around)).await,
+            Some(kind) => Table::open(&self.location_of(name, kind, around)).await,
+            None => Ok(None),
+        }
+    }
+
+    pub async fn create(
+        &self,
+        name: &TableRef,
+        definition: &Definition,
+        around: &Surroundings,
+    ) -> Result<Option<Table>> {
+        if self.place.folder().is_none() {
+            s3::check_conditional_puts(&self.store).await?;
+            if self.has(DROPPED).await? {
+                self.remove(around).await?;
+            }
+        }
+        let location = self.location_of(name, definition.kind, around);
+        if definition.kind != Kind::Hudi {
+            return Table::create(&location, definition).await;
+        }
+        let created = freshet_hudi::create(&location, &name.table, definition).await?;
+        let _ = fs::create_dir(&location.folder);
+        Ok(created)
+    }
+
+    /// A crash leaves the table whole or gone.
+    pub async fn remove(&self, around: &Surroundings) -> Result<()> {
+        let failed = |cause| Error::io(format_args!("remove `{}`", self.place), &cause);
+        if let Some(folder) = self.place.folder() {
+            let Some(parent) = folder.parent().filter(|_| folder.exists()) else { return Ok(()) };
+            let doomed =
+                parent.join(format!(".dropped-{}-{}", std::process::id(), chrono::Utc::now().timestamp_micros()));
+            return fs::rename(folder, &doomed)
+                .and_then(|()| durable::sync_folder(parent))
+                .and_then(|()| fs::remove_dir_all(&doomed))
+                .map_err(failed);
+        }
+        save(&self.store, DROPPED, "").await?;
+        let files = list_all(&self.store, None).await?;
+        remove_all(
+            &self.store,
+            files.iter().map(|file| file.location.as_ref()).filter(|path| *path != DROPPED).collect::<Vec<_>>(),
+        )
+        .await?;
+        remove_all(&self.store, [DROPPED]).await?;
+        around.scratch.iter().for_each(|scratch| drop(fs::remove_dir_all(scratch_folder(scratch, &self.place))));
+        Ok(())
+    }
+}

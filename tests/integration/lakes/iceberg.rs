@@ -1,0 +1,160 @@
+//! Iceberg's snapshots, field ids and partitions, and tables that it shares with other engines.
+
+use std::path::Path;
+
+use serde_json::{Value, json};
+
+use super::lake::{Lake, rest, variable};
+use crate::{readers::python, support::*};
+
+in_lakes!([iceberg] [
+    an_upsert_is_a_position_delete_and_progress_is_in_its_snapshot,
+    columns_change_without_their_files,
+    time_partitions_read_back_and_prune,
+    history_stays_bounded_and_a_tag_keeps_its_files,
+    writers_side_by_side_lose_nothing,
+    another_engines_table_is_read_and_written,
+    what_is_not_supported_is_refused_by_name,
+]);
+
+fn route(lake: &Lake) -> String {
+    format!("namespaces/{}/tables/t", lake.database)
+}
+
+fn metadata(lake: &Lake) -> Value {
+    rest("GET", &route(lake), &Value::Null)["metadata"].take()
+}
+
+fn last_summary(lake: &Lake) -> Value {
+    let metadata = metadata(lake);
+    let is_current = |snapshot: &&Value| snapshot["snapshot-id"] == metadata["current-snapshot-id"];
+    metadata["snapshots"].as_array().unwrap().iter().find(is_current).unwrap()["summary"].clone()
+}
+
+/// Runs a step of `change_iceberg.py`, and returns what it prints.
+fn pyiceberg(lake: &Lake, step: &str) -> String {
+    let arguments = [variable("ICEBERG"), format!("{}.t", lake.database), step.into()];
+    python("change_iceberg.py", &arguments.each_ref().map(Path::new))
+}
+
+fn an_upsert_is_a_position_delete_and_progress_is_in_its_snapshot(lake: Lake) {
+    let (row, script) = (|id: u32, v: u32| json!({"id": id, "v": v}), mirror(KEY, "@"));
+    lake.append(EVENTS, (1..=3).map(|id| change(Value::Null, row(id, 0))).collect::<String>());
+    lake.run(&script);
+    lake.append(EVENTS, change(row(1, 0), row(1, 7)) + &change(row(2, 0), Value::Null));
+    lake.run(&script);
+    let summary = last_summary(&lake);
+    assert_eq!(
+        [&summary["added-position-deletes"], &summary["deleted-data-files"], &summary["total-records"]],
+        ["2", "0", "4"]
+    );
+    assert!(summary["freshet:pipeline:(default)"].is_string());
+    lake.assert_holds(json!([row(1, 7), row(3, 0)]));
+    lake.run("OPTIMIZE t; VACUUM t");
+    assert_eq!((&last_summary(&lake)["total-delete-files"], lake.count_files(".parquet")), (&json!("0"), 1));
+    // The snapshot with the progress has expired.
+    assert_mentions(&lake.run(&script), &[" 0 changes committed"]);
+    lake.assert_holds(json!([row(1, 7), row(3, 0)]));
+}
+
+fn columns_change_without_their_files(lake: Lake) {
+    let script = sync("@").replace("t WITH", "t (n INT) WITH");
+    lake.append(EVENTS, "{\"id\": 1, \"n\": 1, \"a\": \"a\", \"b\": \"b\", \"geo\": {\"x\": 1}}\n");
+    lake.run(&script);
+    lake.append(EVENTS, "{\"id\": 2, \"geo\": {\"y\": 2}}\n");
+    lake.run(&script);
+    lake.run("ALTER TABLE t RENAME COLUMN a TO c; ALTER TABLE t RENAME COLUMN b TO a; ALTER TABLE t DROP COLUMN n; ALTER TABLE t ADD COLUMN n STRING");
+    assert_eq!(lake.count_files(".parquet"), 2);
+    lake.assert_holds(json!([
+        {"id": 1, "c": "a", "a": "b", "geo": {"x": 1, "y": null}, "n": null},
+        {"id": 2, "c": null, "a": null, "geo": {"x": null, "y": 2}, "n": null},
+    ]));
+    assert_eq!(lake.rows("SELECT id FROM t WHERE a = 'b' AND n IS NULL"), json!([[1]]));
+}
+
+fn time_partitions_read_back_and_prune(lake: Lake) {
+    lake.run(
+        "CREATE TABLE t (id INT, a TIMESTAMP, b TIMESTAMP_LTZ, c DATE, d DATE, PRIMARY KEY (id) NOT ENFORCED)
+         PARTITIONED BY (hour(a), days(b), month(c), year(d));
+         INSERT INTO t SELECT id, at, at, CAST(at AS DATE), CAST(at AS DATE) FROM (VALUES (1, TIMESTAMP '1969-12-31 23:59:59'),
+           (2, TIMESTAMP '2025-03-09 10:00:00'), (3, TIMESTAMP '2025-03-09 10:59:00'), (4, NULL)) v (id, at);
+         DELETE FROM t WHERE id = 3",
+    );
+    assert_eq!(lake.count_files("a_hour="), 3);
+    assert_eq!(pyiceberg(&lake, "filter"), "[1] [2] [2] [1] [4]\n");
+    assert_eq!(
+        lake.rows("SELECT id FROM t WHERE a < '1970-01-01 00:00:00' OR c > DATE '2025-03-08' ORDER BY 1"),
+        json!([[1], [2]])
+    );
+    assert_mentions(
+        &lake.rows("SHOW CREATE TABLE t").to_string(),
+        &["PARTITIONED BY (hour(a), day(b), month(c), year(d))"],
+    );
+    assert_mentions(&lake.fails("ALTER TABLE t DROP COLUMN a"), &["partition column `a`"]);
+    assert_mentions(&lake.fails("INSERT OVERWRITE t SELECT * FROM t"), &["partitioned by hour(a)"]);
+    assert_mentions(
+        &lake.fails("CREATE TABLE u (id INT, d DATE) PARTITIONED BY (hour(d))"),
+        &["the hour of `d`, which is DATE"],
+    );
+}
+
+fn history_stays_bounded_and_a_tag_keeps_its_files(lake: Lake) {
+    lake.run("CREATE TABLE t (id INT, v INT, PRIMARY KEY (id) NOT ENFORCED); INSERT INTO t VALUES (0, 0), (1, 0)");
+    pyiceberg(&lake, "tag");
+    lake.run(&(1..=130).map(|v| format!("INSERT INTO t VALUES ({}, {v});", v % 2)).collect::<String>());
+    let snapshots = metadata(&lake)["snapshots"].as_array().unwrap().len();
+    let counts =
+        [snapshots, lake.count_files(".parquet"), lake.count_files(".avro"), lake.count_files(".metadata.json")];
+    assert!(counts[0] < 65 && counts[1] < 70 && counts[2] < 200 && counts[3] < 25, "{counts:?}");
+    lake.assert_holds(json!([{"id": 0, "v": 130}, {"id": 1, "v": 129}]));
+    assert_eq!(pyiceberg(&lake, "tagged"), "[0, 0]\n");
+}
+
+fn writers_side_by_side_lose_nothing(lake: Lake) {
+    lake.run("CREATE TABLE t (id INT, v INT, PRIMARY KEY (id) NOT ENFORCED); INSERT INTO t VALUES (0, 0)");
+    std::thread::scope(|threads| {
+        for first in [1, 11] {
+            let step = |id| format!("INSERT INTO t VALUES ({id}, 0); UPDATE t SET v = v + 1 WHERE id = 0;");
+            let script = lake.script(&(first..first + 10).map(step).collect::<String>());
+            threads.spawn(move || Project::new().run(&script));
+        }
+    });
+    lake.assert_holds((0..=20).map(|id| json!({"id": id, "v": if id == 0 { 20 } else { 0 }})).collect());
+}
+
+fn another_engines_table_is_read_and_written(lake: Lake) {
+    pyiceberg(&lake, "create");
+    let row = |id: u32, name: &str| json!({"id": id, "name": name, "p": "x"});
+    lake.assert_holds(json!([row(1, "a"), row(2, "b"), row(3, "c")]));
+    lake.run("INSERT INTO t VALUES (1, 'A', 'x'), (4, 'd', 'x'); DELETE FROM t WHERE id = 3; OPTIMIZE t");
+    pyiceberg(&lake, "append");
+    lake.assert_holds(json!([row(1, "A"), row(2, "b"), row(4, "d"), row(5, "e")]));
+    assert_mentions(&lake.fails("INSERT OVERWRITE t VALUES (9, 'z', 'x')"), &["an earlier partitioning"]);
+}
+
+fn what_is_not_supported_is_refused_by_name(lake: Lake) {
+    let create = |name: &str, kind: &str, transform: &str, version: &str| {
+        let table = json!({
+            "name": name, "properties": {"format-version": version},
+            "schema": {"type": "struct", "fields": [{"id": 1, "name": "id", "type": kind, "required": false}]},
+            "partition-spec": {"spec-id": 0, "fields": [{"source-id": 1, "field-id": 1000, "name": "p", "transform": transform}]},
+        });
+        rest("POST", &format!("namespaces/{}/tables", lake.database), &table);
+    };
+    for (name, kind, transform, version, reason) in [
+        ("v1", "int", "identity", "1", "format version 1"),
+        ("v3", "int", "identity", "3", "format version 3"),
+        ("buckets", "int", "bucket[4]", "2", "partitioned by bucket[4](id)"),
+        ("times", "time", "identity", "2", "the type \"time\" of its field `id`"),
+    ] {
+        create(name, kind, transform, version);
+        assert_mentions(&lake.fails(&format!("INSERT INTO {name} VALUES (1)")), &[reason]);
+        lake.run(&format!("DROP TABLE {name}"));
+    }
+    let script = sync("@").replace("t WITH", "t PARTITIONED BY (p) WITH");
+    lake.append(EVENTS, "{\"id\": 1, \"p\": 1}\n");
+    lake.run(&script);
+    lake.append(EVENTS, "{\"id\": 2, \"p\": 1.5}\n");
+    assert_mentions(&lake.fails(&script), &["Iceberg cannot drop the partition column `p`, or change its type"]);
+    lake.assert_holds(json!([{"id": 1, "p": 1}]));
+}

@@ -1,0 +1,51 @@
+"""Does one step to an Iceberg table on the local disk with PyIceberg: change_iceberg.py REST_URI NAMESPACE.TABLE STEP"""
+
+import sys
+
+import pyarrow
+from pyiceberg.catalog.rest import RestCatalog
+from pyiceberg.schema import Schema
+from pyiceberg.types import IntegerType, NestedField, StringType
+
+uri, name, step = sys.argv[1:]
+catalog = RestCatalog("lake", uri=uri)
+
+
+def append(table, *rows):
+    records = [dict(zip(table.schema().column_names, row, strict=True)) for row in rows]
+    table.append(pyarrow.Table.from_pylist(records, schema=table.schema().as_arrow()))
+
+
+def column(scan, name):
+    return sorted(scan.to_arrow()[name].to_pylist())
+
+
+if step == "create":
+    fields = [
+        NestedField(1, "id", IntegerType(), required=True),
+        NestedField(2, "old", StringType()),
+        NestedField(3, "p", StringType()),
+    ]
+    table = catalog.create_table(name, Schema(*fields, identifier_field_ids=[1]))
+    append(table, (1, "a", "x"), (2, "b", "x"))
+    table.update_schema().rename_column("old", "name").commit()
+    table.update_spec().add_identity("p").commit()
+    append(table, (3, "c", "x"))
+else:
+    table = catalog.load_table(name)
+
+if step == "append":
+    append(table, (5, "e", "x"))
+elif step == "tag":
+    table.manage_snapshots().create_tag(table.current_snapshot().snapshot_id, "first").commit()
+elif step == "tagged":
+    print(column(table.scan(snapshot_id=table.refs()["first"].snapshot_id), "v"))
+elif step == "filter":
+    filters = [
+        "a = '1969-12-31T23:59:59'",
+        "b >= '2025-03-09T00:00:00+00:00'",
+        "c = '2025-03-09'",
+        "d < '1970-01-01'",
+        "a IS NULL",
+    ]
+    print(*(column(table.scan(row_filter=text), "id") for text in filters))
