@@ -3,7 +3,23 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from bench import clicks, commits, databases, idle, kafka, keys, latency, orders, refresh, report, soak, upsert
+from bench import (
+    clicks,
+    commits,
+    databases,
+    idle,
+    kafka,
+    keys,
+    lake_appends,
+    lake_requests,
+    lake_upserts,
+    latency,
+    orders,
+    refresh,
+    report,
+    soak,
+    upsert,
+)
 from bench.common import progress
 from bench.contest import Entrant, contest
 from bench.context import Context
@@ -143,6 +159,15 @@ CASES = {
     "orders": Case("sharded Debezium files to a keyed table, against DuckDB", {"freshet", "duckdb"}, _orders),
     "keys": Case("peak RSS with 50 million keys (slow; only when named)", {"freshet"}, _keys, False),
     "commits": Case("time and files over 5,000 small commits (slow; only when named)", {"freshet"}, commits.run, False),
+    "lake-appends": Case(
+        "JSON files to Delta, Hudi and Iceberg (only when named)", {"freshet"}, lake_appends.run, False
+    ),
+    "lake-upserts": Case(
+        "a small change to large Hudi and Iceberg tables (slow; only when named)", {"freshet"}, lake_upserts.run, False
+    ),
+    "lake-requests": Case(
+        "requests per commit on S3 as a table ages (slow; only when named)", {"freshet"}, lake_requests.run, False
+    ),
     "snapshot": Case(
         "a large table of a database, against Debezium (slow; only when named)",
         {"freshet", "debezium"},

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
-from bench import kafka
+from bench import kafka, lake_servers
 
 
 @dataclass
@@ -27,3 +27,7 @@ class Context:
     def broker(self) -> kafka.Broker:
         self.versions.append(kafka.version())
         return self.cleanup.enter_context(kafka.broker())
+
+    @cached_property
+    def servers(self) -> lake_servers.Servers:
+        return self.cleanup.enter_context(lake_servers.running())

@@ -11,8 +11,12 @@ from urllib.parse import unquote
 from deltalake import DeltaTable
 
 
+def entry_name(version: int) -> str:
+    return f"{version:020}.json"
+
+
 def _entry(table: Path, version: int) -> Path:
-    return table / "_delta_log" / f"{version:020}.json"
+    return table / "_delta_log" / entry_name(version)
 
 
 def _new_files(commit: bytes) -> list[dict[str, Any]]:
@@ -21,6 +25,11 @@ def _new_files(commit: bytes) -> list[dict[str, Any]]:
     removed = {action["remove"]["path"] for action in actions if "remove" in action}
     added = [action["add"] for action in actions if "add" in action]
     return [add for add in added if add["dataChange"] and add["path"] not in removed]
+
+
+def rows_written(commit: bytes) -> int:
+    """Compaction aside."""
+    return sum(json.loads(add["stats"])["numRecords"] for add in _new_files(commit))
 
 
 def added_files(table: Path, version: int) -> list[Path]:
@@ -42,7 +51,7 @@ class Tail:
         except FileNotFoundError:
             return None
         self.version += 1
-        return sum(json.loads(add["stats"])["numRecords"] for add in _new_files(commit))
+        return rows_written(commit)
 
 
 class Watch:

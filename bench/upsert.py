@@ -1,25 +1,23 @@
 """The `upsert` case: how long a small change to a large keyed table takes."""
 
-import os
 import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 
 from bench import ledger, report
 from bench.common import progress
 from bench.context import Context
 from bench.engines import delta_rs, mirror
-from bench.job import OUTPUT, empty_output
+from bench.job import empty_output
 from bench.ledger import Change, Ledger
 from bench.verify import require_rows
 
-_SMALL, _LARGE, _CHANGED = 1_000_000, 10_000_000, 10_000
-_INTERVAL = "10ms"
-_RUNNING, _ONE_SHOT = "running", "one-shot"
-_SPEED_UP_TARGETS = {_RUNNING: 20, _ONE_SHOT: 5}
-_GROWTH_TARGET = 2
+SMALL, LARGE, CHANGED = 1_000_000, 10_000_000, 10_000
+INTERVAL = "10ms"
+RUNNING, ONE_SHOT = "running", "one-shot"
+_SPEED_UP_TARGETS = {RUNNING: 20, ONE_SHOT: 5}
+GROWTH_TARGET = 2
 
 
 @dataclass(frozen=True)
@@ -37,7 +35,6 @@ class _Trial:
         self._context = context
         self._rows = rows
         self._ledger = Ledger(rows)
-        self._changes = 0
 
     def run(self) -> dict[str, _Seconds]:
         if "delta-rs" in self._context.engines:
@@ -45,43 +42,35 @@ class _Trial:
         if "freshet" not in self._context.engines:
             return dict.fromkeys(_SPEED_UP_TARGETS, self._rounds("alone", None, self._context.repeat))
 
-        pipeline = mirror.Mirror(self._context.binary, ledger.TABLE, "debezium-json", _INTERVAL)
+        pipeline = mirror.Mirror(self._context.binary, ledger.TABLE, "debezium-json", INTERVAL)
         pipeline.add(self._ledger.snapshot)
         progress(f"Freshet, loading {self._rows:,} rows: {pipeline.catch_up()}")
 
         def one_shot(change: Change) -> float:
-            pipeline.add(self._stage(change))
+            pipeline.add(pipeline.stage(change.events))
             seconds = pipeline.catch_up().wall_seconds
             require_rows(mirror.TABLE, self._ledger.fingerprint)
             return seconds
 
         def running(change: Change) -> float:
-            file = self._stage(change)
+            file = pipeline.stage(change.events)
             began = time.monotonic()
             pipeline.add(file)
             live.wait_for(change.rows.height)
             seconds = time.monotonic() - began
             # Reading that very version shows that the clock did not stop early.
-            require_rows(mirror.TABLE, self._ledger.fingerprint, live.tail.version)
+            require_rows(mirror.TABLE, self._ledger.fingerprint, live.version)
             return seconds
 
-        cold = self._rounds(_ONE_SHOT, one_shot, self._context.repeat)
-        with pipeline.running(_INTERVAL) as live:
+        cold = self._rounds(ONE_SHOT, one_shot, self._context.repeat)
+        with pipeline.running(INTERVAL) as live:
             self._rounds("warm-up", running, 1)
-            return {_RUNNING: self._rounds(_RUNNING, running, self._context.repeat), _ONE_SHOT: cold}
-
-    def _stage(self, change: Change) -> Path:
-        self._changes += 1
-        file = OUTPUT / f"change-{self._changes}.jsonl"
-        file.write_bytes(change.events)
-        # delta-rs does not sync, and Freshet's commit would wait for the disk to take what it left.
-        os.sync()
-        return file
+            return {RUNNING: self._rounds(RUNNING, running, self._context.repeat), ONE_SHOT: cold}
 
     def _rounds(self, label: str, freshet: Callable[[Change], float] | None, count: int) -> _Seconds:
         ours, theirs = [], []
         for _ in range(count):
-            change = self._ledger.update(self._context.scaled(_CHANGED))
+            change = self._ledger.update(self._context.scaled(CHANGED))
             if freshet:
                 ours.append(freshet(change))
                 progress(f"Freshet, {label}, {self._rows:,} rows: {ours[-1]:.3f} s")
@@ -98,7 +87,7 @@ def _trial(context: Context, rows: int) -> dict[str, _Seconds]:
 
 
 def run(context: Context) -> str:
-    small_rows, large_rows = context.scaled(_SMALL), context.scaled(_LARGE)
+    small_rows, large_rows = context.scaled(SMALL), context.scaled(LARGE)
     small, large = _trial(context, small_rows), _trial(context, large_rows)
     times = report.table(
         ["Freshet's process", "Rows", "Freshet ms", "delta-rs ms", "Speed-up"],
@@ -118,11 +107,11 @@ def run(context: Context) -> str:
         report.at_least(target, f"Speed-up at {large_rows:,} rows, {way}", large[way].peer, large[way].freshet)
         for way, target in _SPEED_UP_TARGETS.items()
     ] + [
-        report.under(_GROWTH_TARGET, f"Larger table over smaller, {way}", large[way].freshet, small[way].freshet)
+        report.under(GROWTH_TARGET, f"Larger table over smaller, {way}", large[way].freshet, small[way].freshet)
         for way in _SPEED_UP_TARGETS
     ]
     return (
-        f"Wall time to update {context.scaled(_CHANGED):,} random keys. A running pipeline ({_INTERVAL} intervals) is "
+        f"Wall time to update {context.scaled(CHANGED):,} random keys. A running pipeline ({INTERVAL} intervals) is "
         "timed from the change file's appearing to the commit that completes it, and a one-shot process from start to "
         "exit. delta-rs is timed for its MERGE alone, with the table open and the change in memory.\n\n"
         f"{times}\n\n" + "\n".join(targets)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import polars
 from deltalake import DeltaTable, QueryBuilder
@@ -18,7 +19,7 @@ class Counts:
     distinct_ids: int
 
 
-def _require_columns(where: Path, found: Iterable[str], wanted: Iterable[str] = COLUMNS) -> None:
+def _require_columns(where: Path | str, found: Iterable[str], wanted: Iterable[str] = COLUMNS) -> None:
     if missing := set(wanted) - set(found):
         raise BenchError(f"{where} lacks the columns {', '.join(sorted(missing))}")
 
@@ -89,17 +90,30 @@ def fingerprint(rows: polars.LazyFrame) -> Fingerprint:
     return Fingerprint(columns, *totals.collect(engine="streaming").row(0))
 
 
-def require_rows(directory: Path, expected: Fingerprint, version: int | None = None) -> None:
-    """Checks a Delta table's rows, through QueryBuilder because it applies deletion vectors."""
+def require_batches(where: Path | str, batches: Iterable[Any], expected: Fingerprint) -> None:
+    """Checks the rows of Arrow batches, which may have further columns."""
     found = Fingerprint(expected.columns, 0, 0)
+    for batch in batches:
+        rows = polars.DataFrame(batch)
+        _require_columns(where, rows.columns, expected.columns)
+        found += fingerprint(rows.lazy().select(expected.columns))
+    if found.rows != expected.rows:
+        raise BenchError(f"wrong output in {where}: expected {expected.rows:,} rows, found {found.rows:,}")
+    if found != expected:
+        raise BenchError(f"wrong output in {where}: the right number of rows, but other values or types")
+
+
+def require_rows(
+    directory: Path | str,
+    expected: Fingerprint,
+    version: int | None = None,
+    storage_options: dict[str, str] | None = None,
+) -> None:
+    """Checks a Delta table's rows, through QueryBuilder because it applies deletion vectors."""
     try:
-        table = DeltaTable(directory, version=version)
+        table = DeltaTable(directory, version=version, storage_options=storage_options)
         _require_columns(directory, (field.name for field in table.schema().fields), expected.columns)
-        for batch in QueryBuilder().register("t", table).execute(f"SELECT {', '.join(expected.columns)} FROM t"):
-            found += fingerprint(polars.DataFrame(batch).lazy())
+        query = QueryBuilder().register("t", table).execute(f"SELECT {', '.join(expected.columns)} FROM t")
+        require_batches(directory, query, expected)
     except DeltaError as error:
         raise BenchError(f"cannot read the Delta table {directory}: {error}") from error
-    if found.rows != expected.rows:
-        raise BenchError(f"wrong output in {directory}: expected {expected.rows:,} rows, found {found.rows:,}")
-    if found != expected:
-        raise BenchError(f"wrong output in {directory}: the right number of rows, but other values or types")

@@ -2,9 +2,10 @@
 
 import os
 import subprocess
+from collections.abc import Callable
 from pathlib import Path
 
-from bench import orders
+from bench import lake, orders
 from bench.common import BenchError, literal
 from bench.job import OUTPUT, Job, expect
 from bench.kafka import Topic
@@ -29,12 +30,20 @@ def _job(binary: Path, source: str, sql: str, counts: Counts) -> Job:
     )
 
 
+def _create_source(catalog: Path) -> str:
+    return f"CREATE CATALOG src WITH (type=filesystem, path={literal(catalog)}, format='json')"
+
+
 def from_files(binary: Path, catalog: Path, counts: Counts) -> Job:
+    return _job(binary, "files", f"{_create_source(catalog)}; CREATE TABLE clicks AS TABLE src.web.clicks", counts)
+
+
+def into_lake(binary: Path, catalog: Path, table: lake.Table, check: Callable[[], None]) -> Job:
     sql = (
-        f"CREATE CATALOG src WITH (type=filesystem, path={literal(catalog)}, format='json'); "
-        "CREATE TABLE clicks AS TABLE src.web.clicks"
+        f"{_create_source(catalog)}; {table.create_catalog}; "
+        f"CREATE TABLE {table.name} WITH ({table.options}) AS TABLE src.web.clicks"
     )
-    return _job(binary, "files", sql, counts)
+    return Job(f"Freshet, {table.format}", _command(binary, sql), check)
 
 
 def from_kafka(binary: Path, topic: Topic) -> Job:
