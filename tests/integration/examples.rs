@@ -43,11 +43,20 @@ fn the_daily_job_backfills_and_is_incremental_when_run_again() {
 }
 
 #[test]
+fn the_hudi_example_writes_a_partitioned_table() {
+    let project = Project::new();
+    let mut command = project.command(&["run", "--once", "--format", "csv", &example("hudi.sql")]);
+    let outcome = Project::finish(command.env("LAKE", project.path("lake")));
+    assert_eq!(outcome.out, "country,id,state\nDE,1,paid\nJP,1,new\nSE,2,new\n", "{}", outcome.err);
+    assert!(project.path("lake/default/orders/country=DE/.hoodie_partition_metadata").is_file());
+}
+
+#[test]
 fn every_example_is_run_by_a_test() {
     let files = fs::read_dir(example("")).unwrap().map(|entry| entry.unwrap().file_name().into_string().unwrap());
     let mut examples: Vec<_> = files.filter(|name| name.ends_with(".sql")).collect();
     examples.sort();
-    assert_eq!(examples, ["clicks.sql", "daily.sql", "kafka.sql", "mysql.sql", "postgres.sql", "quickstart.sql"]);
+    assert_eq!(examples, ["clicks.sql", "daily.sql", "hudi.sql", "kafka.sql", "mysql.sql", "postgres.sql", "quickstart.sql"]);
 }
 
 #[test]

@@ -79,7 +79,7 @@ impl Catalog {
             return Err(Error::new(format!("a catalog that a client has defined may not reach `{location}`"))
                 .hint("define the catalog in a pipeline file"));
         }
-        // Later ones win: what a DLF catalog signs with, what the catalog says, and what the user says.
+        // What the user says wins over what the catalog says. Where neither has keys, DLF's own serve its store too.
         let signing = [
             (&options::ACCESS_KEY, &s3::ACCESS_KEY),
             (&options::SECRET_KEY, &s3::SECRET_KEY),
@@ -93,8 +93,9 @@ impl Catalog {
         let has_keys = |options: &Options| {
             ["s3.access-key", "s3.use-instance-role"].iter().any(|key| options.entry(key).is_some())
         };
-        let mut merged: Options = signing.collect();
-        for layer in [&options_in([&config["defaults"], &config["overrides"]]), &vended, &self.options] {
+        let layers = [&options_in([&config["defaults"], &config["overrides"]]), &vended, &self.options];
+        let mut merged: Options = signing.filter(|_| !layers.into_iter().any(has_keys)).collect();
+        for layer in layers {
             let is_key =
                 |entry: &Entry| [&s3::ACCESS_KEY, &s3::SECRET_KEY, &s3::TOKEN].iter().any(|spec| spec.key == entry.key);
             let kept: Options = merged.iter().filter(|entry| !(has_keys(layer) && is_key(entry))).cloned().collect();

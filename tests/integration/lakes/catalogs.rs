@@ -48,7 +48,7 @@ fn a_rest_catalog_has_databases(lake: Lake) {
     assert_mentions(&lake.project.rows("SHOW DATABASES IN c").to_string(), &[&name]);
     for (sql, reason) in [
         ("CREATE TABLE t (id INT) WITH (connector = delta)", "`lake` cannot hold Delta tables"),
-        ("CREATE DYNAMIC TABLE t WITH (lag = '1 hour') AS SELECT 1 AS n", "as every dynamic table is"),
+        ("CREATE DYNAMIC TABLE t AS SELECT 1 AS n", "as every dynamic table is"),
     ] {
         assert_mentions(&lake.fails(sql), &[reason]);
     }

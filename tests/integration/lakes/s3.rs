@@ -18,7 +18,7 @@ in_lakes!([delta_on_s3] [
 
 fn dynamic_tables_and_followers_work_there(lake: Lake) {
     let script = "CREATE DATABASE IF NOT EXISTS lake.mart; CREATE TABLE IF NOT EXISTS t (id INT, g INT, PRIMARY KEY (id) NOT ENFORCED);
-                  CREATE DYNAMIC TABLE IF NOT EXISTS mart.d WITH (lag = '1 hour') AS SELECT g, max(id) AS top FROM t GROUP BY g;";
+                  CREATE DYNAMIC TABLE IF NOT EXISTS mart.d AS SELECT g, max(id) AS top FROM t GROUP BY g;";
     let follow = "CREATE TABLE IF NOT EXISTS mart.copy AS TABLE t; REFRESH DYNAMIC TABLE mart.d;";
     lake.run(&format!("{script} INSERT INTO t VALUES (1, 1), (2, 1), (3, 2); {follow}"));
     lake.run(&format!("{script} DELETE FROM t WHERE id = 2; INSERT INTO t VALUES (3, 3); {follow}"));
