@@ -56,7 +56,10 @@ fn every_example_is_run_by_a_test() {
     let files = fs::read_dir(example("")).unwrap().map(|entry| entry.unwrap().file_name().into_string().unwrap());
     let mut examples: Vec<_> = files.filter(|name| name.ends_with(".sql")).collect();
     examples.sort();
-    assert_eq!(examples, ["clicks.sql", "daily.sql", "hudi.sql", "kafka.sql", "mysql.sql", "postgres.sql", "quickstart.sql"]);
+    assert_eq!(
+        examples,
+        ["clicks.sql", "daily.sql", "hudi.sql", "kafka.sql", "mysql.sql", "postgres.sql", "quickstart.sql"]
+    );
 }
 
 #[test]

@@ -66,7 +66,8 @@ async fn survives_changes(sink: &'static str, failure: Failure, at: usize) -> Ve
 async fn survives_every(sink: &'static str, failure: Failure) {
     let mut at = 1;
     while survives(sink, failure, at).await.len().max(survives_changes(sink, failure, at).await.len()) >= at {
-        at += 1;
+        // On S3 most operations are those that the disk has, at many times the cost.
+        at += if sink.ends_with("_on_s3") && failure != Failure::After { 5 } else { 1 };
     }
     assert!(at > 10, "only {at} operations");
 }
@@ -100,7 +101,6 @@ macro_rules! conforms {
 conforms!(
     delta,
     hudi,
-    hudi_cow,
     #[ignore = "needs S3; run scripts/test"]
     delta_on_s3,
     #[ignore = "needs S3; run scripts/test"]

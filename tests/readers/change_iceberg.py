@@ -36,6 +36,10 @@ else:
 
 if step == "append":
     append(table, (5, "e", "x"))
+elif step == "rename":
+    table.update_schema().rename_column("old", "id").commit()
+elif step == "roll-back":
+    table.manage_snapshots().rollback_to_snapshot(table.current_snapshot().parent_snapshot_id).commit()
 elif step == "tag":
     table.manage_snapshots().create_tag(table.current_snapshot().snapshot_id, "first").commit()
 elif step == "tagged":

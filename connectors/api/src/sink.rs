@@ -40,6 +40,11 @@ pub trait Sink: Send + Sync {
     /// One of several writers that run side by side, each holding about `memory` bytes at most.
     fn writer(&self, memory: usize) -> Box<dyn Writer>;
 
+    /// Refuses columns that the table cannot be given.
+    fn check_columns(&self, _columns: &Fields) -> Result<()> {
+        Ok(())
+    }
+
     /// Whether a stored integer at `path` would change as a `DOUBLE`.
     async fn holds_wide_integers(&mut self, path: &ColumnPath) -> Result<bool>;
 

@@ -172,7 +172,7 @@ impl HudiStyle {
                     "the value `{}` of `{column}` is too long for a Hudi partition",
                     excerpt(&value)
                 ))
-                .hint("partition by a shorter column"));
+                .hint("a folder's name has 255 bytes at most; filter such rows out in a query, or partition by a shorter column"));
             }
             steps.push(step);
         }

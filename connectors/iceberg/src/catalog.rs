@@ -62,6 +62,10 @@ impl Catalog {
         })
     }
 
+    pub fn is_from_client(&self) -> bool {
+        self.options.iter().any(|entry| entry.is_from_client)
+    }
+
     /// Those at the top.
     pub async fn namespaces(&self) -> Result<Vec<String>> {
         let listed = self.rest.list(&route(&[]), "namespaces").await?;
@@ -147,7 +151,12 @@ impl Catalog {
             StatusCode::CONFLICT if self.load(namespace, name).await?.is_some() => Ok(None),
             _ => {
                 let created = self.rest.accepted(&format!("create the table `{name}`"), reply)?;
-                self.found(route(&[namespace, "tables", name]), &created).await.map(Some)
+                let found = self.found(route(&[namespace, "tables", name]), &created).await;
+                // One whose files we cannot reach would only be in the way.
+                if found.as_ref().is_err_and(|error| !error.is_transient()) {
+                    let _ = self.drop_table(namespace, name).await;
+                }
+                found.map(Some)
             }
         }
     }

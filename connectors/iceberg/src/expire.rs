@@ -33,7 +33,11 @@ fn expirable(metadata: &Metadata, limits: Limits) -> Vec<&Snapshot> {
     history.reverse();
     let is_named =
         |snapshot: &Snapshot| metadata.stored.refs.values().any(|own| own["snapshot-id"] == snapshot.snapshot_id);
-    let free = history.windows(2).take_while(|pair| limits.frees(pair[1].sequence_number, age(pair[1])));
+    // Our last snapshot says how far the pipelines are.
+    let last_own = metadata.last_own().map(|own| own.snapshot_id);
+    let free = history.windows(2).take_while(|pair| {
+        Some(pair[0].snapshot_id) != last_own && limits.frees(pair[1].sequence_number, age(pair[1]))
+    });
     free.map(|pair| pair[0]).take(MOST_AT_ONCE).filter(|snapshot| !is_named(snapshot)).collect()
 }
 
@@ -68,7 +72,7 @@ impl Iceberg {
         // A later snapshot that Freshet has made has no old file that its parent lacks.
         let is_covered = |snapshot: &Snapshot| {
             expired.iter().all(|old| old.sequence_number < snapshot.sequence_number)
-                && snapshot.summary.get("engine-name").is_some_and(|name| name == "freshet")
+                && snapshot.is_ours()
                 && self.metadata.snapshot(snapshot.parent_snapshot_id).is_some()
         };
         let kept: Vec<_> = self.metadata.stored.snapshots.iter().filter(|snapshot| !is_covered(snapshot)).collect();

@@ -121,6 +121,15 @@ impl Iceberg {
         ids.rebase(&self.metadata);
         let columns =
             ids.assign(change.columns, &|name| if keeps_files { origin(change, name) } else { Some(name.into()) });
+        let is_derived =
+            |name: &str| self.metadata.spec.fields.iter().any(|own| own.name == name && own.transform != "identity");
+        if let Some(column) = columns.iter().find(|column| is_derived(column.name())) {
+            return Err(Error::new(format!(
+                "Iceberg cannot take the column name `{}`, which a partition has",
+                column.name()
+            ))
+            .hint("give the column another name"));
+        }
         let is_source = |id: i32| {
             self.metadata.stored.partition_specs.iter().flat_map(|spec| &spec.fields).any(|field| field.source_id == id)
         };

@@ -126,7 +126,7 @@ impl Format for Iceberg {
     }
 
     fn txn(&self, app_id: &str) -> Result<Option<i64>> {
-        Ok(self.metadata.txn(app_id))
+        self.metadata.txn(app_id).map_err(|error| self.home.about(error))
     }
 
     fn style(&self) -> Arc<dyn Style> {

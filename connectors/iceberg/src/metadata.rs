@@ -21,6 +21,8 @@ const KEY: &str = "freshet.primaryKey";
 /// The bits of each field that is narrower than Iceberg's `int`, by its path.
 const NARROW: &str = "freshet.smallIntegers";
 const OPTION: &str = "freshet.option.";
+/// What the id of each application starts with.
+const APPLICATION: &str = "freshet:";
 const COMMENT: &str = "comment";
 
 pub const FIRST_PROPERTIES: [(&str, &str); 4] = [
@@ -40,7 +42,13 @@ pub struct Snapshot {
     pub timestamp_ms: i64,
     pub manifest_list: String,
     #[serde(default)]
-    pub summary: HashMap<String, String>,
+    pub summary: BTreeMap<String, String>,
+}
+
+impl Snapshot {
+    pub fn is_ours(&self) -> bool {
+        self.summary.get("engine-name").is_some_and(|name| name == "freshet")
+    }
 }
 
 #[derive(Deserialize)]
@@ -117,8 +125,14 @@ impl Metadata {
         let column =
             |id: &Value| columns.iter().find(|column| *id == schema::id_of(column)).map(|column| column.name().clone());
         let key = identifiers.map(column).collect::<Option<Vec<_>>>().unwrap_or_default();
-        // Ours has the order, and the columns that may be NULL. Identifiers follow another engine's renaming.
+        // Ours has the order and the columns that may be NULL, under their first names.
         let own_key = serde_json::from_str::<Vec<String>>(property(KEY)).ok();
+        let first = stored.schemas.iter().min_by_key(|schema| schema["schema-id"].as_i64());
+        let present_name = |name: String| {
+            let mut fields = first.and_then(|first| first["fields"].as_array()).into_iter().flatten();
+            fields.find(|field| field["name"] == *name).and_then(|field| column(&field["id"])).unwrap_or(name)
+        };
+        let own_key = own_key.map(|own| own.into_iter().map(present_name).collect::<Vec<_>>());
         let own_key = own_key.filter(|own| key.is_empty() || freshet_api::types::same_names(own, &key));
         let option = |(key, value): (&String, &String)| Some((key.strip_prefix(OPTION)?.to_owned(), value.clone()));
         let definition = Definition {
@@ -157,14 +171,32 @@ impl Metadata {
         self.history().next()
     }
 
-    /// It is in the snapshot that it was committed with, and in a property for when that has expired.
-    pub fn txn(&self, app_id: &str) -> Option<i64> {
-        let is_whole = self
-            .history()
-            .last()
-            .is_none_or(|oldest| oldest.parent_snapshot_id.is_none() && oldest.sequence_number <= 1);
-        let number = self.history().find_map(|snapshot| snapshot.summary.get(app_id));
-        number.or(self.stored.properties.get(app_id).filter(|_| !is_whole))?.parse().ok()
+    /// The latest snapshot of main that Freshet has made.
+    pub fn last_own(&self) -> Option<&Snapshot> {
+        self.history().find(|snapshot| snapshot.is_ours())
+    }
+
+    /// The number that each application last committed. Each of our snapshots has them all, so they follow a rollback.
+    /// Properties have them too, for when another engine has expired those snapshots.
+    pub fn txns(&self) -> BTreeMap<String, String> {
+        let is_whole = self.history().last().is_none_or(|oldest| oldest.sequence_number <= 1);
+        let holder = self.last_own().map(|own| &own.summary).or((!is_whole).then_some(&self.stored.properties));
+        holder
+            .into_iter()
+            .flatten()
+            .filter(|(key, _)| key.starts_with(APPLICATION))
+            .map(|(key, number)| (key.clone(), number.clone()))
+            .collect()
+    }
+
+    pub fn txn(&self, app_id: &str) -> Result<Option<i64>> {
+        match (self.txns().get(app_id), self.stored.properties.get(app_id)) {
+            (Some(number), Some(latest)) if number != latest => Err(Error::new(
+                "it was rolled back to before its pipeline's last commit, and earlier positions are not kept",
+            )
+            .hint("make the later snapshot current again, or TRUNCATE it and give the pipeline a new 'pipeline.name'")),
+            (number, _) => Ok(number.and_then(|number| number.parse().ok())),
+        }
     }
 
     pub fn head(&self) -> Head {

@@ -107,10 +107,10 @@ impl Making<'_> {
         let texts =
             [("operation", operation), ("engine-name", "freshet"), ("engine-version", env!("CARGO_PKG_VERSION"))];
         let counts = counts.into_iter().chain(change.fence.map(|fence| (fence.app_id, fence.to)));
-        counts
-            .map(|(key, count)| (key.into(), count.to_string()))
-            .chain(texts.map(|(key, text)| (key.into(), text.into())))
-            .collect()
+        let mut summary = self.metadata.txns();
+        summary.extend(counts.map(|(key, count)| (key.into(), count.to_string())));
+        summary.extend(texts.map(|(key, text)| (key.into(), text.into())));
+        summary
     }
 }
 

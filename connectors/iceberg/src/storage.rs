@@ -75,7 +75,7 @@ impl Catalog {
             Error::new(format!("the location `{location}` is not supported"))
                 .hint("a table lies on S3 or in a local folder")
         })?;
-        if place.folder().is_some() && self.options.iter().any(|entry| entry.is_from_client) {
+        if place.folder().is_some() && self.is_from_client() {
             return Err(Error::new(format!("a catalog that a client has defined may not reach `{location}`"))
                 .hint("define the catalog in a pipeline file"));
         }

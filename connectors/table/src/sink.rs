@@ -84,6 +84,11 @@ impl Sink for TableSink {
         Box::new(FileWriter::new(self.table.layout(self.compression), memory))
     }
 
+    fn check_columns(&self, columns: &Fields) -> Result<()> {
+        let change = Transaction { columns, ..Transaction::new("", self.table.columns()) };
+        self.table.format.iter().try_for_each(|format| format.keeps_files(&change).map(drop))
+    }
+
     async fn holds_wide_integers(&mut self, path: &ColumnPath) -> Result<bool> {
         self.table.holds_wide_integers(path).await
     }

@@ -33,7 +33,7 @@ pub fn of_file(file: &ParquetMetaData, schema: &SchemaRef) -> Option<String> {
 /// Decimals get no bounds, because some readers parse them as floats.
 fn bound(per_group: &ArrayRef, upper: bool) -> Option<Value> {
     let extreme = sort_limit(per_group, Some(SortOptions { descending: upper, nulls_first: false }), Some(1)).ok()?;
-    let text = Renderer::new(&extreme).ok()?.text(0).ok()??;
+    let text = Renderer::new(&extreme).ok().filter(|_| !extreme.is_empty())?.text(0).ok()??;
     let has_plain_year = text.starts_with(|first: char| first.is_ascii_digit());
     match extreme.data_type() {
         data_type if data_type.is_integer() => text.parse::<i64>().ok().map(Value::from),

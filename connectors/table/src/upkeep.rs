@@ -2,8 +2,8 @@
 
 use std::time::{Duration, Instant};
 
-use freshet_api::{Result, sink::Outcome};
-use tokio::task::JoinSet;
+use freshet_api::{Error, Result, sink::Outcome};
+use tokio::task::{JoinError, JoinSet};
 
 use crate::{Kind, Table};
 
@@ -24,6 +24,7 @@ pub struct Vacuum {
 
 /// Looks after a table in the background. Its failures stop nothing.
 pub struct Upkeep {
+    spares_orphans: bool,
     schedule: Option<Schedule>,
     running: JoinSet<Schedule>,
     /// The version and the time at which the last round began.
@@ -72,7 +73,7 @@ impl Upkeep {
     /// For the commits after `version`. With `spares_orphans`, files that no commit names are never removed.
     pub fn new(version: u64, spares_orphans: bool) -> Self {
         let schedule = Some(Schedule { spares_orphans, ..Schedule::default() });
-        Self { schedule, running: JoinSet::new(), last_round: (version, Instant::now()) }
+        Self { spares_orphans, schedule, running: JoinSet::new(), last_round: (version, Instant::now()) }
     }
 
     /// Starts a round if one is due.
@@ -82,11 +83,18 @@ impl Upkeep {
             return;
         }
         if let Some(done) = self.running.try_join_next() {
-            self.schedule = done.ok();
+            self.take_back(done);
         }
         if self.start(table).await {
             self.wait().await;
         }
+    }
+
+    fn take_back(&mut self, done: Result<Schedule, JoinError>) {
+        self.schedule = Some(done.unwrap_or_else(|cause| {
+            tracing::warn!("upkeep is put off: {}", Error::internal(cause).message());
+            Schedule { spares_orphans: self.spares_orphans, ..Schedule::default() }
+        }));
     }
 
     /// Returns whether the writer should wait for the round.
@@ -103,7 +111,7 @@ impl Upkeep {
 
     pub async fn wait(&mut self) {
         if let Some(done) = self.running.join_next().await {
-            self.schedule = done.ok();
+            self.take_back(done);
         }
     }
 

@@ -63,12 +63,7 @@ impl Rest {
         };
         let location = format!("{}/{}", parent.trim_end_matches('/'), name.table);
         let site = self.site_at(&location).await?;
-        // Dropping the table would remove all that lies there.
-        if self.hudi_site(name).await?.is_none() && !list_all(&site.store, None).await?.is_empty() {
-            return Err(
-                Error::new(format!("`{location}` has files already")).hint("move them away, or choose another name")
-            );
-        }
+        site.check_room_for_hudi().await?;
         self.0.set_property(&name.database, &format!("{HUDI_TABLE}{}", name.table), Some(&location)).await?;
         site.create(name, definition, around).await
     }
@@ -142,8 +137,11 @@ impl Lake for Rest {
             }
             self.0.set_property(&name.database, &format!("{HUDI_TABLE}{}", name.table), None).await?;
         }
-        // One that we cannot read can still be dropped.
-        let found = self.0.load(&name.database, &name.table).await.ok().flatten();
+        // One that we cannot read can still be dropped, though not by a client, who may be barred from it.
+        let found = match self.0.load(&name.database, &name.table).await {
+            Err(error) if self.0.is_from_client() => return Err(error),
+            found => found.ok().flatten(),
+        };
         self.0.drop_table(&name.database, &name.table).await?;
         if let Some(found) = found {
             let own = list_all(&found.store, Some(&found.own_folder())).await.unwrap_or_default();

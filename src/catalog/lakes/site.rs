@@ -118,9 +118,22 @@ impl Site {
         if definition.kind != Kind::Hudi {
             return Table::create(&location, definition).await;
         }
+        self.check_room_for_hudi().await?;
         let created = freshet_hudi::create(&location, &name.table, definition).await?;
         let _ = fs::create_dir(&location.folder);
         Ok(created)
+    }
+
+    /// Hudi's readers take every file there for the table's, and dropping it would remove them.
+    pub async fn check_room_for_hudi(&self) -> Result<()> {
+        let files = list_all(&self.store, None).await?;
+        let has = |path: &str| files.iter().any(|file| file.location.as_ref() == path);
+        let is_foreign = |path: &str| !path.starts_with(".hoodie/") && !path.starts_with("_probe-");
+        if has(freshet_hudi::PROPERTIES) || has(DROPPED) || !files.iter().any(|file| is_foreign(file.location.as_ref()))
+        {
+            return Ok(());
+        }
+        Err(Error::new(format!("`{}` has files already", self.place)).hint("move them away, or choose another name"))
     }
 
     /// A crash leaves the table whole or gone.

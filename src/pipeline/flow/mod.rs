@@ -71,6 +71,8 @@ enum Next {
 /// What has been taken since the last commit.
 #[derive(Default)]
 struct Pending {
+    /// It removes a source table's rows, which are to come again.
+    is_reloading: bool,
     advance: Advance,
     rows_in: u64,
     rows_out: u64,

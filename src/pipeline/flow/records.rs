@@ -45,8 +45,12 @@ impl Flow<'_> {
         let (records, carrier) = (Records { chunk, source: &source }, Carrier { member, name: chunk.origin() });
         let (mut start, mut cut) = (0, None::<(u32, Sighting)>);
         self.is_inside_transaction = chunk.is_inside_transaction();
+        // Halved until it ends at the first record whose columns the sink refuses.
+        let mut limit = None;
         loop {
             let end = cut.as_ref().map_or(chunk.record_count(), |(record, _)| *record);
+            let limited = limit.take().filter(|limit| *limit < end);
+            let end = limited.unwrap_or(end);
             let processed = match result.take() {
                 Some(result) => result,
                 None => process(&recipe, &self.stage, (member, chunk), start..end).await,
@@ -62,6 +66,19 @@ impl Flow<'_> {
                     continue;
                 }
             };
+            if let Err(error) = self.check_columns(&processed.stage.columns) {
+                if self.pending.is_reloading || end == start {
+                    return Err(error.into());
+                } else if end - start > 1 {
+                    limit = Some(start + (end - start) / 2);
+                    continue;
+                }
+                match self.stop_at(records, start, Halt::Refused(error)).await? {
+                    Next::GoOn => start += 1,
+                    next => return Ok(next),
+                }
+                continue;
+            }
             if !self.adopt(&processed.stage, Some(&source)).await? {
                 continue;
             }
@@ -70,6 +87,10 @@ impl Flow<'_> {
             self.take_rows(records, processed, halt.as_ref().map_or(end, |(record, _)| *record)).await?;
             let (record, halt) = match (halt, cut.take()) {
                 (Some(halt), _) => halt,
+                (None, later) if limited.is_some() => {
+                    (start, cut) = (end, later);
+                    continue;
+                }
                 (None, None) => return Ok(Next::GoOn),
                 (None, Some((record, sighting))) => match self.decide(carrier, &sighting) {
                     Err(error) => (record, Halt::Refused(error)),

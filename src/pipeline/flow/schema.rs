@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use arrow::datatypes::Fields;
 use freshet_api::{Error, Result, error::some_of, progress::Advance, shape::Shape, types::widen};
 
 use super::{Break, Flow};
@@ -9,6 +10,7 @@ use crate::{
     catalog::history::SchemaChange,
     pipeline::{
         evolve::{Evolved, evolve},
+        options::BEHAVIOR,
         process::Sighting,
         recipe::Stage,
         source_tables::{Carrier, Implied, SourceTable, SourceTables},
@@ -99,8 +101,20 @@ impl Flow<'_> {
     pub(super) fn decide(&self, carrier: Carrier, sighting: &Sighting) -> Result<Option<Evolved>> {
         let pipeline = &self.run.pipeline;
         let Some((table, changes)) = self.consider(&self.tables, carrier, sighting)? else { return Ok(None) };
-        evolve((&pipeline.recipe, &self.stage, &pipeline.entry.sink.to_string()), &self.tables, table, &changes)
-            .map(Some)
+        let sink = pipeline.entry.sink.to_string();
+        let evolved = evolve((&pipeline.recipe, &self.stage, &sink), &self.tables, table, &changes)?;
+        self.check_columns(&evolved.columns.clone().into()).map(|()| Some(evolved))
+    }
+
+    /// Refuses new columns that the table's format cannot take.
+    pub(super) fn check_columns(&self, columns: &Fields) -> Result<()> {
+        if *columns == self.stage.columns {
+            return Ok(());
+        }
+        self.run.pipeline.sink.check_columns(columns).map_err(|error| {
+            let cure = error.cure().map(|cure| format!("{cure}; or ")).unwrap_or_default();
+            error.hint(format!("{cure}keep the table's columns with '{}' = 'ignore'", BEHAVIOR.key))
+        })
     }
 
     /// Carries a decision out, together with the move to the positions `advance`.
@@ -122,6 +136,7 @@ impl Flow<'_> {
         self.stage = Arc::new(stage.with_lore(&self.tables));
         let remembered = self.tables.save()?;
         self.advance(remembered.into_iter().chain(advance).collect());
+        self.pending.is_reloading |= is_reloaded;
         cleared.into_iter().for_each(|rows| self.run.pipeline.sink.clear(rows));
         // The rows that come again are committed with the removal of the old ones.
         if touches_rows && !is_reloaded {

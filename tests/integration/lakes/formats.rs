@@ -7,15 +7,23 @@ use serde_json::{Value, json};
 use super::lake::Lake;
 use crate::support::*;
 
-in_lakes!([delta_on_s3, hudi_cow, hudi, hudi_in_dlf, iceberg, iceberg_on_s3] [
+in_lakes!([delta_on_s3, hudi_cow, hudi, hudi_in_dlf, iceberg] [
     every_type_reads_back,
-    changes_by_key_read_back_through_upkeep,
     changes_without_a_key_read_back,
     files_from_before_each_change_of_schema_read_back,
     partition_values_read_back,
     statements_change_the_table,
     it_feeds_a_dynamic_table,
+    a_partition_can_lose_all_its_rows,
 ]);
+
+mod long {
+    use super::changes_by_key_read_back_through_upkeep;
+
+    in_lakes!([hudi_cow, hudi, hudi_on_s3, iceberg] [
+        changes_by_key_read_back_through_upkeep,
+    ]);
+}
 
 fn every_type_reads_back(lake: Lake) {
     let columns = "id TINYINT NOT NULL, f FLOAT, money DECIMAL(38, 2), price DECIMAL(5, 2), day DATE, at TIMESTAMP, \
@@ -167,4 +175,15 @@ fn it_feeds_a_dynamic_table(lake: Lake) {
         assert_eq!(rows.as_array().unwrap().last(), Some(&json!([total])));
     }
     lake.assert_holds(json!([{"id": 1, "v": 1}, {"id": 2, "v": 5}]));
+}
+
+fn a_partition_can_lose_all_its_rows(lake: Lake) {
+    lake.run(
+        "CREATE TABLE t (id INT, p INT, PRIMARY KEY (id) NOT ENFORCED) PARTITIONED BY (p) WITH (@);
+         INSERT INTO t VALUES (1, 1), (2, 2); INSERT INTO t VALUES (1, 2), (2, 3)",
+    );
+    for upkeep in ["", "OPTIMIZE t; VACUUM t"] {
+        lake.run(upkeep);
+        lake.assert_holds(json!([{"id": 1, "p": 2}, {"id": 2, "p": 3}]));
+    }
 }

@@ -82,9 +82,13 @@ fn what_hudi_cannot_take_is_refused_by_name(lake: Lake) {
     ] {
         assert_mentions(&lake.fails(sql), &[reason]);
     }
-    lake.append(EVENTS, "{\"id\": 1, \"zoë\": 1}\n");
-    assert_mentions(&lake.fails(&sync("@")), &["Hudi cannot take the column name `zoë`"]);
-    lake.assert_holds(json!([{"id": 0}]));
+    lake.write("lake/default/u/mine.parquet", "");
+    assert_mentions(&lake.fails("CREATE TABLE u (id INT) WITH (@)"), &["has files already"]);
+    lake.append(EVENTS, numbered(1..4) + "{\"id\": 4, \"zoë\": 1}\n" + &numbered(5..7));
+    assert_mentions(&lake.fails(&sync("@")), &["Hudi cannot take the column name `zoë`", "line 5", "'ignore'"]);
+    lake.assert_holds((0..4).map(|id| json!({"id": id})).collect());
+    lake.run(&sync("@, 'schema.change.behavior' = ignore"));
+    lake.assert_holds((0..7).map(|id| json!({"id": id})).collect());
 
     let (path, insert) = (lake.file(".hoodie/hoodie.properties"), "INSERT INTO t VALUES (9)");
     let properties = fs::read_to_string(&path).unwrap();

@@ -15,6 +15,8 @@ in_lakes!([iceberg] [
     writers_side_by_side_lose_nothing,
     another_engines_table_is_read_and_written,
     what_is_not_supported_is_refused_by_name,
+    a_rollback_stops_the_pipeline_even_after_expiry,
+    the_key_follows_another_engines_renaming,
 ]);
 
 fn route(lake: &Lake) -> String {
@@ -91,6 +93,7 @@ fn time_partitions_read_back_and_prune(lake: Lake) {
         &["PARTITIONED BY (hour(a), day(b), month(c), year(d))"],
     );
     assert_mentions(&lake.fails("ALTER TABLE t DROP COLUMN a"), &["partition column `a`"]);
+    assert_mentions(&lake.fails("ALTER TABLE t ADD COLUMN b_day INT"), &["`b_day`, which a partition has"]);
     assert_mentions(&lake.fails("INSERT OVERWRITE t SELECT * FROM t"), &["partitioned by hour(a)"]);
     assert_mentions(
         &lake.fails("CREATE TABLE u (id INT, d DATE) PARTITIONED BY (hour(d))"),
@@ -157,4 +160,27 @@ fn what_is_not_supported_is_refused_by_name(lake: Lake) {
     lake.append(EVENTS, "{\"id\": 2, \"p\": 1.5}\n");
     assert_mentions(&lake.fails(&script), &["Iceberg cannot drop the partition column `p`, or change its type"]);
     lake.assert_holds(json!([{"id": 1, "p": 1}]));
+}
+
+fn a_rollback_stops_the_pipeline_even_after_expiry(lake: Lake) {
+    for id in 0..3 {
+        lake.append(EVENTS, numbered(id..id + 1));
+        lake.run(&sync("@"));
+    }
+    pyiceberg(&lake, "roll-back");
+    lake.append(EVENTS, numbered(3..4));
+    for upkeep in ["", "OPTIMIZE t; VACUUM t"] {
+        lake.run(upkeep);
+        assert_mentions(&lake.fails(&sync("@")), &["was rolled back", "pipeline.name"]);
+    }
+    lake.run(&format!("DROP PIPELINE t; TRUNCATE TABLE t; {}", sync("@, 'pipeline.name' = anew")));
+    lake.assert_holds((0..4).map(|id| json!({"id": id})).collect());
+}
+
+fn the_key_follows_another_engines_renaming(lake: Lake) {
+    lake.append(EVENTS, "{\"old\": 1, \"v\": 1}\n");
+    lake.run(&sync("@").replace("t WITH", "t (PRIMARY KEY (old) NOT ENFORCED) WITH"));
+    pyiceberg(&lake, "rename");
+    lake.run("INSERT INTO t VALUES (1, 2)");
+    lake.assert_holds(json!([{"id": 1, "v": 2}]));
 }

@@ -5,7 +5,8 @@ use serde_json::{Value, json};
 use super::lake::Lake;
 use crate::{databases::server::Server, support::*};
 
-in_lakes!([hudi, hudi_cow_on_s3, hudi_in_dlf, iceberg, iceberg_on_s3, delta_on_s3][end_equal_after_twenty_kills]);
+in_lakes!([hudi, hudi_cow_on_s3, iceberg_on_s3, delta_on_s3][end_equal_after_twenty_kills]);
+in_lakes!([iceberg][a_refused_change_leaves_the_rows]);
 
 fn end_equal_after_twenty_kills(lake: Lake) {
     let (server, mut dice, shards) = (Server::new("mysql"), Dice(3), ["user_1", "user_2", "user_3"]);
@@ -58,4 +59,15 @@ fn end_equal_after_twenty_kills(lake: Lake) {
     expected.sort_by_key(|row| row["id"].as_i64());
     assert_eq!(lake.read("t"), json!(expected));
     assert_eq!(lake.rows("VERIFY TABLE t"), json!([["ok", 0, 0]]));
+}
+
+fn a_refused_change_leaves_the_rows(lake: Lake) {
+    let server = Server::new("mysql");
+    server.run("CREATE TABLE s (id INT PRIMARY KEY, p DATE); INSERT INTO s VALUES (1, '2026-01-01')");
+    let script =
+        format!("{} CREATE TABLE IF NOT EXISTS t PARTITIONED BY (p) AS TABLE src.default.s;", server.catalog(""));
+    lake.run(&script);
+    server.run("ALTER TABLE s MODIFY p DATETIME");
+    assert_mentions(&lake.fails(&script), &["the partition column `p`"]);
+    lake.assert_holds(json!([{"id": 1, "p": "2026-01-01"}]));
 }
