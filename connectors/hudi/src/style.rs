@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use arrow::{
     array::{Array, ArrayRef, AsArray, RecordBatch, StringArray, StringBuilder},
+    buffer::OffsetBuffer,
     datatypes::{DataType, Schema, SchemaRef},
 };
 use async_trait::async_trait;
@@ -111,6 +112,14 @@ pub fn record_keys(rows: &RecordBatch, key: &[String]) -> Result<StringArray> {
     Ok(keys.finish())
 }
 
+fn repeated(text: &str, count: usize) -> ArrayRef {
+    // An empty buffer has no address, and glibc's vector routines take a slow path for each value that points there.
+    Arc::new(match text {
+        "" => StringArray::new(OffsetBuffer::new_zeroed(count), vec![0u8; 64].into(), None),
+        _ => StringArray::new_repeated(text, count),
+    })
+}
+
 /// `prefix` with each number from `first` on.
 fn numbered(prefix: &str, first: u64, count: usize) -> Result<StringArray> {
     let mut text = format!("{prefix}{first}").into_bytes();
@@ -124,7 +133,7 @@ fn numbered(prefix: &str, first: u64, count: usize) -> Result<StringArray> {
         text[start..].fill(b'0');
         if start == prefix.len() { text.insert(start, b'1') } else { text[start - 1] += 1 }
     }
-    Ok(StringArray::try_new(arrow::buffer::OffsetBuffer::new(ends.into()), all.into(), None)?)
+    Ok(StringArray::try_new(OffsetBuffer::new(ends.into()), all.into(), None)?)
 }
 
 #[derive(Clone)]
@@ -198,7 +207,7 @@ impl Style for HudiStyle {
 
     fn dress(&self, rows: RecordBatch, path: &str, before: u64) -> Result<RecordBatch> {
         let (name, count) = (Name::expect(path)?, rows.num_rows());
-        let constant = |text: &str| Arc::new(StringArray::new_repeated(text, count)) as ArrayRef;
+        let constant = |text: &str| repeated(text, count);
         if self.copies {
             let mut arrays = rows.columns().to_vec();
             arrays[META.len() - 1] = constant(name.file);

@@ -13,6 +13,7 @@ mod partitioning;
 mod publish;
 mod rest;
 mod schema;
+mod snapshot;
 mod storage;
 mod style;
 
