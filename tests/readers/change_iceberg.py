@@ -1,4 +1,4 @@
-"""Does one step to an Iceberg table on the local disk with PyIceberg: change_iceberg.py REST_URI NAMESPACE.TABLE STEP"""
+"""Does one step to an Iceberg table on the local disk with PyIceberg. Arguments: REST_URI NAMESPACE.TABLE STEP"""
 
 import sys
 
