@@ -30,6 +30,7 @@ mod query;
 mod scan;
 mod server;
 mod sql;
+mod threads;
 mod timing;
 
 pub use freshet_api::{Error, Result};

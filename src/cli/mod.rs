@@ -45,7 +45,7 @@ pub fn main() -> ExitCode {
         .and_then(|runtime| {
             let result = runtime.block_on(runtime.spawn(run(arguments)));
             // All that matters is committed, so a reader that is stuck on a dead broker is not waited for.
-            runtime.shutdown_background();
+            crate::threads::end(runtime);
             result?
         });
     log::clear_progress();

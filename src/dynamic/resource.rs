@@ -104,7 +104,7 @@ impl Resource {
 
 impl Drop for Resource {
     fn drop(&mut self) {
-        self.threads.take().into_iter().for_each(Runtime::shutdown_background);
+        self.threads.take().into_iter().for_each(crate::threads::end_in_background);
     }
 }
 

@@ -81,7 +81,7 @@ impl std::ops::Deref for Threads {
 
 impl Drop for Threads {
     fn drop(&mut self) {
-        self.1.take().into_iter().for_each(Runtime::shutdown_background);
+        self.1.take().into_iter().for_each(crate::threads::end_in_background);
     }
 }
 
