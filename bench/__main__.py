@@ -6,10 +6,11 @@ import math
 import signal
 import subprocess
 import sys
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 
-from bench import report
+from bench import nexmark_sql, report
 from bench.cases import CASES
 from bench.common import REPOSITORY, WORK, BenchError, progress
 from bench.context import Context
@@ -32,7 +33,7 @@ def factor(text: str) -> float:
 
 
 def parse_arguments() -> argparse.Namespace:
-    listing = "\n".join(f"  {name:<16}{case.summary}" for name, case in CASES.items())
+    listing = "\n".join(f"  {name:<22}{case.summary}" for name, case in CASES.items())
     parser = argparse.ArgumentParser(
         prog="bench/run",
         description=__doc__,
@@ -51,6 +52,12 @@ def parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("--repeat", type=positive, default=3, metavar="N", help="runs per job; default: %(default)s")
     parser.add_argument("--only", action="append", choices=ENGINES, help="run only this engine; may be repeated")
+    nexmark = parser.add_argument_group("nexmark")
+    nexmark.add_argument(
+        "--query", action="extend", nargs="+", choices=nexmark_sql.QUERIES, metavar="qN", help="run only these"
+    )
+    nexmark.add_argument("--rerun-flink", action="store_true", help="do not reuse Flink's figures from an earlier run")
+    nexmark.add_argument("--referee", action="store_true", help="hold results against DuckDB's, even if they agree")
     arguments = parser.parse_intermixed_args()
 
     engines = set(arguments.only or ENGINES)
@@ -81,9 +88,12 @@ def benchmark(arguments: argparse.Namespace) -> None:
             arguments.repeat,
             arguments.engines,
             cleanup,
+            arguments.query or [],
+            arguments.rerun_flink,
+            arguments.referee,
         )
         # Asking first finds a missing program before any long work.
-        versions = {
+        versions: dict[str, Callable[[], str]] = {
             "freshet": lambda: freshet.version(context.binary),
             "duckdb": duck.version,
             "flink": flink.version,

@@ -14,10 +14,12 @@ from bench import (
     lake_requests,
     lake_upserts,
     latency,
+    nexmark_case,
     orders,
     refresh,
     report,
     soak,
+    stateful_checkpoints,
     upsert,
 )
 from bench.common import progress
@@ -181,6 +183,18 @@ CASES = {
     "refresh": Case("TPC-H as dynamic tables, against full refreshes and DuckDB", {"freshet"}, refresh.run),
     "refresh-growth": Case(
         "one change on 10 x the TPC-H data (slow; only when named)", {"freshet"}, refresh.growth, False
+    ),
+    "nexmark": Case(
+        "Nexmark's queries from Kafka, against Flink SQL (slow; only when named)",
+        {"freshet", "flink"},
+        nexmark_case.run,
+        False,
+    ),
+    "stateful-checkpoints": Case(
+        "checkpoints of aggregates and windows on 10 x the history (slow; only when named)",
+        {"freshet"},
+        stateful_checkpoints.run,
+        False,
     ),
     "latency": Case(
         "from Kafka's producer to a table and its aggregate (slow; only when named)", {"freshet"}, latency.run, False

@@ -18,6 +18,10 @@ class Context:
     repeat: int
     engines: set[str]
     cleanup: ExitStack
+    # Nexmark's; none means all.
+    queries: list[str]
+    rerun_flink: bool
+    referee: bool
     versions: list[str] = field(default_factory=list)
 
     def scaled(self, size: int) -> int:

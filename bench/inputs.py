@@ -8,7 +8,7 @@ from pathlib import Path
 from bench.common import WORK, progress
 
 
-def cached(name: str, generator: str, write: Callable[[Path], None]) -> Path:
+def cached(name: str, generator: str | Path, write: Callable[[Path], None]) -> Path:
     """The directory that `write` fills, once for each `name` and each text of the source file `generator`."""
     # Editing the generator must not leave stale input in use.
     directory = WORK / "input" / f"{name}-{zlib.crc32(Path(generator).read_bytes()):08x}"

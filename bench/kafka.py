@@ -1,8 +1,9 @@
-"""The benchmarks' own broker, and topics loaded with `clicks`."""
+"""The benchmarks' own broker, and topics loaded from files."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from xml.etree import ElementTree
 
 from confluent_kafka import KafkaError, Producer
@@ -54,39 +55,41 @@ class Writer:
 
 class Broker:
     def __init__(self, address: str) -> None:
-        self._address = address
-        self._topics: dict[str, Topic] = {}
+        self.address = address
+        self._loaded: set[str] = set()
 
     def catalog(self, name: str) -> str:
         """The statement that gives Freshet these topics."""
         return (
             f"CREATE CATALOG {name} WITH "
-            f"(type=kafka, 'properties.bootstrap.servers'={literal(self._address)}, format='json')"
+            f"(type=kafka, 'properties.bootstrap.servers'={literal(self.address)}, format='json')"
         )
 
     def create(self, names: list[str], partitions: int) -> None:
-        admin = AdminClient({"bootstrap.servers": self._address})
+        admin = AdminClient({"bootstrap.servers": self.address})
         for created in admin.create_topics([NewTopic(name, partitions) for name in names]).values():
             created.result()
 
     def writer(self) -> Writer:
         """With the client's default batching, as a live application has."""
-        return Writer(self._address, {})
+        return Writer(self.address, {})
 
     def topic(self, rows: int, copies: int = 1) -> Topic:
         """A topic that holds `rows` clicks `copies` times over, one partition for each input file."""
         name = f"clicks_{rows}_x{copies}"
-        if name not in self._topics:
-            self._load(name, rows, copies)
-            self._topics[name] = Topic(self._address, name, Counts(rows * copies, rows))
-        return self._topics[name]
+        if name not in self._loaded:
+            self.load(name, clicks.files(clicks.generate(rows)), copies)
+        return Topic(self.address, name, Counts(rows * copies, rows))
 
-    def _load(self, name: str, rows: int, copies: int) -> None:
-        files = clicks.files(clicks.generate(rows))
-        progress(f"loading {rows * copies:,} rows into Kafka")
+    def load(self, name: str, files: list[Path], copies: int = 1) -> None:
+        """Makes a topic of the lines of `files`, with a partition for each, unless it is there."""
+        if name in self._loaded:
+            return
+        self._loaded.add(name)
+        progress(f"loading {name} into Kafka")
         self.create([name], len(files))
         # Batches close on size, so that their shape does not depend on the machine's speed.
-        writer = Writer(self._address, {"batch.size": 1_000_000, "linger.ms": 1000})
+        writer = Writer(self.address, {"batch.size": 1_000_000, "linger.ms": 1000})
         for partition, path in list(enumerate(files)) * copies:
             with path.open("rb") as lines:
                 for line in lines:

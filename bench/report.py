@@ -43,6 +43,10 @@ def number(value: float | None) -> str:
     return _NONE if value is None else f"{value:,.1f}"
 
 
+def whole(value: float | None) -> str:
+    return _NONE if value is None else f"{value:,.0f}"
+
+
 def milliseconds(seconds: float | None) -> str:
     return _NONE if seconds is None else f"{seconds * 1000:,.1f}"
 

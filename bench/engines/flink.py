@@ -15,7 +15,7 @@ _DISTRIBUTION = "apache-flink-libraries"
 # The throughput collector spends less CPU than the default, G1.
 _JVM_OPTIONS = ["-Xms2g", "-Xmx2g", "-XX:+UseParallelGC", "-Djava.net.preferIPv4Stack=true"]
 
-_SETTINGS = {
+SETTINGS = {
     "execution.runtime-mode": "streaming",
     "execution.checkpointing.interval": "5s",
     "execution.checkpointing.mode": "EXACTLY_ONCE",
@@ -45,9 +45,16 @@ def _java() -> tuple[str, str]:
     return java, f"{classes}:{lib}/*:{jars}/*"
 
 
+@cache
 def version() -> str:
     java = subprocess.run([_java()[0], "--version"], stdout=subprocess.PIPE, text=True, check=True).stdout
     return f"Flink {metadata.version(_DISTRIBUTION)} on {' '.join(java.split()[:2])}"
+
+
+def command(jvm_options: list[str], settings: dict[str, str], statements: list[str]) -> list[str]:
+    java, class_path = _java()
+    pairs = [f"{key}={value}" for key, value in settings.items()]
+    return [java, *jvm_options, "-cp", class_path, "RunSql", *pairs, "--", *statements]
 
 
 def _create_table(name: str, options: dict[str, str]) -> str:
@@ -78,10 +85,8 @@ def from_kafka(topic: Topic) -> Job:
         _create_table("clicks", sink_options),
         "INSERT INTO clicks SELECT * FROM events",
     ]
-    java, class_path = _java()
-    settings = [f"{key}={value}" for key, value in _SETTINGS.items()]
     return Job(
         f"Flink, Kafka, {topic.counts.rows:,} rows",
-        [java, *_JVM_OPTIONS, "-cp", class_path, "RunSql", *settings, "--", *statements],
+        command(_JVM_OPTIONS, SETTINGS, statements),
         expect(topic.counts, count_parquet, sink),
     )
