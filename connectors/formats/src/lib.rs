@@ -1,12 +1,13 @@
-//! Bytes to Arrow rows. Internal: nothing here is a stable API.
+//! Bytes to Arrow rows, and back. Internal: nothing here is a stable API.
 //!
 //! A [`Framer`] cuts a byte stream into [`Records`], where the transport has not done so already. A [`Decoder`]
-//! turns them into rows.
+//! turns them into rows. An [`Encoder`] turns rows into messages.
 
 mod avro;
 mod csv;
 mod decoder;
 mod driver;
+mod encoder;
 mod envelope;
 mod format;
 mod framing;
@@ -18,6 +19,7 @@ mod records;
 mod typing;
 
 pub use decoder::Decoder;
+pub use encoder::{Encoder, RowEncoder};
 pub use format::{Format, FormatKind};
 pub use framing::{Frame, Framer, Input, Skipper};
 pub use options::{FORMAT, OPTIONS};

@@ -5,6 +5,7 @@ pub mod frame;
 pub mod outline;
 mod scan;
 mod study;
+pub mod write;
 
 use std::borrow::Cow;
 
