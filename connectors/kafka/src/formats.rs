@@ -10,7 +10,7 @@ use freshet_formats::{Decoder, FORMAT, Format, FormatKind, Framer, Spans};
 
 const VALUE: OptionSpec =
     OptionSpec::new("value.*", "`value.format` and the like, as other names for the format's options.");
-const VALUE_FIELDS: OptionSpec = OptionSpec::with_default(
+pub const VALUE_FIELDS: OptionSpec = OptionSpec::with_default(
     "value.fields-include",
     "ALL",
     "`ALL`, or for `upsert-kafka` also `EXCEPT_KEY`. Its key columns come from the key either way.",
@@ -19,7 +19,7 @@ const KEY_FORMAT: OptionSpec = OptionSpec::new(
     "key.format",
     "For `upsert-kafka`: `json`, `avro-confluent`, or `raw` for one column. By default that of the values.",
 );
-const KEY_PREFIX: OptionSpec =
+pub const KEY_PREFIX: OptionSpec =
     OptionSpec::new("key.fields-prefix", "What the names of the key's columns have in front of its fields.");
 const KEY: OptionSpec = OptionSpec::new(
     "key.*",
@@ -36,7 +36,7 @@ pub struct Formats {
 }
 
 /// The format options that start with `prefix`, without it.
-fn under(options: &Options, prefix: &str, except: &OptionSpec) -> Result<Options> {
+pub fn under(options: &Options, prefix: &str, except: &OptionSpec) -> Result<Options> {
     let unprefixed = |entry: &Entry| Some(Entry { key: entry.key.strip_prefix(prefix)?.into(), ..entry.clone() });
     let found: Options = options.iter().filter(|entry| entry.key != except.key).filter_map(unprefixed).collect();
     found.check_known(&[freshet_formats::OPTIONS]).map(|()| found)

@@ -1,4 +1,4 @@
-//! Kafka topics as a source. Internal: nothing here is a stable API.
+//! Kafka topics as a source and as a sink. Internal: nothing here is a stable API.
 
 mod chunk;
 mod cluster;
@@ -10,6 +10,7 @@ mod position;
 mod properties;
 mod reader;
 mod settings;
+mod sink;
 mod startup;
 
 use std::sync::Arc;
@@ -25,6 +26,7 @@ use freshet_api::{
 use regex::Regex;
 use tokio::task::spawn_blocking;
 
+pub use self::sink::{KafkaSink, SinkSettings, Takes, sink_options};
 use self::{cluster::Cluster, settings::Settings};
 
 const DATABASE: &str = "default";

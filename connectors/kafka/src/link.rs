@@ -85,7 +85,7 @@ impl Link {
         Ok(Arc::clone(slot.insert(client)))
     }
 
-    fn unreachable(&self, cause: impl std::fmt::Display) -> Error {
+    pub fn unreachable(&self, cause: impl std::fmt::Display) -> Error {
         Error::transient(format!("cannot reach Kafka at {}: {cause}", self.servers)).hint(
             "check that the brokers are up, and 'properties.bootstrap.servers' and 'properties.security.protocol'",
         )

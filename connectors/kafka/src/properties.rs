@@ -16,8 +16,9 @@ pub const ANY: OptionSpec =
     OptionSpec::new("properties.*", "Any librdkafka setting, and the Java client's for SASL and for PEM files.");
 
 /// Java's name, and librdkafka's for the same thing.
-const RENAMED: [(&str, &str); 9] = [
+const RENAMED: [(&str, &str); 10] = [
     ("fetch.max.wait.ms", "fetch.wait.max.ms"),
+    ("max.request.size", "message.max.bytes"),
     ("receive.buffer.bytes", "socket.receive.buffer.bytes"),
     ("send.buffer.bytes", "socket.send.buffer.bytes"),
     ("request.timeout.ms", "socket.timeout.ms"),
@@ -44,6 +45,7 @@ const WITHOUT_EFFECT: [&str; 12] = [
     "value.deserializer",
 ];
 
+#[derive(Clone)]
 pub struct Properties {
     pub servers: String,
     pub group: Option<String>,
