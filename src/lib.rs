@@ -25,11 +25,13 @@ pub mod cli;
 mod dynamic;
 mod engine;
 mod incremental;
+mod lookup;
 mod pipeline;
 mod query;
 mod scan;
 mod server;
 mod sql;
+mod stateful;
 mod threads;
 mod timing;
 

@@ -5,10 +5,10 @@ use std::sync::Arc;
 use freshet_api::{
     Error, OptionSpec, Options, Result,
     options::{self, Entry, secrets, units},
-    source::{Catalog, Connector, Source},
+    source::{Catalog, Connector, Identity, Source},
 };
 
-use crate::pipeline::options::{CONNECTOR, READING};
+use crate::pipeline::options::{CONNECTOR, READING, SinkKind, topic_options};
 
 pub static SOURCES: [&dyn Connector; 5] = [
     &freshet_filesystem::Filesystem,
@@ -47,7 +47,8 @@ fn catalog_connector(options: &Options) -> Result<&'static dyn Connector> {
 
 fn table_connector(options: &Options) -> Result<&'static dyn Connector> {
     let connector = named_by(&CONNECTOR, options)?;
-    options.check_known(&[&[&CONNECTOR], &connector.table_options(), READING]).map(|()| connector)
+    let writing = if matches!(SinkKind::of(options), Ok(SinkKind::Kafka)) { topic_options() } else { vec![&CONNECTOR] };
+    options.check_known(&[&writing, &connector.table_options(), READING]).map(|()| connector)
 }
 
 pub fn open_catalog(options: &Options) -> Result<Arc<dyn Catalog>> {
@@ -56,6 +57,14 @@ pub fn open_catalog(options: &Options) -> Result<Arc<dyn Catalog>> {
 
 pub fn open_table(options: &Options) -> Result<Arc<dyn Source>> {
     table_connector(options)?.open_table(options)
+}
+
+/// Gives up whatever any server keeps for a pipeline.
+pub async fn release(pipeline: &Identity) -> Result<()> {
+    for connector in SOURCES {
+        connector.release(pipeline).await?;
+    }
+    Ok(())
 }
 
 /// References are resolved on use, so a definition that has an unresolved one is checked only for its keys.

@@ -151,7 +151,7 @@ impl Update {
         drop(lock);
         let own = (self.key.clone(), self.entry.state.clone());
         for (key, files) in unused.into_iter().map(|key| (key, StateFiles::default())).chain([own]) {
-            State { store: state_store(table, &key), files }.sweep().await;
+            State::new(state_store(table, &key), files).sweep().await;
         }
         Ok(Some((ledger, removed)))
     }

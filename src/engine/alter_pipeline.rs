@@ -6,14 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use freshet_api::{
-    Error, Result,
-    error::some_of,
-    progress::Advance,
-    sink::{Checkpoint, ColumnEdits, Outcome, Restored, Sink},
-};
-use freshet_storage::Compression;
-use freshet_table::TableSink;
+use freshet_api::{Error, Result, error::some_of, sink::Restored};
 
 use super::{
     Session,
@@ -23,7 +16,7 @@ use super::{
 use crate::{
     catalog::{pipelines::PipelineEntry, warehouse::pick},
     pipeline::{
-        note::{Note, Resnapshot},
+        note::{self, Note, Resnapshot},
         resnapshot::Reset,
         supervisor::{Errand, Goal, Pipeline, Run, count, presence},
     },
@@ -119,16 +112,25 @@ impl Session {
     /// Whether nothing can be committed beside the pipeline while it runs.
     async fn has_one_writer(&self, entry: &PipelineEntry) -> Result<bool> {
         let stored = self.warehouse.open_table(&entry.sink).await?;
-        Ok(stored.is_some_and(|stored| stored.definition.kind == freshet_table::Kind::Hudi))
+        Ok(stored.is_some_and(|stored| stored.definition.kind == freshet_table::Kind::Hudi)
+            || self.topic_of(entry).await?.is_some())
     }
 
     /// Returns the goal of the run that carries the action out.
     async fn put_request(&self, entry: &PipelineEntry, action: PipelineAction) -> Result<Option<Goal>> {
         match action {
             PipelineAction::Skip(position) => {
-                self.request(entry, |note, _| skip(note, &position)).await?;
+                self.request_skip(entry, &position).await?;
                 Ok(Some(Goal::Skip).filter(|_| !self.shared.live))
             }
+            PipelineAction::Resnapshot(tables) if self.internal_of(entry).await?.exists() => {
+                self.request_recomputing(entry, tables).await.map(|()| None)
+            }
+            PipelineAction::Resnapshot(_) if self.topic_of(entry).await?.is_some() => Err(Error::new(format!(
+                "the pipeline `{}` writes to a topic, whose rows cannot be replaced",
+                entry.name
+            ))
+            .hint("under another 'pipeline.name', its statement writes all rows again")),
             PipelineAction::Resnapshot(tables) => {
                 if let Some(other) = self.pipelines_beside(entry)?.first() {
                     return Err(Error::new(format!(
@@ -150,8 +152,7 @@ impl Session {
             self.warehouse.store.set_pipeline_state(&entry.name, presence::STOPPED, None)?;
             self.warehouse.store.set_pipeline_suspended(&entry.name, false)?;
         }
-        let has_table = self.warehouse.open_table(&entry.sink).await?.is_some();
-        if has_table { self.wait_for(entry).await } else { Ok(()) }
+        if self.sink_if_any(entry).await?.is_some() { self.wait_for(entry).await } else { Ok(()) }
     }
 
     /// Returns once it has committed what it held, whichever process runs it.
@@ -172,21 +173,42 @@ impl Session {
 
     /// Commits a change of the pipeline's own state.
     async fn request(&self, entry: &PipelineEntry, change: impl Fn(&mut Note, &Restored) -> Result<()>) -> Result<()> {
-        let Some(table) = self.warehouse.open_table(&entry.sink).await?.and_then(|stored| stored.table) else {
-            return Err(Error::new(format!("the pipeline `{}` has no table that keeps its positions", entry.name)));
-        };
-        let mut sink = TableSink::new(table, &entry.progress_key, Compression::SNAPPY);
-        loop {
-            let mut restored = sink.restore().await?;
-            let mut note = Note::read(restored.note.take())?.unwrap_or_default();
-            change(&mut note, &restored)?;
-            let (edits, note) = (ColumnEdits::default(), note.stamped()?);
-            let checkpoint =
-                Checkpoint { columns: restored.columns, edits, files: Vec::new(), advance: Advance::new(), note };
-            if sink.commit(checkpoint).await? == Outcome::Committed {
-                return Ok(());
-            }
+        let mut sink = self.sink_of(entry).await?;
+        if self.topic_of(entry).await?.is_some() {
+            sink.claim().await?;
         }
+        note::amend(&mut *sink, change).await
+    }
+
+    async fn request_skip(&self, entry: &PipelineEntry, position: &str) -> Result<()> {
+        if !self.internal_of(entry).await?.exists() {
+            return self.request(entry, |note, _| skip(note, position)).await;
+        }
+        let (mut all, mut is_found) = (Note::default(), false);
+        for mut input in self.position_keepers(entry).await? {
+            let mut own = Note::read(input.restore().await?.note)?.unwrap_or_default();
+            if skip(&mut own, position).is_ok() {
+                is_found = note::amend(&mut *input, |note, _| skip(note, position)).await.map(|()| true)?;
+            }
+            all.halts.extend(own.halts);
+        }
+        if is_found { Ok(()) } else { skip(&mut all, position) }
+    }
+
+    /// A stateful pipeline passes the request on to its inputs.
+    async fn request_recomputing(&self, entry: &PipelineEntry, tables: Option<String>) -> Result<()> {
+        let mut refusals = Vec::new();
+        for mut input in self.position_keepers(entry).await? {
+            let restored = input.restore().await?;
+            refusals
+                .push(Reset::new(tables.as_deref(), &restored.progress, &Default::default(), &restored.columns).err());
+        }
+        refusals.into_iter().collect::<Option<Vec<_>>>().and_then(|mut all| all.pop()).map_or(Ok(()), Err)?;
+        let change = |note: &mut Note, _: &Restored| {
+            ask_for_resnapshot(note, tables.clone());
+            Ok(())
+        };
+        self.request(entry, change).await
     }
 
     /// Runs a pipeline by the statement that last started it.
@@ -247,8 +269,13 @@ fn skip(note: &mut Note, position: &str) -> Result<()> {
         .ok_or_else(|| Error::new(format!("the pipeline has not stopped at '{position}'")).hint(hint))
 }
 
-fn resnapshot(note: &mut Note, restored: &Restored, mut tables: Option<String>) -> Result<()> {
+fn resnapshot(note: &mut Note, restored: &Restored, tables: Option<String>) -> Result<()> {
     Reset::new(tables.as_deref(), &restored.progress, &note.definition, &restored.columns)?;
+    ask_for_resnapshot(note, tables);
+    Ok(())
+}
+
+fn ask_for_resnapshot(note: &mut Note, mut tables: Option<String>) {
     // A request that still waits is not given up for this one.
     if note.resnapshot.as_ref().is_some_and(|earlier| !earlier.has_begun && earlier.tables != tables)
         && tables.take().is_some()
@@ -256,5 +283,4 @@ fn resnapshot(note: &mut Note, restored: &Restored, mut tables: Option<String>) 
         tracing::warn!("another RESNAPSHOT is still to be done, so all tables are read again");
     }
     note.resnapshot = Some(Resnapshot { tables, has_begun: false });
-    Ok(())
 }

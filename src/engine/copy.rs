@@ -2,7 +2,13 @@
 
 use std::sync::Arc;
 
-use freshet_api::{Error, Result, sink::Outcome, types};
+use freshet_api::{
+    Error, Result,
+    change::check_key,
+    sink::{Outcome, Sink},
+    types,
+};
+use freshet_kafka::{KafkaSink, SinkSettings};
 
 use super::{
     Rows, Session,
@@ -17,6 +23,7 @@ use super::{
 use crate::{
     catalog::TableRef,
     pipeline::{
+        note::{self, Note},
         options::SinkKind,
         recipe::{Recipe, check_targets, new_table_columns},
         supervisor::count,
@@ -67,7 +74,15 @@ impl Session {
                 }
                 return Ok(Attempt::Done(None));
             }
-            if target.write.sink != SinkKind::Blackhole {
+            if target.write.sink == SinkKind::Kafka {
+                if self.warehouse.store.declared_table(&fill.sink)?.is_some() {
+                    tracing::info!("{}: the table exists, so nothing is copied", fill.sink);
+                    return Ok(Attempt::Done(None));
+                }
+                target.key.clone_from(&definition.key);
+                target.topic()?.iter().try_for_each(|topic| topic.check(&definition.columns, &definition.key))?;
+                self.declare_sink(fill, &definition)?;
+            } else if target.write.sink != SinkKind::Blackhole {
                 let Some(created) = self.warehouse.create_table(&fill.sink, &definition).await? else {
                     return Ok(Attempt::Raced);
                 };
@@ -123,8 +138,41 @@ impl Session {
         Ok(Some((Planned::new(self.netted(planner, recipe, &filled.collect()).await?, &names), key)))
     }
 
+    /// Writes the rows in one transaction, and returns their number.
+    async fn publish_once(&self, mut rows: Rows, target: &Target, topic: SinkSettings) -> Result<u64> {
+        if target.overwrite.is_some() {
+            return Err(Error::new("a Kafka topic cannot be overwritten").hint("write INSERT INTO"));
+        }
+        topic.check(&target.columns, &target.key)?;
+        let (zone, name) = (self.settings.zone()?, format!("once-{}", uuid::Uuid::new_v4().simple()));
+        let mut sink = KafkaSink::new(topic, target.columns.clone(), target.key.clone(), &name, zone.clone());
+        sink.claim().await?;
+        sink.restore().await?;
+        let names = target.filled.clone().unwrap_or_else(|| rows.columns().to_vec());
+        let (mut writer, mut written) = (sink.writer(self.shared.supervisor.memory.per_writer()), 0);
+        while let Some(batch) = rows.next_batch().await? {
+            let batch = conform(&relabel(&batch, &names)?, &target.columns, &zone)?;
+            check_key(&batch, &target.key).map_err(Error::new)?;
+            written += batch.num_rows() as u64;
+            writer.write(batch).await?;
+        }
+        writer.finish().await?;
+        if note::commit(&mut sink, target.columns.clone(), &mut Note::default()).await? == Outcome::Fenced {
+            return Err(
+                Error::new("the transaction was given up, and nothing was written").hint("run the statement again")
+            );
+        }
+        if let Err(error) = sink.forget().await {
+            tracing::warn!("the rows are written, and a record of that stays behind: {}", error.message());
+        }
+        Ok(written)
+    }
+
     /// Returns the number of rows, or `None` if the table changed meanwhile and nothing was inserted.
     async fn write_once(&self, mut rows: Rows, target: Target, name: &TableRef) -> Result<Option<u64>> {
+        if let Some(topic) = target.topic()? {
+            return self.publish_once(rows, &target, topic).await.map(Some);
+        }
         let (zone, table) = (self.settings.zone()?, target.stored.and_then(|stored| stored.table));
         let mut staging = table
             .map(|table| self.staging(name, table, target.write.compression).map(|staging| self.upserting(staging)))

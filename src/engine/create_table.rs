@@ -129,7 +129,7 @@ impl Session {
         let origin =
             Origin { columns: spec.columns.clone(), ..Origin::single(name.to_string(), Vec::new(), Vec::new()) };
         let input = Input::new(origin, &Options::default(), &[], &self.settings.zone()?, 0)?;
-        Transform::new(&input, &input.raw_columns(&physical), None, false, false).await.map(drop)
+        Transform::new(&input, &input.raw_columns(&physical), None, false).await.map(drop)
     }
 
     fn warn_of_differences(&self, name: &TableRef, existing: &Existing, wanted: &TableSpec) -> Result<()> {

@@ -202,7 +202,7 @@ impl Session {
             .store
             .pipelines()?
             .into_iter()
-            .filter(|entry| reads(&entry.source))
+            .filter(|entry| reads(&entry.source) || entry.source.split(", ").any(&reads))
             .map(|entry| entry.name)
             .collect();
         if !readers.is_empty() {
@@ -218,8 +218,9 @@ impl Session {
         if !self.warehouse.is_rehearsal() {
             self.suspend(name).await?;
             self.release_source(name).await?;
-            for connector in connectors::SOURCES {
-                connector.release(&self.identity(name)).await?;
+            connectors::release(&self.identity(name)).await?;
+            if let Some(entry) = self.warehouse.store.pipeline(name)? {
+                self.drop_internal(&entry).await?;
             }
         }
         let dropped = self.warehouse.store.pipeline(name)?;
@@ -236,7 +237,16 @@ impl Session {
 
     async fn drop_table(&self, table: &TableRef) -> Result<()> {
         for pipeline in self.warehouse.store.pipelines()?.iter().filter(|pipeline| pipeline.sink.key() == table.key()) {
+            let topic = if self.warehouse.is_rehearsal() { Ok(None) } else { self.topic_of(pipeline).await };
             self.drop_pipeline(&pipeline.name).await?;
+            let forgotten = async { if let Some(mut topic) = topic? { topic.forget().await } else { Ok(()) } };
+            if let Err(error) = forgotten.await {
+                tracing::warn!(
+                    "{}: its positions stay in Kafka, for any pipeline of this name: {}",
+                    pipeline.name,
+                    error.message()
+                );
+            }
         }
         self.warn_of_readers(&table.to_string(), |source| types::same_name(source, &table.to_string()))?;
         self.warn_of_views_over(table)?;

@@ -6,9 +6,9 @@ use freshet_api::{Error, Options, Result, error::some_of, types};
 use super::{
     Rows, Session,
     create_table::{already_exists, cannot_replace, is_a_view, is_partitioned_by, names_of, warn_of_other_types},
-    follow::table_origin,
+    feeds::{Feeds, Opened},
     overwrite::Overwrite,
-    resolve::{Existing, Relation, is_source},
+    resolve::{Existing, Relation},
     session::Place,
     show::spec_of,
 };
@@ -19,11 +19,10 @@ use crate::{
         warehouse::{Stored, check_name},
     },
     pipeline::{
-        input::{Origin, physical_columns},
+        input::physical_columns,
         options::{SinkKind, WriteOptions},
         pattern,
         supervisor::Goal,
-        transform::not_stateless,
     },
     sql::{
         Query, TableUse,
@@ -45,6 +44,8 @@ pub(super) struct Fill {
     pub epoch: Option<i64>,
     /// Whether no one would see it fail, so that a daemon is to register it anyway and keep trying.
     pub is_unattended: bool,
+    /// Whether its statement has returned, so that it can wait as long as it takes.
+    pub is_in_background: bool,
 }
 
 #[derive(Clone)]
@@ -66,18 +67,20 @@ pub(super) struct Target {
     pub columns: Fields,
     /// For `INSERT`, the columns that the query fills, in its order.
     pub filled: Option<Vec<String>>,
+    /// For `INSERT`, the table's key.
+    pub key: Vec<String>,
     pub overwrite: Option<Overwrite>,
     pub options: Options,
     pub write: WriteOptions,
 }
 
 impl Target {
-    /// `None` for a blackhole.
+    /// `None` for a sink that is no table.
     pub fn kind(&self) -> Option<freshet_table::Kind> {
         match (&self.stored, self.write.sink) {
             (Some(stored), _) => Some(stored.definition.kind),
             (None, SinkKind::Table(kind)) => Some(kind),
-            (None, SinkKind::Blackhole) => None,
+            (None, SinkKind::Kafka | SinkKind::Blackhole) => None,
         }
     }
 
@@ -152,6 +155,7 @@ impl Session {
             goal: None,
             epoch: None,
             is_unattended: false,
+            is_in_background: false,
         })
     }
 
@@ -184,6 +188,7 @@ impl Session {
             goal: None,
             epoch: None,
             is_unattended: false,
+            is_in_background: false,
         })
     }
 
@@ -203,8 +208,7 @@ impl Session {
         Ok(follows && !self.settings.is_batch()?)
     }
 
-    /// `opened` keeps the source between tries, since "the latest offset" means the one when it was first reached.
-    pub(super) async fn try_fill(&self, fill: &Fill, opened: &mut Option<Origin>) -> Result<Option<Rows>> {
+    pub(super) async fn try_fill(&self, fill: &Fill, opened: &mut Opened) -> Result<Option<Rows>> {
         let mut turn = None;
         loop {
             let mut target = self.target(fill).await?;
@@ -212,10 +216,7 @@ impl Session {
                 target.stored.as_mut().and_then(|stored| stored.table.as_mut()).filter(|_| target.overwrite.is_some());
             overwritten.iter_mut().for_each(|table| table.give_turn(turn.clone()));
             let overwritten = overwritten.map(|table| table.clone());
-            let mut relations = match &fill.from {
-                Feed::Table { name, hint, .. } => vec![self.resolve_source(name, hint, &fill.sink).await?],
-                Feed::Query(query) => self.resolve_tables(query).await?,
-            };
+            let relations = self.relations_of(fill).await?;
             let outside = relations.iter().filter(|relation| matches!(relation, Relation::Outside(_))).count();
             let has_stored = relations.iter().any(|relation| matches!(relation, Relation::Stored(..)));
             let is_pipeline = outside > 0 || (has_stored && fill.spec().is_some());
@@ -228,16 +229,9 @@ impl Session {
                 let cure = "to insert once, first SET 'execution.runtime-mode' = 'batch'";
                 let refusal = self.refuse_if_dynamic(&fill.sink, "a pipeline cannot write to it", cure).await;
                 refusal.map_err(|error| error.at(fill.name.span()))?;
-                let leaves = fill.query().map(Query::leaves).unwrap_or_default();
-                let names: Vec<_> = relations.iter().map(Relation::source_name).collect();
-                let is_one = names.windows(2).all(|pair| pair[0] == pair[1])
-                    && leaves.windows(2).all(|pair| pair[0].hint.reads_like(&pair[1].hint));
-                let origin = match (relations.pop(), is_one) {
-                    (Some(Relation::Outside(origin)), true) => opened.get_or_insert(origin).clone(),
-                    (Some(Relation::Stored(name, stored)), true) => table_origin(fill, &target, &name, *stored)?,
-                    _ => return Err(not_stateless("more than one table").at(fill.query().map(Query::span))),
-                };
-                self.ingest(fill, target, origin).await?
+                let mut feeds = Feeds::new(fill, relations)?;
+                feeds.keep_open(opened);
+                Box::pin(self.start_pipeline(fill, target, feeds)).await?
             };
             match (attempt, overwritten) {
                 (Attempt::Done(report), _) => return Ok(report),
@@ -256,12 +250,19 @@ impl Session {
             }
             Destination::Columns { listed, hint, overwrite } => (listed, hint, overwrite),
         };
-        let (columns, options, stored) = match existing {
-            Some(Existing::Stored(stored)) => {
-                (stored.definition.columns.clone(), spec_of(&stored.definition).options, Some(*stored))
-            }
-            Some(Existing::Declared(spec)) if !is_source(&spec) => {
-                (physical_columns(&spec.columns), spec.options, None)
+        let (columns, key, options, stored) = match existing {
+            Some(Existing::Stored(stored)) => (
+                stored.definition.columns.clone(),
+                stored.definition.key.clone(),
+                spec_of(&stored.definition).options,
+                Some(*stored),
+            ),
+            Some(Existing::Declared(spec)) if SinkKind::of(&spec.options).is_ok() => {
+                if physical_columns(&spec.columns).is_empty() {
+                    let error = Error::new(format!("`{sink}` declares no columns to write")).at(name.span());
+                    return Err(error.hint("declare them, or write to the topic with CREATE TABLE .. AS"));
+                }
+                (physical_columns(&spec.columns), names_of(&spec.primary_key), spec.options, None)
             }
             Some(Existing::View) => return Err(is_a_view(sink).at(name.span())),
             _ => return Err(Error::new(format!("`{sink}` is a source, which cannot be written to")).at(name.span())),
@@ -272,7 +273,7 @@ impl Session {
             overwrite.as_ref().map(|clause| Overwrite::new(&definition, clause, &self.settings.zone()?)).transpose()?;
         let is_open = |column: &&FieldRef| overwrite.as_ref().is_none_or(|overwrite| !overwrite.gives(column.name()));
         let filled = Some(filled_columns(&columns.iter().filter(is_open).cloned().collect(), listed)?);
-        Ok(Target { stored, columns, filled, overwrite, write: WriteOptions::new(&options)?, options })
+        Ok(Target { stored, columns, filled, key, overwrite, write: WriteOptions::new(&options)?, options })
     }
 }
 
@@ -285,6 +286,11 @@ fn new_table_target(
 ) -> Result<Target> {
     let (sink, name, options) = (&fill.sink, &fill.name, settings.overridden_by(&spec.options));
     let write = WriteOptions::new(&options)?;
+    if let Some(column) = spec.partition_by.first().filter(|_| write.sink == SinkKind::Kafka) {
+        return Err(Error::new("a Kafka topic cannot be PARTITIONED BY columns")
+            .hint("name them in 'key.fields'")
+            .at(column.span));
+    }
     let stored = match (existing, if_exists) {
         (None, _) => None,
         (Some(_), IfExists::Fail) => return Err(already_exists(sink, name)),
@@ -292,7 +298,9 @@ fn new_table_target(
         (Some(Existing::Stored(stored)), IfExists::Keep) if write.sink == SinkKind::Table(stored.definition.kind) => {
             Some(*stored)
         }
-        (Some(Existing::Declared(spec)), IfExists::Keep) if write.sink == SinkKind::Blackhole && !is_source(&spec) => {
+        (Some(Existing::Declared(spec)), IfExists::Keep)
+            if SinkKind::of(&spec.options).is_ok_and(|own| own == write.sink) =>
+        {
             None
         }
         (Some(Existing::View), _) => return Err(is_a_view(sink).at(name.span())),
@@ -324,7 +332,7 @@ fn new_table_target(
         warn_of_other_types(sink, &definition.columns, &fill.declared());
     }
     let columns = stored.as_ref().map(|stored| stored.definition.columns.clone()).unwrap_or_default();
-    Ok(Target { stored, columns, filled: None, overwrite: None, options, write })
+    Ok(Target { stored, columns, filled: None, key: Vec::new(), overwrite: None, options, write })
 }
 
 /// The stored spelling of each of `listed`.

@@ -14,6 +14,7 @@ use freshet_table::{Definition, Kind, TableSource};
 
 use super::{
     Session,
+    feeds::Followed,
     fill::{Fill, Target},
 };
 use crate::{
@@ -22,24 +23,31 @@ use crate::{
 };
 
 /// The name under which a pipeline pins its source.
-fn reader(sink: &TableRef, progress_key: &str) -> String {
+pub(super) fn reader(sink: &TableRef, progress_key: &str) -> String {
     format!("{}/{progress_key}", sink.key())
 }
 
-pub(super) fn table_origin(fill: &Fill, target: &Target, name: &TableRef, stored: Stored) -> Result<Origin> {
-    if name.key() == fill.sink.key() {
-        return Err(Error::new(format!("`{name}` cannot be its own source")).at(fill.name.span()));
+pub(super) fn check_followable(name: &TableRef, stored: &Stored) -> Result<()> {
+    match stored.definition.kind {
+        Kind::Delta => Ok(()),
+        kind => Err(Error::new(format!("a pipeline cannot follow the {kind} table `{name}`")).hint(
+            "look it up with FOR SYSTEM_TIME AS OF, use a dynamic table, or to copy it once, first SET 'execution.runtime-mode' = 'batch'",
+        )),
     }
-    if stored.definition.kind != Kind::Delta {
-        return Err(Error::new(format!("a pipeline cannot follow the {} table `{name}`", stored.definition.kind))
-            .hint("use a dynamic table, or to copy it once, first SET 'execution.runtime-mode' = 'batch'"));
-    }
+}
+
+/// The source of a stateless pipeline.
+pub(super) fn origin_of(fill: &Fill, target: &Target, followed: &Followed) -> Result<Origin> {
+    let (name, stored) = match followed {
+        Followed::Outside(origin) => return Ok(origin.clone()),
+        Followed::Stored(name, stored) => check_followable(name, stored).map(|()| (name, stored))?,
+    };
     let source_name = TableName { database: name.parent().to_string(), table: name.table.clone() };
-    let source: Arc<dyn Source> = match stored.table {
+    let source: Arc<dyn Source> = match stored.table.clone() {
         Some(table) => {
             Arc::new(TableSource::new(table, source_name, reader(&fill.sink, &target.pipeline_names(&fill.sink).1)))
         }
-        None => Arc::new(Planned(stored.definition)),
+        None => Arc::new(Planned(stored.definition.clone())),
     };
     Ok(Origin::single(name.to_string(), vec![Member { catalog: WAREHOUSE.into(), source }], vec![name.to_string()]))
 }

@@ -4,77 +4,120 @@ use std::sync::Arc;
 
 use freshet_api::{
     Error, Result,
-    sink::Sink,
     source::{Identity, Problem},
     types::{self, Zone},
 };
-use freshet_table::{Kind, TableSink};
+use freshet_table::Kind;
 
 use super::{
     Session,
-    create_table::definition,
+    feeds::Feeds,
     fill::{Attempt, Fill, Target},
+    follow::origin_of,
     keys::settle_keys,
     session::Report,
-    show::spec_of,
+    sinks::Earlier,
 };
 use crate::{
     catalog::pipelines::{PipelineEntry, new_epoch},
     pipeline::{
-        blackhole::Blackhole,
         input::{Origin, timestamp_digits},
-        note::{self, Note, digest},
+        note::{self, digest},
         options::{NAME, SinkKind},
         recipe::{Recipe, Stage},
         sample::{columns_for_query, stage_for_following},
         supervisor::{
-            Errand, Goal, Pipeline,
+            Activity, Errand, Goal, Pipeline, Ticket,
             presence::{RUNNING, STOPPED},
         },
+        transform::Transform,
     },
+    stateful::Entry,
 };
 
+/// A pipeline that works on each record alone.
+struct Stateless {
+    recipe: Recipe,
+    stage: Stage,
+    definition: note::Definition,
+    /// That of the sink, which need not replace rows by it.
+    key: Vec<String>,
+}
+
 impl Session {
-    pub(super) async fn ingest(&self, fill: &Fill, mut target: Target, origin: Origin) -> Result<Attempt> {
-        let entry = self.pipeline_entry(fill, &target, origin.name.clone())?;
-        let holder = origin.holder();
-        let (mut sink, mut note) = (None, None);
-        if let Some(table) = target.stored.as_mut().and_then(|stored| stored.table.take()) {
-            table.check_writable()?;
-            let sink = sink.insert(TableSink::new(table, &entry.progress_key, target.write.compression));
-            let restored = sink.restore().await?;
-            (target.columns, note) = (restored.columns, Note::read(restored.note)?);
+    /// A pipeline that has kept state goes on doing so, whatever its query becomes, so that an edit replaces its rows.
+    pub(super) async fn start_pipeline(&self, fill: &Fill, mut target: Target, feeds: Feeds) -> Result<Attempt> {
+        let entry = self.pipeline_entry(fill, &target, feeds.names())?;
+        let earlier = self.earlier_runs(&mut target, &entry).await?;
+        let table = target.stored.as_ref().and_then(|stored| stored.table.as_ref());
+        let was_stateful = Entry::read(&earlier.progress)?.is_some() || self.internal(&entry, table).exists();
+        feeds.check_lookup_times(fill);
+        if let ([(_, followed)], false) = (&feeds.followed[..], was_stateful) {
+            let (origin, stored) =
+                (origin_of(fill, &target, followed)?, earlier.note.as_ref().map(|note| &note.definition));
+            if let Some(planned) = self.plan_pipeline((fill, &target, &entry), origin, &feeds, stored).await? {
+                return self.ingest(fill, target, &feeds, (entry, earlier), planned).await;
+            }
         }
-        let (recipe, stage, stored_definition) =
-            self.plan_pipeline(fill, &target, origin, note.map(|note| note.definition), &entry).await?;
-        let table_definition =
-            fill.spec().map(|spec| definition(spec, stage.columns.clone(), &recipe.keys.table)).transpose()?;
-        match (&table_definition, &mut sink) {
-            (Some(wanted), Some(sink)) if !self.warehouse.is_rehearsal() => {
-                // Changed options apply, and `SHOW CREATE TABLE` should say so.
-                sink.set_options(&wanted.options).await?
-            }
-            (Some(wanted), None) if target.stored.is_none() && target.write.sink != SinkKind::Blackhole => {
-                let Some(created) = self.warehouse.create_table(&fill.sink, wanted).await? else {
-                    return Ok(Attempt::Raced);
-                };
-                sink = created.table.map(|table| TableSink::new(table, &entry.progress_key, target.write.compression));
-            }
-            (Some(wanted), _) if target.stored.is_some() => {
-                self.warehouse.rehearse_table(&fill.sink, Some(wanted));
-            }
-            (Some(wanted), _) => self.warehouse.store.put_declared_table(&fill.sink, &spec_of(wanted))?,
-            (None, _) => {}
-        }
+        let query = fill.query().ok_or_else(|| {
+            Error::new(format!(
+                "the pipeline `{}` has kept the result of a query, which AS TABLE cannot go on from",
+                entry.name
+            ))
+            .hint("write AS SELECT * FROM, or DROP TABLE it to start anew")
+            .at(fill.name.span())
+        })?;
+        Box::pin(self.ingest_stateful((fill, query), target, feeds, (entry, earlier))).await
+    }
+
+    async fn ingest(
+        &self,
+        fill: &Fill,
+        mut target: Target,
+        feeds: &Feeds,
+        (entry, earlier): (PipelineEntry, Earlier),
+        planned: Stateless,
+    ) -> Result<Attempt> {
+        let (looked_up, report) =
+            (feeds.looked_up.iter().map(|(name, _)| name.clone()), report(fill, &entry, &target, &planned)?);
+        self.await_snapshots(fill, &looked_up.collect::<Vec<_>>(), earlier.progress.is_empty()).await?;
+        let Stateless { recipe, stage, definition, key } = planned;
+        let Some(sink) = self.open_sink((fill, &mut target, &entry), &stage.columns, &key, &recipe.input.zone).await?
+        else {
+            return Ok(Attempt::Raced);
+        };
         if self.warehouse.is_rehearsal() {
             self.warehouse.store.put_pipeline(&entry)?;
-            return Ok(Attempt::Done(Some(report(fill, &entry, &target, &recipe, &stage).into_rows())));
+            return Ok(Attempt::Done(Some(report.into_rows())));
         }
+        let Some(ticket) = self.ticket(fill, &entry, recipe.input.origin.holder())? else {
+            return Ok(Attempt::Done(None));
+        };
+        let goal = ticket.goal;
+        let pipeline = Pipeline {
+            entry,
+            recipe: Arc::new(recipe),
+            is_durable: target.write.sink != SinkKind::Blackhole,
+            sink,
+            definition,
+            checkpoint_interval: target.write.checkpoint_interval,
+            goal,
+            after_checkpoint: (goal == Goal::Follow).then(|| self.checkpoint_listener(&fill.sink)),
+            warehouse: Arc::clone(&self.warehouse),
+        };
+        let run = match goal {
+            Goal::Replay => self.replay(pipeline).await,
+            _ => self.shared.supervisor.start_pipeline(ticket, pipeline).await,
+        };
+        self.after_start(fill, goal, run).await
+    }
+
+    /// `None` for a pipeline that stays suspended. `holder` is that of its basis.
+    pub(super) fn ticket(&self, fill: &Fill, entry: &PipelineEntry, holder: Option<String>) -> Result<Option<Ticket>> {
         let goal = fill.goal.unwrap_or(if self.shared.live { Goal::Follow } else { Goal::CatchUp });
         if goal != Goal::Replay && self.warns_of_suspension(&entry.name)? {
-            let entry = PipelineEntry { state: STOPPED.into(), ..entry };
-            fill.epoch.map_or_else(|| self.warehouse.store.put_pipeline(&entry), |_| Ok(()))?;
-            return Ok(Attempt::Done(None));
+            let entry = PipelineEntry { state: STOPPED.into(), ..entry.clone() };
+            return fill.epoch.map_or_else(|| self.warehouse.store.put_pipeline(&entry), |_| Ok(())).map(|()| None);
         }
         if goal == Goal::Follow {
             self.keep_watch();
@@ -82,27 +125,16 @@ impl Session {
         if self.shared.is_daemon && goal == Goal::Follow && fill.epoch.is_none() {
             self.shared.supervisor.call_off(&Errand::Start(entry.name.to_lowercase()));
         }
-        let pipeline = Pipeline {
+        Ok(Some(Ticket {
+            entry: entry.clone(),
+            goal,
             is_resumed: fill.epoch.is_some(),
             basis: if goal == Goal::Follow { self.basis(fill, holder)? } else { Default::default() },
-            entry,
-            recipe: Arc::new(recipe),
-            is_durable: sink.is_some(),
-            sink: match sink {
-                Some(sink) => Box::new(sink),
-                None => Box::new(Blackhole::new(stage.columns)),
-            },
-            definition: stored_definition,
-            checkpoint_interval: target.write.checkpoint_interval,
-            goal,
-            after_checkpoint: (goal == Goal::Follow).then(|| self.checkpoint_listener(&fill.sink)),
-            warehouse: Arc::clone(&self.warehouse),
-        };
-        let run = if pipeline.goal == Goal::Replay {
-            self.replay(pipeline).await
-        } else {
-            self.shared.supervisor.start(pipeline).await
-        };
+            activity: Arc::new(Activity::new(&entry.name)),
+        }))
+    }
+
+    pub(super) async fn after_start(&self, fill: &Fill, goal: Goal, run: Result<()>) -> Result<Attempt> {
         run.map_err(Error::permanent)?;
         if goal != Goal::Follow {
             Box::pin(self.pipeline_ended(&fill.sink)).await.map_err(Error::permanent)?;
@@ -147,22 +179,21 @@ impl Session {
         Ok(others)
     }
 
+    /// `None` if its query keeps state.
     async fn plan_pipeline(
         &self,
-        fill: &Fill,
-        target: &Target,
+        (fill, target, entry): (&Fill, &Target, &PipelineEntry),
         origin: Origin,
-        earlier: Option<note::Definition>,
-        entry: &PipelineEntry,
-    ) -> Result<(Recipe, Stage, note::Definition)> {
+        feeds: &Feeds,
+        earlier: Option<&note::Definition>,
+    ) -> Result<Option<Stateless>> {
         let name = &entry.name;
-        let zone = self.pipeline_zone(earlier.as_ref(), name)?;
+        let zone = self.pipeline_zone(earlier, name)?;
         earlier.iter().try_for_each(|earlier| check_same_meaning(earlier, &origin))?;
         let (source, literal) = (origin.name.clone(), origin.literal.clone());
         let mut input = self.input(origin, &target.options, fill.added(), &zone)?;
         input.pipeline = Some(self.identity(name));
         let input = Arc::new(input);
-        inspect(&input.origin, name).await?;
         let logic = match fill.query() {
             Some(query) => query.normalized(),
             None => fill.added().iter().map(ToString::to_string).collect(),
@@ -172,17 +203,11 @@ impl Session {
             source,
             literal,
             logic: digest(&logic),
-            source_columns: Vec::new(),
-            source_key: None,
+            ..note::Definition::default()
         };
-        let same_source = earlier.as_ref().filter(|earlier| earlier.source == definition.source);
+        let same_source = earlier.filter(|earlier| earlier.source == definition.source);
         definition.source_key = same_source.and_then(|earlier| earlier.source_key.clone());
-        let is_edited = earlier.as_ref().is_some_and(|earlier| earlier.logic != definition.logic);
-        if is_edited {
-            tracing::warn!(
-                "{name}: its query or added columns have changed; that affects later records, and stored rows stay as they are"
-            );
-        }
+        let is_edited = earlier.is_some_and(|earlier| earlier.logic != definition.logic);
         let mut partition_by = partitions(fill, target);
         if target.kind() == Some(Kind::Iceberg) {
             partition_by =
@@ -195,6 +220,7 @@ impl Session {
             query,
             targets,
             partition_by,
+            dimensions: self.dimensions(feeds, earlier, &mut definition),
             ..Recipe::new(Arc::clone(&input))
         };
         (recipe.shares_table, recipe.is_frozen) =
@@ -209,15 +235,28 @@ impl Session {
             };
             definition.freeze(&types::relaxed(&recipe.source_columns));
         }
+        if let Some(selection) = recipe.selection()
+            && !Transform::can_run(&input, &input.raw_columns(&recipe.source_columns), selection).await?
+        {
+            return Ok(None);
+        }
+        inspect(&input.origin, name).await?;
+        if is_edited {
+            tracing::warn!(
+                "{name}: its query or added columns have changed; that affects later records, and stored rows stay as they are"
+            );
+        }
         settle_keys(&mut recipe, fill, target, &mut definition.source_key).await?;
+        let (key, changing) = (recipe.keys.table.clone(), format!("the rows of `{}` can change", input.origin.name));
+        recipe.keys.table = target.matching_key(fill, &key, recipe.is_change_stream().then_some(&*changing))?;
         let stage = match recipe.is_frozen {
             true => recipe.first_stage(&target.columns).await?,
             false => stage_for_following(&mut recipe, &target.columns, self.warehouse.is_rehearsal()).await?,
         };
-        Ok((recipe, stage, definition))
+        Ok(Some(Stateless { recipe, stage, definition, key }))
     }
 
-    fn pipeline_zone(&self, earlier: Option<&note::Definition>, name: &str) -> Result<Zone> {
+    pub(super) fn pipeline_zone(&self, earlier: Option<&note::Definition>, name: &str) -> Result<Zone> {
         let session = self.settings.zone()?;
         let Some(earlier) = earlier.filter(|earlier| earlier.zone != *session.name) else { return Ok(session) };
         tracing::warn!("{name}: it keeps the time zone that it was created with, {}", earlier.zone);
@@ -227,7 +266,7 @@ impl Session {
 }
 
 /// Refuses a server that is not set up to be followed, with what would mend that.
-async fn inspect(origin: &Origin, pipeline: &str) -> Result<()> {
+pub(super) async fn inspect(origin: &Origin, pipeline: &str) -> Result<()> {
     let mut problems = Vec::new();
     for member in &origin.members {
         problems.extend(member.source.problems().await?);
@@ -239,7 +278,7 @@ async fn inspect(origin: &Origin, pipeline: &str) -> Result<()> {
 }
 
 /// What a name means depends on which tables exist, and must not change under a pipeline.
-fn check_same_meaning(earlier: &note::Definition, origin: &Origin) -> Result<()> {
+pub(super) fn check_same_meaning(earlier: &note::Definition, origin: &Origin) -> Result<()> {
     if earlier.source != origin.name || earlier.literal == origin.literal {
         return Ok(());
     }
@@ -261,17 +300,17 @@ fn partitions(fill: &Fill, target: &Target) -> Vec<String> {
     }
 }
 
-fn report(fill: &Fill, entry: &PipelineEntry, target: &Target, recipe: &Recipe, stage: &Stage) -> Report {
+fn report(fill: &Fill, entry: &PipelineEntry, target: &Target, planned: &Stateless) -> Result<Report> {
+    let Stateless { recipe, stage, key, .. } = planned;
     let mut report = Report::default();
     report.add("pipeline", &entry.name);
     report.add("source", &entry.source);
     recipe.input.origin.matched.iter().for_each(|table| report.add("matched", table));
-    let age = if target.stored.is_some() { "existing" } else { "new" };
-    let sink = target.kind().map_or("blackhole".into(), |kind| format!("{age} {kind} table"));
-    report.add("sink", format!("{} ({sink})", entry.sink));
+    recipe.dimensions.iter().for_each(|table| report.add("looks up", &table.name));
+    report.add("sink", format!("{} ({})", entry.sink, target.describe()?));
     report.add_columns(&stage.columns);
-    if !recipe.keys.table.is_empty() {
-        report.add("key", recipe.keys.table.join(", "));
+    if !key.is_empty() {
+        report.add("key", key.join(", "));
     }
     if !recipe.partition_by.is_empty() {
         report.add("partitioned by", partitions(fill, target).join(", "));
@@ -288,5 +327,5 @@ fn report(fill: &Fill, entry: &PipelineEntry, target: &Target, recipe: &Recipe, 
         format!("read > decode > {schema}{transform} > {write} > commit every {:?}", target.write.checkpoint_interval),
     );
     stage.transform.iter().for_each(|transform| report.add_plan(&transform.description));
-    report
+    Ok(report)
 }

@@ -17,7 +17,7 @@ pub(super) async fn settle_keys(
     known: &mut Option<Vec<String>>,
 ) -> Result<()> {
     let (input, stored) = (&recipe.input, target.stored.as_ref().map(|stored| &stored.definition.key));
-    let declared = if fill.spec().is_some() { fill.declared_key() } else { stored.cloned().unwrap_or_default() };
+    let declared = if fill.spec().is_some() { fill.declared_key() } else { target.key.clone() };
     let is_stated = !input.origin.key.is_empty() || !input.is_change_stream();
     let source = match known.clone().filter(|_| !is_stated) {
         Some(key) => Some(key),
@@ -36,12 +36,19 @@ pub(super) async fn settle_keys(
         (_, None) => declared,
         (None, _) => input.with_origin_columns(if declared.is_empty() { &recipe.keys.source } else { &declared }),
         (Some(_), _) if declared.is_empty() && recipe.keys.source.is_empty() => declared,
-        (Some(query), _) => {
+        (Some(_), _) => {
             let raw = input.raw_columns(&recipe.source_columns);
-            query_key(recipe, &Transform::new(input, &raw, Some(query), false, false).await?, declared)
+            query_key(recipe, &Transform::new(input, &raw, recipe.selection(), false).await?, declared)
         }
     };
-    if let Some(stored) = stored.filter(|stored| !types::same_names(stored, &key)) {
+    check_same_key(fill, target, &key)?;
+    recipe.keys.table = stored.cloned().unwrap_or(key);
+    Ok(())
+}
+
+pub(super) fn check_same_key(fill: &Fill, target: &Target, key: &[String]) -> Result<()> {
+    let stored = target.stored.as_ref().map(|stored| &stored.definition.key);
+    if let Some(stored) = stored.filter(|stored| !types::same_names(stored, key)) {
         let cure = if stored.is_empty() {
             "choose another name".into()
         } else {
@@ -51,13 +58,12 @@ pub(super) async fn settle_keys(
             "the table `{}` exists with {}, and this statement would give it {}",
             fill.sink,
             types::show_key(stored),
-            types::show_key(&key)
+            types::show_key(key)
         ))
         .hint(format!("{cure}, or DROP TABLE it to start anew"))
         .at(fill.spec().and_then(|spec| spec.primary_key.first()?.span))
         .at(fill.name.span()));
     }
-    recipe.keys.table = stored.cloned().unwrap_or(key);
     Ok(())
 }
 

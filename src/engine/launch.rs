@@ -8,13 +8,13 @@ use tokio_util::sync::CancellationToken;
 use super::{
     Rows, Session,
     access::Client,
+    feeds::Opened,
     fill::{Feed, Fill},
     session::Place,
 };
 use crate::{
     catalog::{TableRef, pipelines::PipelineEntry},
     pipeline::{
-        input::Origin,
         note::digest,
         supervisor::{
             Backoff, Basis, Errand,
@@ -36,7 +36,7 @@ impl Session {
     /// In a live run, a statement whose source is down or has no record yet goes on trying in the background, so
     /// that it holds up only the statements that need its table.
     pub(super) async fn fill(&self, mut fill: Fill, place: &Place) -> Result<Option<Rows>> {
-        let mut origin = None;
+        let mut origin = Opened::default();
         let stays = self.shared.live && fill.goal.is_none() && !self.warehouse.is_rehearsal();
         // A client is to know whether its one-time write has happened.
         if !stays || (self.shared.is_daemon && !self.starts_pipeline(&fill)?) {
@@ -74,7 +74,13 @@ impl Session {
     /// Starts a registered pipeline in the background. `lock` is its own.
     pub(super) fn resume_pipeline(&self, entry: &PipelineEntry, lock: std::fs::File) -> Result<()> {
         let (session, fill, place) = Self { resumes: true, ..self.clone() }.recall_fill(entry)?;
-        session.keep_trying(&entry.name, Fill { epoch: Some(entry.epoch), ..fill }, &place, (None, None), Some(lock));
+        session.keep_trying(
+            &entry.name,
+            Fill { epoch: Some(entry.epoch), ..fill },
+            &place,
+            Default::default(),
+            Some(lock),
+        );
         Ok(())
     }
 
@@ -85,9 +91,10 @@ impl Session {
         name: &str,
         fill: Fill,
         place: &Place,
-        so_far: (Option<Origin>, Option<Error>),
+        so_far: (Opened, Option<Error>),
         lock: Option<std::fs::File>,
     ) {
+        let fill = Fill { is_in_background: true, ..fill };
         let (session, place, ended, own) = (self.clone(), place.clone(), CancellationToken::new(), name.to_owned());
         {
             let mut awaited = self.shared.awaited_tables.lock();
@@ -117,15 +124,17 @@ impl Session {
                             );
                         }
                         session.note_state(&name, UNPLANNED, &error);
-                        (origin, _) = (None, ended.take());
+                        (origin, _) = (Opened::default(), ended.take());
                         fault.wait(stop).await;
                     }
                     None => {}
                 }
                 // The source stays open between tries, unless its catalog has been changed.
-                let now = origin.as_ref().and_then(|origin| session.basis(&fill, origin.holder()).ok());
-                origin.take_if(|_| basis.is_some() && basis != now);
-                basis = now.filter(|_| origin.is_some());
+                let now = (!origin.is_empty()).then(|| session.basis(&fill, origin.holder()).ok()).flatten();
+                if basis.is_some() && basis != now {
+                    origin = Opened::default();
+                }
+                basis = now.filter(|_| !origin.is_empty());
                 let Err(error) = session.try_fill(&fill, &mut origin).await else { return Ok(()) };
                 last = Some(error);
             }

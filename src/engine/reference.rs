@@ -37,6 +37,11 @@ pub fn option_reference() -> String {
     );
     text += &section("Upkeep", "In the `WITH` clause of a Delta, Hudi or Iceberg table.", freshet_table::OPTIONS);
     text += &section("Hudi", "In the `WITH` clause of a Hudi table.", freshet_hudi::OPTIONS);
+    text += &section(
+        "The Kafka sink",
+        "In the `WITH` clause of a `kafka` or `upsert-kafka` table that is written to.",
+        &freshet_kafka::sink_options(),
+    );
     text += &section("The `lake` catalog", "With `'lake'` as a catalog's `type`.", &[&lakes::ROOT]);
     text +=
         &section("The `iceberg` catalog", "With `'iceberg'` as a catalog's `type`.", freshet_iceberg::ICEBERG_OPTIONS);

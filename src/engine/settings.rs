@@ -1,6 +1,6 @@
 //! `SET` and `RESET`.
 
-use std::{collections::BTreeMap, path::Path};
+use std::{collections::BTreeMap, path::Path, time::Duration};
 
 use freshet_api::{
     Error, OptionSpec, Options, Result,
@@ -28,13 +28,18 @@ const RUNTIME_MODE: OptionSpec = OptionSpec::with_default(
     "With `batch`, `CREATE TABLE .. AS` and `INSERT` copy once and start no pipeline.",
 );
 const PIPELINE_NAME: OptionSpec = OptionSpec::new("pipeline.name", "The name of the pipelines that follow.");
+pub const STATE_TTL: OptionSpec = OptionSpec::with_default(
+    "table.exec.state.ttl",
+    "0",
+    "How long the stateful pipelines that follow keep an appended row, and a group that gets no row. With `0`, for ever.",
+);
 const STATEMENT_SIZE: OptionSpec =
     OptionSpec::with_default("limits.statement-size", "1 MiB", "A longer statement is refused.");
 const ARGUMENTS: OptionSpec =
     OptionSpec::new("dt.args.*", "A parameter, which queries read as `SESSION_CONFIGS()['dt.args.name']`.");
 
 pub const SETTINGS: &[&OptionSpec] =
-    &[&TIME_ZONE, &CHECKPOINTING, &RUNTIME_MODE, &PIPELINE_NAME, &STATEMENT_SIZE, &ARGUMENTS];
+    &[&TIME_ZONE, &CHECKPOINTING, &RUNTIME_MODE, &PIPELINE_NAME, &STATE_TTL, &STATEMENT_SIZE, &ARGUMENTS];
 
 /// How Flink's settings for its own runtime start.
 const FLINK_ONLY: [&str; 17] = [
@@ -68,6 +73,7 @@ impl Settings {
         changed.0.set(entry.clone());
         changed.zone()?;
         changed.is_batch()?;
+        changed.state_lifetime()?;
         changed.statement_size()?;
         changed.0.optional(&CHECKPOINTING, units::duration)?;
         self.0.set(Entry { span: None, ..entry });
@@ -105,6 +111,15 @@ impl Settings {
 
     pub fn is_batch(&self) -> Result<bool> {
         self.0.required(&RUNTIME_MODE, |text| units::choice(text, &[("streaming", false), ("batch", true)]))
+    }
+
+    pub fn state_lifetime(&self) -> Result<Option<Duration>> {
+        let is_zero = |text: &str| {
+            text.trim()
+                .strip_prefix('0')
+                .is_some_and(|unit| units::duration(&format!("1{unit}")).is_ok() && !unit.contains(char::is_numeric))
+        };
+        self.0.required(&STATE_TTL, |text| (!is_zero(text)).then(|| units::duration(text)).transpose())
     }
 
     /// The setting's key and value.

@@ -3,9 +3,7 @@
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, Int64Array, RecordBatch, StringArray, TimestampMicrosecondArray};
-use freshet_api::{Error, Result, error::some_of, progress::Progress, sink::Sink, types};
-use freshet_storage::Compression;
-use freshet_table::TableSink;
+use freshet_api::{Error, Result, error::some_of, progress::Progress, types};
 
 use super::Session;
 use crate::{
@@ -17,6 +15,7 @@ use crate::{
         supervisor::{Tally, presence},
     },
     sql::ast::Ident,
+    stateful::Entry,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -62,7 +61,7 @@ pub(super) struct Status {
     pub entry: PipelineEntry,
     pub state: &'static str,
     pub error: Option<String>,
-    progress: Progress,
+    progress: Vec<Progress>,
     pub tally: Option<Tally>,
 }
 
@@ -86,7 +85,7 @@ impl Session {
     /// With a `tally`, its table is not opened, and it has no positions.
     pub(super) async fn pipeline_status(&self, entry: PipelineEntry, tally: Option<Tally>) -> Status {
         let (state, error) = presence::state(&self.warehouse, &entry);
-        let mut status = Status { state, error: error.map(String::from), entry, progress: Progress::new(), tally };
+        let mut status = Status { state, error: error.map(String::from), entry, progress: Vec::new(), tally };
         // One damaged table must not hide the others.
         if tally.is_none()
             && let Err(error) = self.read_last_commit(&mut status).await
@@ -114,8 +113,10 @@ impl Session {
                 let pipelines = self.pipeline_statuses().await?;
                 let rows: Vec<_> = pipelines
                     .iter()
-                    .flat_map(|status| status.progress.iter().map(|split| (&status.entry.name, split)))
-                    .filter(|(_, (split, _))| !split.starts_with(source_tables::SPLIT_PREFIX))
+                    .flat_map(|status| status.progress.iter().flatten().map(|split| (&status.entry.name, split)))
+                    .filter(|(_, (split, _))| {
+                        !split.starts_with(source_tables::SPLIT_PREFIX) && !Entry::is_its_split(split)
+                    })
                     .collect();
                 table([
                     ("pipeline", texts(&rows, |(name, _)| Some(*name))),
@@ -147,12 +148,14 @@ impl Session {
     }
 
     async fn read_last_commit(&self, status: &mut Status) -> Result<()> {
-        let Some(table) = self.warehouse.open_table(&status.entry.sink).await?.and_then(|stored| stored.table) else {
-            return Ok(());
-        };
-        let restored = TableSink::new(table, &status.entry.progress_key, Compression::SNAPPY).restore().await?;
+        let Some(mut sink) = self.sink_if_any(&status.entry).await? else { return Ok(()) };
+        let restored = sink.restore().await?;
         let note = Note::read(restored.note)?.unwrap_or_default();
-        (status.progress, status.tally) = (restored.progress, Some(Tally::from(&note)));
+        status.tally = Some(Tally::from(&note));
+        status.progress = match self.internal_of(&status.entry).await?.exists() {
+            true => self.source_positions(&status.entry).await?,
+            false => vec![restored.progress],
+        };
         // A pipeline that was killed right after a commit has yet to hand over that commit's history.
         let outbox = Outbox::new(&self.warehouse, &status.entry, &restored.table_id)?;
         outbox.deliver_history(&note.outbox)

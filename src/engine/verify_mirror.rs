@@ -80,7 +80,8 @@ impl Session {
         pipelines.retain(|entry| entry.sink.key() == sink.key());
         let mut is_mirror = !pipelines.is_empty();
         for entry in &pipelines {
-            is_mirror &= self.origin_of(entry).await?.current_rows().is_some();
+            is_mirror &=
+                !self.internal_of(entry).await?.exists() && self.origin_of(entry).await?.current_rows().is_some();
         }
         if !is_mirror {
             return Err(Error::new(format!("`{sink}` is not a dynamic table, nor the mirror of a database"))

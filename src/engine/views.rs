@@ -129,6 +129,11 @@ impl Session {
                     Error::new(format!("the query's views read more than {MOST_TABLES} tables")).at(table.name.span())
                 );
             }
+            if let Some(lookup) = table.as_of.as_ref().filter(|_| table.view.is_some()) {
+                return Err(Error::new(format!("the view `{}` cannot be looked up", table.name))
+                    .hint("look up its table, or keep its rows in a dynamic table")
+                    .at(lookup.span));
+            }
             if let Some(entry) = table.hint.iter().next().filter(|_| table.view.is_some()) {
                 return Err(Error::new(format!("the view `{}` takes no options", table.name))
                     .hint("a hint is for a source")

@@ -7,17 +7,21 @@ use std::{
 
 use freshet_api::{
     Error, Options, Result,
+    progress::Progress,
     sink::Sink,
     source::{Source, Start},
 };
-use freshet_storage::Compression;
-use freshet_table::TableSink;
 
-use super::{Session, fill::Feed, follow::table_origin, resolve::Relation};
+use super::{
+    Session,
+    feeds::{Feeds, Followed},
+    follow,
+};
 use crate::{
     catalog::pipelines::PipelineEntry,
     pipeline::{input::Origin, note::Note, supervisor::presence},
     sql::ast::Name,
+    stateful::{Entry, Internal, Landed, Stamped},
 };
 
 const POLL: Duration = Duration::from_millis(100);
@@ -43,32 +47,76 @@ impl Session {
         outcome.unwrap_or_else(|_| Err(late())).map_err(|error| error.at(name.span()))
     }
 
-    /// The source of a pipeline, as it is now.
-    pub(super) async fn origin_of(&self, entry: &PipelineEntry) -> Result<Origin> {
+    /// The sources that a pipeline follows, as they are now, each with its name there.
+    async fn followed_by(&self, entry: &PipelineEntry) -> Result<Vec<(String, Followed, Origin)>> {
         let (session, fill, place) = Self { resumes: true, ..self.clone() }.recall_fill(entry)?;
-        let relation = match &fill.from {
-            Feed::Table { name, hint, .. } => session.resolve_source(name, hint, &fill.sink).await.map(Some),
-            Feed::Query(query) => session.resolve_tables(query).await.map(|mut all| all.pop()),
-        };
-        match relation.map_err(|error| place.locate(error))? {
-            Some(Relation::Outside(origin)) => Ok(origin),
-            Some(Relation::Stored(name, stored)) => table_origin(&fill, &session.target(&fill).await?, &name, *stored),
-            _ => Err(Error::internal("a pipeline without a source")),
-        }
+        let relations = session.relations_of(&fill).await.map_err(|error| place.locate(error))?;
+        let (feeds, target) = (Feeds::new(&fill, relations)?, session.target(&fill).await?);
+        let with_origin =
+            |(name, followed)| follow::origin_of(&fill, &target, &followed).map(|origin| (name, followed, origin));
+        feeds.followed.into_iter().map(with_origin).collect()
+    }
+
+    /// The source of a pipeline, as it is now. Of several, it is a database if one is.
+    pub(super) async fn origin_of(&self, entry: &PipelineEntry) -> Result<Origin> {
+        let origins = self.followed_by(entry).await?.into_iter().map(|(.., origin)| origin);
+        origins
+            .max_by_key(|origin| origin.current_rows().is_some())
+            .ok_or_else(|| Error::internal("a pipeline without a source"))
     }
 
     pub(super) async fn reads_database(&self, entry: &PipelineEntry) -> bool {
         self.origin_of(entry).await.is_ok_and(|origin| origin.current_rows().is_some())
     }
 
-    /// Returns once it has stored all that its source holds now.
+    /// Returns once it has stored all that its sources hold now.
     pub(super) async fn wait_for(&self, entry: &PipelineEntry) -> Result<()> {
-        let Some(table) = self.warehouse.open_table(&entry.sink).await?.and_then(|stored| stored.table) else {
-            return Err(Error::new(format!("the pipeline `{}` has no table that keeps its positions", entry.name)));
-        };
+        let (mut sink, internal) = (self.sink_of(entry).await?, self.internal_of(entry).await?);
         self.check_running(entry, true)?;
-        let mut sink = TableSink::new(table, &entry.progress_key, Compression::SNAPPY);
-        let input = self.input(self.origin_of(entry).await?, &Options::default(), &[], &self.settings.zone()?)?;
+        match internal.exists() {
+            true => self.wait_for_result(entry, &mut *sink, &internal).await,
+            false => self.wait_for_source(entry, &mut *sink, self.origin_of(entry).await?).await,
+        }
+    }
+
+    /// Waits for each input of a stateful pipeline, and then for a checkpoint that has read them all.
+    async fn wait_for_result(&self, entry: &PipelineEntry, sink: &mut dyn Sink, internal: &Internal) -> Result<()> {
+        // A request to read them again reaches the inputs from the sink.
+        self.wait_until(entry, sink, |_, note| Ok(note.resnapshot.as_ref().is_none_or(|request| request.has_begun)))
+            .await?;
+        let (mut landed, mut landings, mut tables) = (internal.landed().await?, Vec::new(), Vec::new());
+        let all = self.followed_by(entry).await?;
+        let names: Vec<_> = all.iter().map(|(name, ..)| internal.input(name)).collect();
+        for ((name, followed, origin), own) in all.into_iter().zip(&names) {
+            match followed {
+                Followed::Stored(_, stored) => tables.extend(stored.table),
+                Followed::Outside(_) => {
+                    let table = Landed::take(&mut landed, own, &origin, &names).map(|landed| landed.table);
+                    let table = table
+                        .ok_or_else(|| Error::new(format!("the pipeline `{}` has yet to read `{name}`", entry.name)))?;
+                    landings.push(async move {
+                        self.wait_for_source(entry, &mut Stamped::new(table.clone()), origin).await?;
+                        let mut table = table;
+                        table.catch_up().await.map(|()| table)
+                    });
+                }
+            }
+        }
+        tables.extend(futures::future::try_join_all(landings).await?);
+        let has_read_all = |progress: &Progress, note: &Note| {
+            let last =
+                Entry::read(progress)?.filter(|last| note.resnapshot.is_none() && last.query == note.definition.logic);
+            Ok(last.is_some_and(|last| {
+                tables
+                    .iter()
+                    .all(|table| last.input(table.id()).is_some_and(|read| read.table.version >= table.version()))
+            }))
+        };
+        self.wait_until(entry, sink, has_read_all).await
+    }
+
+    async fn wait_for_source(&self, entry: &PipelineEntry, sink: &mut dyn Sink, origin: Origin) -> Result<()> {
+        let input = self.input(origin, &Options::default(), &[], &self.settings.zone()?)?;
         let (progress, mut wanted) = (Arc::new(sink.restore().await?.progress), Vec::<(&dyn Source, _, _)>::new());
         let start = if progress.is_empty() { Start::Configured } else { Start::Beginning };
         for member in &input.origin.members {
@@ -76,16 +124,28 @@ impl Session {
                 Arc::clone(&member.source).horizon(input.request(Arc::clone(&progress), start, false)).await?;
             wanted.extend(horizon.into_iter().map(|(split, position)| (&*member.source, split, position)));
         }
+        let has_all = |progress: &Progress, note: &Note| {
+            let mut has_all = note.resnapshot.is_none();
+            for (source, split, wanted) in &wanted {
+                has_all &= progress.get(split).map_or(Ok(false), |own| source.has_reached(split, own, wanted))?;
+            }
+            Ok(has_all)
+        };
+        self.wait_until(entry, sink, has_all).await
+    }
+
+    /// Fails if the pipeline stops before `is_enough` holds of what `sink` has.
+    async fn wait_until(
+        &self,
+        entry: &PipelineEntry,
+        sink: &mut dyn Sink,
+        is_enough: impl Fn(&Progress, &Note) -> Result<bool>,
+    ) -> Result<()> {
         let since = Instant::now();
         loop {
             let is_lenient = since.elapsed() < TAKEOVER && presence::has_daemon(&self.warehouse);
             let (stopped, restored) = (self.check_running(entry, is_lenient), sink.restore().await?);
-            let mut has_all = Note::read(restored.note)?.is_none_or(|note| note.resnapshot.is_none());
-            for (source, split, wanted) in &wanted {
-                has_all &=
-                    restored.progress.get(split).map_or(Ok(false), |own| source.has_reached(split, own, wanted))?;
-            }
-            if has_all {
+            if is_enough(&restored.progress, &Note::read(restored.note)?.unwrap_or_default())? {
                 return Ok(());
             }
             stopped?;

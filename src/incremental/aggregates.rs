@@ -53,7 +53,7 @@ impl Lowering {
         let calls = values.iter().map(|value| Call::new(value.clone(), empty.schema())).collect::<Result<Vec<_>>>()?;
         let groups = match calls.iter().find(|call| !is_mergeable(&call.function, &call.argument)) {
             None => self.mergeable(input, &keys, calls)?,
-            Some(call) if keys.is_empty() => {
+            Some(call) if keys.is_empty() && self.natures.is_none() => {
                 return Err(Error::new(format!(
                     "`{}` without GROUP BY depends on all rows",
                     call.function.func.name()
@@ -71,6 +71,7 @@ impl Lowering {
     fn mergeable(&mut self, input: Arc<Node>, keys: &[String], calls: Vec<Call>) -> Result<Lowered> {
         let (distinct, plain): (Vec<_>, Vec<_>) =
             calls.into_iter().enumerate().partition(|(_, call)| call.function.params.distinct);
+        let first = self.last_number() + 1;
         let mut groups = self.merge(Arc::clone(&input), keys, plain.into_iter().map(|(_, call)| call).collect())?;
         for (position, mut call) in distinct {
             let params = &mut call.function.params;
@@ -86,6 +87,7 @@ impl Lowering {
             groups.node = self.join(Join { on, nulls: NullEquality::NullEqualsNull, ..all });
             groups.names.splice(position..position, own.names);
         }
+        self.families.extend((first..=self.last_number()).map(|id| (id, first)));
         Ok(groups)
     }
 
@@ -94,10 +96,13 @@ impl Lowering {
         let result =
             |call: &Call| merge.add(&call.function, &call.argument, &call.result).alias(call.function.func.name());
         let results: Vec<_> = calls.iter().map(result).collect();
-        if merge.has_extremes() {
+        let mut copy = None;
+        if merge.has_extremes() && !self.only_grows(&input) {
             input = self.stored(input, keys, Rule::Copy)?;
+            copy = Some(input.id);
         }
         let groups = self.stored(input, keys, Rule::Merge(merge))?;
+        self.families.extend(copy.map(|copy| (copy, groups.id)));
         let Lowered { node, mut names } = self.project(groups, plans::named(keys).chain(results).collect())?;
         Ok(Lowered { node, names: names.split_off(keys.len()) })
     }
@@ -113,6 +118,12 @@ impl Lowering {
         self.merge(input, &[], calls.into_iter().collect::<Result<_>>()?)
     }
 
+    /// How many rows each key has.
+    pub(super) fn row_counts(&mut self, input: Arc<Node>, keys: &[String]) -> Result<Lowered> {
+        let call = Call::new(count(lit(1i64)), plans::nothing(&input.columns)?.schema())?;
+        self.merge(input, keys, vec![call])
+    }
+
     fn regroup(
         &mut self,
         input: Arc<Node>,
@@ -124,7 +135,13 @@ impl Lowering {
         let names: Vec<_> = values.iter().map(|value| self.fresh(&value.qualified_name().1)).collect();
         let step = step(values.into_iter().zip(&names).map(|(value, name)| value.alias(name)).collect());
         let copy = self.stored(input, keys, Rule::Copy)?;
-        Ok(Lowered { node: self.stored(copy, keys, Rule::Regroup(vec![step]))?, names })
+        Ok(Lowered { node: self.regrouped(copy, keys, vec![step])?, names })
+    }
+
+    pub(super) fn regrouped(&mut self, copy: Arc<Node>, keys: &[String], steps: Vec<Step>) -> Result<Arc<Node>> {
+        let (family, node) = (copy.id, self.stored(copy, keys, Rule::Regroup(steps))?);
+        self.families.insert(node.id, family);
+        Ok(node)
     }
 
     /// The windows of one node can differ, so each is a regrouping of its own unless they are partitioned alike.
@@ -137,7 +154,7 @@ impl Lowering {
         };
         for alike in values.chunk_by(|a, b| partition_by(a) == partition_by(b)) {
             let keys = partition_by(&alike[0]);
-            if keys.iter().all(|key| !key.any_column_refs()) {
+            if keys.iter().all(|key| !key.any_column_refs()) && self.natures.is_none() {
                 return Err(Error::new("a window without PARTITION BY depends on all rows"));
             }
             let keyed = self.extend(input.node, keys)?;

@@ -16,6 +16,8 @@ impl fmt::Display for Step {
             Self::Unnest(columns, _) => write!(out, "unnest {}", list(columns)),
             Self::Aggregate(_, values) => write!(out, "aggregate {}", list(values)),
             Self::Window(values) => write!(out, "window {}", list(values)),
+            Self::Limit(order, skip, None) => write!(out, "skip {skip} by ({})", list(order)),
+            Self::Limit(order, skip, Some(count)) => write!(out, "take {count} after {skip} by ({})", list(order)),
         }
     }
 }
@@ -53,6 +55,8 @@ impl Node {
                     Rule::Copy => format!("keep a copy by ({})", list(keys)),
                     Rule::Merge(merge) => format!("merge by ({}): {}", list(keys), list(merge.values())),
                     Rule::Regroup(steps) => format!("recompute by ({}): {}", list(keys), list(steps)),
+                    Rule::Best(steps) => format!("keep the best by ({}): {}", list(keys), list(steps)),
+                    Rule::Once(step) => format!("keep what each row is first given: {step}"),
                 },
             };
             lines.push(format!("{}{}", "  ".repeat(depth), line.trim_end()));

@@ -2,11 +2,7 @@
 
 use std::{collections::HashMap, sync::Arc};
 
-use arrow::{
-    array::{AsArray, RecordBatch},
-    compute::{filter_record_batch, not},
-    datatypes::DataType,
-};
+use arrow::{array::RecordBatch, datatypes::DataType};
 use datafusion::logical_expr::{Cast, Expr, LogicalPlan};
 use freshet_api::Result;
 use freshet_table::Batches;
@@ -14,8 +10,7 @@ use futures::{FutureExt, StreamExt, future::BoxFuture};
 use parking_lot::Mutex;
 
 use super::{
-    Kind, MANY_ROWS, Node, Rule, Runner, Scan, Source, State, StateFiles, Step, indexes::Index, merge::Merge, plans,
-    weights,
+    Kind, MANY_ROWS, Node, Rule, Runner, Scan, Source, State, StateFiles, Step, indexes::Index, plans, weights,
 };
 use crate::scan::Keys;
 
@@ -96,7 +91,8 @@ impl Rule {
         match self {
             Self::Copy => Ok(rows),
             Self::Merge(merge) => merge.parts_of(rows, keys),
-            Self::Regroup(steps) => steps.iter().try_fold(rows, |rows, step| step.apply(rows)),
+            Self::Regroup(steps) | Self::Best(steps) => steps.iter().try_fold(rows, |rows, step| step.apply(rows)),
+            Self::Once(step) => step.apply(rows),
         }
     }
 }
@@ -231,6 +227,8 @@ impl<'a> Evaluation<'a> {
                         Rule::Copy => self.netted_change(input).await?,
                         Rule::Merge(merge) => self.merge(node, input, keys, merge).await?,
                         Rule::Regroup(_) => self.regroup(node, input, keys, rule).await?,
+                        Rule::Best(_) => self.rerank(node, input, keys, rule).await?,
+                        Rule::Once(step) => self.first_values(node, input, keys, step).await?,
                     };
                     Ok(self.remember(node, change).map(Change::held))
                 }
@@ -245,7 +243,8 @@ impl<'a> Evaluation<'a> {
         change
     }
 
-    pub(super) async fn netted_change(&mut self, node: &Node) -> Result<Option<RecordBatch>> {
+    /// The change, held, and remembered for whoever asks next.
+    pub async fn netted_change(&mut self, node: &Node) -> Result<Option<RecordBatch>> {
         let change = self.change(node).await?;
         if let Some(known) = self.netted.get(&node.id) {
             return Ok(known.clone());
@@ -253,46 +252,6 @@ impl<'a> Evaluation<'a> {
         let Some(change) = change else { return Ok(self.remember(node, None)) };
         let change = weights::recast(&change.rows.hold(self.runner).await?, &plans::with_weight(&node.columns))?;
         Ok(self.remember(node, Some(weights::net(change)?)))
-    }
-
-    async fn merge(
-        &mut self,
-        node: &Node,
-        input: &Node,
-        keys: &[String],
-        merge: &Merge,
-    ) -> Result<Option<RecordBatch>> {
-        let Some(change) = self.change(input).await? else { return Ok(None) };
-        let parts = self.runner.hold(&merge.parts_of(change.rows.plan()?, keys)?).await?;
-        if parts.num_rows() == 0 {
-            return Ok(None);
-        }
-        let old = self.state.rows(node, Keys::of(&parts, keys)?.as_ref(), false, self.runner).await?;
-        let all = weights::concat(&plans::with_weight(&node.columns), &[weights::weigh(&old, 1)?, parts])?;
-        let merged = self.runner.hold(&merge.merged(plans::of_rows(&all)?, keys, &node.columns)?).await?;
-        let is_lost = merged.column(node.columns.len()).as_boolean();
-        let mut new = vec![filter_record_batch(&merged, &not(is_lost)?)?];
-        if is_lost.true_count() > 0 {
-            let lost = Keys::of(&filter_record_batch(&merged, is_lost)?, keys)?;
-            let rows = self.rows(input, When::After, lost).await?.plan()?;
-            new.push(self.runner.hold(&merge.parts_of(rows, keys)?).await?);
-        }
-        weights::difference(&weights::concat(&node.columns, &new)?, &old).map(Some)
-    }
-
-    /// The old rows are the stored ones, since computing them again could break a tie another way.
-    async fn regroup(
-        &mut self,
-        node: &Node,
-        input: &Node,
-        keys: &[String],
-        rule: &Rule,
-    ) -> Result<Option<RecordBatch>> {
-        let Some(change) = self.netted_change(input).await? else { return Ok(None) };
-        let changed = Keys::of(&change, keys)?;
-        let old = self.state.rows(node, changed.as_ref(), false, self.runner).await?;
-        let rows = self.rows(input, When::After, changed).await?.plan()?;
-        weights::difference(&self.runner.hold(&rule.apply(rows, keys)?).await?, &old).map(Some)
     }
 
     /// The rows that have one of `keys`. A stored node gives just those. Any other may add rows of other keys, even

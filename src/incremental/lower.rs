@@ -1,6 +1,6 @@
 //! From DataFusion's optimized plan to nodes. An error here is the reason why a query refreshes in full.
 
-use std::sync::Arc;
+use std::{collections::HashMap, sync::Arc};
 
 use arrow::datatypes::{DataType, Fields};
 use datafusion::{
@@ -14,9 +14,10 @@ use datafusion::{
 use freshet_api::{Error, Result, types};
 
 use super::{
-    Join, Kind, Node, Rule, Scan, Step,
+    Join, Kind, Nature, Node, Rule, Scan, Step,
     plans::{self, column},
     source::source_number,
+    standing::changing_call,
 };
 use crate::query::explain;
 
@@ -30,6 +31,10 @@ pub(super) struct Lowered {
 #[derive(Default)]
 pub(super) struct Lowering {
     count: usize,
+    /// Those of the sources, for a pipeline's query.
+    pub natures: Option<Vec<Nature>>,
+    /// The stored nodes that expire together with another one, which holds the same groups. Both go by their ids.
+    pub families: HashMap<usize, usize>,
 }
 
 /// Fails if the plan can give other rows from the same tables. Optimizing hides that, by folding `now()`.
@@ -70,8 +75,16 @@ fn names_of(columns: &Fields) -> Vec<String> {
 }
 
 impl Lowering {
+    pub fn standing(natures: Vec<Nature>) -> Self {
+        Self { natures: Some(natures), ..Self::default() }
+    }
+
     pub fn number(&mut self) -> usize {
         self.count += 1;
+        self.count
+    }
+
+    pub fn last_number(&self) -> usize {
         self.count
     }
 
@@ -142,7 +155,7 @@ impl Lowering {
     }
 
     /// An expression on `schema` as one on `input`, which is joined with each subquery that stands in it.
-    pub fn value(&mut self, input: &mut Lowered, schema: &DFSchema, value: &Expr) -> Result<Expr> {
+    fn value(&mut self, input: &mut Lowered, schema: &DFSchema, value: &Expr) -> Result<Expr> {
         let external = |error: Error| DataFusionError::External(error.into());
         let translated = value.clone().transform_down(|part| {
             let name = match &part {
@@ -158,8 +171,18 @@ impl Lowering {
         translated.map(|value| value.data).map_err(explain)
     }
 
+    /// As [`Lowering::value`], where it has to be the same each time.
+    pub fn steady_value(&mut self, input: &mut Lowered, schema: &DFSchema, value: &Expr) -> Result<Expr> {
+        match changing_call(value) {
+            Some(name) => {
+                Err(Error::new(format!("`{name}()` gives another value each time, and stands outside a select list")))
+            }
+            None => self.value(input, schema, value),
+        }
+    }
+
     pub fn values(&mut self, input: &mut Lowered, schema: &DFSchema, values: &[Expr]) -> Result<Vec<Expr>> {
-        values.iter().map(|value| self.value(input, schema, value)).collect()
+        values.iter().map(|value| self.steady_value(input, schema, value)).collect()
     }
 
     fn attach(&mut self, input: &mut Lowered, subquery: &LogicalPlan) -> Result<String> {
@@ -189,12 +212,17 @@ impl Lowering {
             LogicalPlan::Sort(sort) if sort.fetch.is_none() => self.plan(&sort.input),
             LogicalPlan::Projection(projection) => {
                 let mut input = self.plan(&projection.input)?;
-                let values = self.values(&mut input, projection.input.schema(), &projection.expr)?;
-                self.project(input.node, values)
+                let values =
+                    projection.expr.iter().map(|value| self.value(&mut input, projection.input.schema(), value));
+                let values = values.collect::<Result<Vec<_>>>()?;
+                match values.iter().any(|value| changing_call(value).is_some()) {
+                    true => self.project_once(input.node, values),
+                    false => self.project(input.node, values),
+                }
             }
             LogicalPlan::Filter(filter) => {
                 let mut input = self.plan(&filter.input)?;
-                let condition = self.value(&mut input, filter.input.schema(), &filter.predicate)?;
+                let condition = self.steady_value(&mut input, filter.input.schema(), &filter.predicate)?;
                 Ok(Lowered { node: self.filter(input.node, condition)?, ..input })
             }
             LogicalPlan::Union(union) => {
@@ -206,6 +234,7 @@ impl Lowering {
             LogicalPlan::Join(join) => self.plan_join(join),
             LogicalPlan::Aggregate(aggregate) => self.aggregate(aggregate),
             LogicalPlan::Window(window) => self.window(window),
+            LogicalPlan::Sort(_) | LogicalPlan::Limit(_) if self.natures.is_some() => self.limit(plan),
             LogicalPlan::Sort(_) | LogicalPlan::Limit(_) => Err(Error::new("LIMIT and OFFSET depend on all rows")),
             LogicalPlan::RecursiveQuery(_) => Err(Error::new("the query is recursive")),
             other => Err(Error::new(format!("there is no rule for `{}`", other.display()))),
@@ -213,7 +242,7 @@ impl Lowering {
     }
 
     fn scan(&mut self, scan: &TableScan, source: usize) -> Result<Lowered> {
-        if scan.fetch.is_some() {
+        if scan.fetch.is_some() && self.natures.is_none() {
             return Err(Error::new("LIMIT and OFFSET depend on all rows"));
         }
         let is_plain =
@@ -225,10 +254,13 @@ impl Lowering {
 
     /// A filter right above a regrouping becomes part of it, so that a top-N stores only its N rows.
     fn filter(&mut self, node: Arc<Node>, condition: Expr) -> Result<Arc<Node>> {
+        if let Some(best) = self.best(&node, &condition)? {
+            return Ok(best);
+        }
         match &node.kind {
             Kind::Stored { input, keys, rule: Rule::Regroup(steps) } => {
                 let steps = steps.iter().cloned().chain([Step::Filter(condition)]).collect();
-                self.stored(Arc::clone(input), keys, Rule::Regroup(steps))
+                self.regrouped(Arc::clone(input), keys, steps)
             }
             _ => self.step(node, Step::Filter(condition)),
         }
@@ -279,7 +311,7 @@ impl Lowering {
         let right_keys = self.values(&mut right, plan.right.schema(), &right_keys)?;
         let mut both = Lowered { node: left.node, names: [&left.names[..], &right.names].concat() };
         let schema = plan.left.schema().join(plan.right.schema()).map_err(explain)?;
-        let filter = plan.filter.as_ref().map(|filter| self.value(&mut both, &schema, filter)).transpose()?;
+        let filter = plan.filter.as_ref().map(|filter| self.steady_value(&mut both, &schema, filter)).transpose()?;
         let (left_side, right_side) = (self.extend(both.node, left_keys)?, self.extend(right.node, right_keys)?);
         let on = left_side.names.into_iter().zip(right_side.names).collect();
         let (kind, nulls) = (plan.join_type, plan.null_equality);

@@ -148,7 +148,7 @@ impl Merge {
         }
         let mut groups = plans::aggregate(parts, plans::named(keys).collect(), values)?;
         if !keys.is_empty() {
-            groups = plans::filter(groups, column(&self.parts[0].name).not_eq(lit(0i64)))?;
+            groups = plans::filter(groups, column(&self.parts[0].name).gt(lit(0i64)))?;
         }
         let typed =
             columns.iter().map(|field| cast(column(field.name()), field.data_type().clone()).alias(field.name()));

@@ -6,7 +6,10 @@
 mod aggregates;
 mod display;
 mod evaluate;
+mod expiry;
+mod facts;
 mod float_sum;
+mod groups;
 mod indexes;
 mod joins;
 mod lower;
@@ -14,6 +17,7 @@ mod merge;
 pub mod plans;
 mod runner;
 mod source;
+mod standing;
 mod state;
 pub mod weights;
 
@@ -22,18 +26,20 @@ use std::sync::Arc;
 use arrow::datatypes::Fields;
 use datafusion::{
     common::{NullEquality, UnnestOptions},
-    logical_expr::{Expr, JoinType, LogicalPlan},
+    logical_expr::{Expr, JoinType, LogicalPlan, SortExpr},
 };
 
+use self::merge::Merge;
 pub use self::{
-    evaluate::Evaluation,
+    evaluate::{Evaluation, Relation},
+    facts::Nature,
     indexes::Indexing,
     lower::{check_repeatable, lower},
     runner::Runner,
     source::{MANY_ROWS, Source, source_label},
+    standing::Standing,
     state::{State, StateFiles},
 };
-use self::{evaluate::Relation, merge::Merge};
 
 pub struct Node {
     /// Names its state.
@@ -75,9 +81,11 @@ enum Step {
     Filter(Expr),
     Project(Vec<Expr>),
     Unnest(Vec<String>, UnnestOptions),
-    /// This and the next need whole groups, so they stand only in [`Rule::Regroup`].
+    /// This and those after it need whole groups, so they stand only in a [`Rule`].
     Aggregate(Vec<Expr>, Vec<Expr>),
     Window(Vec<Expr>),
+    /// The order, how many rows are skipped, and how many taken.
+    Limit(Vec<SortExpr>, usize, Option<usize>),
 }
 
 #[derive(Clone)]
@@ -97,6 +105,11 @@ enum Rule {
     Merge(Merge),
     /// Computes each group that changed again, from a copy.
     Regroup(Vec<Step>),
+    /// Ranks the stored rows of a group with its new ones. It needs no copy, where rows never go: one that has dropped
+    /// out cannot come back.
+    Best(Vec<Step>),
+    /// Adds values that could differ a second time. A row keeps those that it was first given.
+    Once(Step),
 }
 
 impl Node {

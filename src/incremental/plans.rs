@@ -12,7 +12,7 @@ use datafusion::{
     datasource::{MemTable, provider_as_source},
     logical_expr::{
         self, Aggregate, EmptyRelation, Expr, Filter, JoinConstraint, JoinType, LogicalPlan, LogicalPlanBuilder,
-        Projection, Union, Unnest, Window, lit,
+        Projection, Sort, Union, Unnest, Window, lit,
     },
 };
 use freshet_api::{Error, Result, types};
@@ -115,6 +115,13 @@ impl Step {
             Self::Aggregate(keys, values) => aggregate(plan, keys.clone(), values.clone()),
             Self::Window(values) => {
                 Window::try_new(values.clone(), Arc::new(plan)).map(LogicalPlan::Window).map_err(explain)
+            }
+            Self::Limit(order, skip, count) => {
+                let (fetch, input) = (count.map(|count| count.saturating_add(*skip)), Arc::new(plan));
+                let sorted =
+                    (!order.is_empty()).then(|| Sort { expr: order.clone(), input: Arc::clone(&input), fetch });
+                let plan = LogicalPlanBuilder::from(sorted.map_or(input, |sorted| Arc::new(LogicalPlan::Sort(sorted))));
+                plan.limit(*skip, *count).and_then(LogicalPlanBuilder::build).map_err(explain)
             }
         }
     }

@@ -26,7 +26,7 @@ use futures::{StreamExt, TryStreamExt};
 use parking_lot::Mutex;
 
 use super::{plans, weights};
-use crate::query::explain;
+use crate::query::{explain, name_failures};
 
 pub struct Runner {
     pub(super) session: SessionState,
@@ -36,6 +36,8 @@ pub struct Runner {
     pub(super) read_outside_plans: Arc<AtomicU64>,
     /// How many pieces of a lookup are read at once.
     pub parallelism: usize,
+    /// Whether an error is to say which expression has failed.
+    pub names_failures: bool,
 }
 
 fn rows_scanned(plan: &Arc<dyn ExecutionPlan>) -> u64 {
@@ -50,7 +52,14 @@ impl Runner {
         session.config_mut().options_mut().execution.skip_physical_aggregate_schema_check = true;
         let memory = MemoryConsumer::new("refresh").register(&session.runtime_env().memory_pool);
         let parallelism = session.config().target_partitions();
-        Self { session, memory, started: Mutex::default(), read_outside_plans: Arc::default(), parallelism }
+        Self {
+            session,
+            memory,
+            started: Mutex::default(),
+            read_outside_plans: Arc::default(),
+            parallelism,
+            names_failures: false,
+        }
     }
 
     /// Spreading a few rows over the cores costs more than it saves.
@@ -64,6 +73,9 @@ impl Runner {
     }
 
     pub async fn stream(&self, plan: &LogicalPlan) -> Result<Batches> {
+        let named =
+            self.names_failures.then(|| name_failures(plan.clone(), &self.session)).transpose().map_err(explain)?;
+        let plan = named.as_ref().unwrap_or(plan);
         let physical = self.session.query_planner().create_physical_plan(plan, &self.session).await.map_err(explain)?;
         self.started.lock().push(Arc::clone(&physical));
         Ok(execute_stream(physical, self.session.task_ctx()).map_err(explain)?.map_err(explain).boxed())

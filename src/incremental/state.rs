@@ -27,7 +27,7 @@ use object_store::ObjectStoreExt;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Node, Runner, plans,
+    Kind, Node, Runner, plans,
     runner::{Opener, streamed},
     weights,
 };
@@ -39,22 +39,32 @@ const WRITER_MEMORY: usize = 16 << 20;
 const EXPANSION: usize = 4;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-struct File {
-    path: String,
-    size: u64,
+pub(super) struct File {
+    pub path: String,
+    pub size: u64,
     rows: u64,
+    #[serde(default, skip_serializing_if = "is_first")]
+    pub epoch: u64,
 }
 
-type Run = Vec<File>;
+fn is_first(epoch: &u64) -> bool {
+    *epoch == 0
+}
+
+pub(super) type Run = Vec<File>;
 
 /// The runs of each node, oldest first.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct StateFiles(BTreeMap<usize, Vec<Run>>);
+pub struct StateFiles(pub(super) BTreeMap<usize, Vec<Run>>);
 
 pub struct State {
     /// Holds nothing else.
     pub store: Store,
     pub files: StateFiles,
+    /// The span of time that new runs belong to. Those of two are never merged, so that each can expire.
+    pub epoch: u64,
+    /// If so, a change may remove rows that it has forgotten.
+    pub has_expired: bool,
 }
 
 fn sortable<'a>(node: &'a Node, keys: &'a [String]) -> impl Iterator<Item = usize> + 'a {
@@ -62,7 +72,7 @@ fn sortable<'a>(node: &'a Node, keys: &'a [String]) -> impl Iterator<Item = usiz
     columns.filter(|(_, field)| !field.data_type().is_nested()).map(|(index, _)| index)
 }
 
-fn read(store: &Store, files: Vec<File>, columns: &Fields) -> Batches {
+pub(super) fn read(store: &Store, files: Vec<File>, columns: &Fields) -> Batches {
     let (store, columns) = (Arc::clone(store), columns.clone());
     let open = move |file: File| {
         let (store, columns) = (Arc::clone(&store), columns.clone());
@@ -82,13 +92,21 @@ impl StateFiles {
         self.0.remove(&node.id);
     }
 
+    pub fn paths(&self) -> HashSet<&str> {
+        self.0.values().flatten().flatten().map(|file| &*file.path).collect()
+    }
+
     pub fn size(&self) -> u64 {
         self.0.values().flatten().flatten().map(|file| file.size).sum()
     }
 }
 
 impl State {
-    fn runs(&self, node: &Node) -> &[Run] {
+    pub fn new(store: Store, files: StateFiles) -> Self {
+        Self { store, files, epoch: 0, has_expired: false }
+    }
+
+    pub(super) fn runs(&self, node: &Node) -> &[Run] {
         self.files.0.get(&node.id).map_or(&[], Vec::as_slice)
     }
 
@@ -104,7 +122,7 @@ impl State {
             writer.write(weights::recast(&rows, columns)?).await?;
         }
         let files = writer.finish().await?.into_iter();
-        Ok(files.map(|file| File { path: file.path, size: file.size, rows: file.rows }).collect())
+        Ok(files.map(|file| File { path: file.path, size: file.size, rows: file.rows, epoch: self.epoch }).collect())
     }
 
     /// Stores all of a node's rows.
@@ -136,11 +154,26 @@ impl State {
         let (mut runs, columns) = (self.runs(node).to_vec(), plans::with_weight(&node.columns));
         let is_worth_merging = |run: &Run, new: usize| {
             let (rows, size) = run.iter().fold((0, 0), |(rows, size), file| (rows + file.rows, size + file.size));
-            rows as usize <= 2 * new + PAGE_ROWS && runner.has_room_for(size as usize * EXPANSION)
+            run.iter().all(|file| file.epoch == self.epoch)
+                && rows as usize <= 2 * new + PAGE_ROWS
+                && runner.has_room_for(size as usize * EXPANSION)
         };
         while let Some(run) = runs.pop_if(|run| is_worth_merging(run, change.num_rows())) {
             let older = runner.collect(read(&self.store, run, &columns), &columns).await?;
             change = weights::net(weights::concat(&columns, &[older, change])?)?;
+        }
+        runs.extend(self.write_in_order(node, keys, change).await?);
+        Ok(runs)
+    }
+
+    pub(super) async fn write_in_order(
+        &self,
+        node: &Node,
+        keys: &[String],
+        mut change: RecordBatch,
+    ) -> Result<Option<Run>> {
+        if change.num_rows() == 0 {
+            return Ok(None);
         }
         let order =
             sortable(node, keys).map(|index| SortColumn { values: Arc::clone(change.column(index)), options: None });
@@ -148,10 +181,7 @@ impl State {
         if !order.is_empty() {
             change = take_record_batch(&change, &lexsort_to_indices(&order, None)?)?;
         }
-        if change.num_rows() > 0 {
-            runs.push(self.write(futures::stream::iter([Ok(change)]).boxed(), &columns).await?);
-        }
-        Ok(runs)
+        self.write(futures::stream::iter([Ok(change)]).boxed(), &plans::with_weight(&node.columns)).await.map(Some)
     }
 
     /// Takes in these changes of some nodes, each with its keys.
@@ -167,7 +197,7 @@ impl State {
 
     /// All of a node's rows without holding them, if no run takes any back.
     pub(super) fn plain_rows(&self, node: &Node) -> Result<Option<LogicalPlan>> {
-        let [run] = self.runs(node) else { return Ok(None) };
+        let ([run], false) = (self.runs(node), self.has_expired) else { return Ok(None) };
         let (store, run, columns) = (Arc::clone(&self.store), run.clone(), plans::with_weight(&node.columns));
         let own = columns.clone();
         let open: Opener = Arc::new(move || read(&store, run.clone(), &own));
@@ -196,15 +226,21 @@ impl State {
             }
         };
         let rows = weights::net(runner.collect(batches, &columns).await?)?;
-        if weights::removes(&rows) {
-            return Err(Error::new("the stored state does not match the sources"));
+        match weights::removes(&rows) {
+            false => weights::without_weights(&rows),
+            true if self.has_expired => weights::side(&rows, 1),
+            true => Err(Error::new("the stored state does not match the sources")),
         }
-        weights::without_weights(&rows)
+    }
+
+    /// All the rows of a node of an earlier plan.
+    pub async fn rows_of(&self, id: usize, columns: Fields, runner: &Runner) -> Result<RecordBatch> {
+        self.rows(&Node { id, columns, kind: Kind::Union(Vec::new()) }, None, false, runner).await
     }
 
     /// Removes the files that it does not list. One that stays behind goes the next time.
     pub async fn sweep(&self) {
-        let listed: HashSet<_> = self.files.0.values().flatten().flatten().map(|file| &*file.path).collect();
+        let listed = self.files.paths();
         for file in self.store.list(None).collect::<Vec<_>>().await.into_iter().flatten() {
             if !listed.contains(file.location.as_ref()) {
                 let _ = self.store.delete(&file.location).await;

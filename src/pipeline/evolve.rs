@@ -239,7 +239,7 @@ impl Evolution<'_> {
             None if self.recipe.input.options.behavior == Behavior::Exception => {
                 return self.mirrors(&format!("has the new column `{name}`"), &cure, "", Ok(())).map(drop);
             }
-            None if *is_required => {
+            None if *is_required && !self.recipe.is_internal => {
                 let table = &self.result.source.name;
                 return Err(Error::new(format!("`{table}` has the new column `{name}`, which is NOT NULL without a default, so earlier rows have no value for it"))
                     .hint(format!("{cure}, in which they read NULL")));

@@ -105,14 +105,14 @@ impl Lineage {
     }
 }
 
-/// `plan` with [`ROW_NUMBER`], which its table has, as its last column.
-pub fn with_row_numbers(plan: LogicalPlan) -> Result<LogicalPlan> {
-    let is_number = |column: &Column| column.name == ROW_NUMBER;
+/// `plan` with one more of its table's columns, as its last.
+pub fn carrying(plan: LogicalPlan, name: &str) -> Result<LogicalPlan> {
+    let is_carried = |column: &Column| column.name == name;
     let carry = |node| {
         Ok(Transformed::yes(match node {
             LogicalPlan::Projection(Projection { mut expr, input, schema, .. }) => {
-                if !schema.columns().iter().any(is_number) {
-                    expr.extend(input.schema().columns().into_iter().find(is_number).map(Expr::Column));
+                if !schema.columns().iter().any(is_carried) {
+                    expr.extend(input.schema().columns().into_iter().find(is_carried).map(Expr::Column));
                 }
                 LogicalPlan::Projection(Projection::try_new(expr, input)?)
             }

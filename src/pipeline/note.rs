@@ -1,7 +1,15 @@
 //! What a pipeline stores with each commit, besides its positions.
 
+use std::collections::BTreeMap;
+
 use arrow::datatypes::Fields;
-use freshet_api::{Error, Result, source::Lag, types};
+use freshet_api::{
+    Error, Result,
+    progress::Advance,
+    sink::{Checkpoint, ColumnEdits, Outcome, Restored, Sink},
+    source::Lag,
+    types,
+};
 use md5::{Digest, Md5};
 use serde::{Deserialize, Serialize};
 
@@ -58,6 +66,9 @@ pub struct Definition {
     /// The key of the source's tables, once a record has shown it.
     #[serde(default)]
     pub source_key: Option<Vec<String>>,
+    /// By name, the columns that its query sees of each further table, and of each input if it is stateful.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub shown: BTreeMap<String, Vec<String>>,
 }
 
 impl Definition {
@@ -74,6 +85,24 @@ impl Definition {
 /// A short, stable name for any text.
 pub fn digest(text: &str) -> String {
     Md5::digest(text).iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+/// Commits just the note.
+pub async fn commit(sink: &mut dyn Sink, columns: Fields, note: &mut Note) -> Result<Outcome> {
+    let (edits, note) = (ColumnEdits::default(), note.stamped()?);
+    sink.commit(Checkpoint { columns, edits, files: Vec::new(), advance: Advance::new(), note }).await
+}
+
+/// Commits a change of a pipeline's note, which fences whoever runs it.
+pub async fn amend(sink: &mut dyn Sink, change: impl Fn(&mut Note, &Restored) -> Result<()>) -> Result<()> {
+    loop {
+        let mut restored = sink.restore().await?;
+        let mut note = Note::read(restored.note.take())?.unwrap_or_default();
+        change(&mut note, &restored)?;
+        if commit(sink, restored.columns, &mut note).await? == Outcome::Committed {
+            return Ok(());
+        }
+    }
 }
 
 impl Note {

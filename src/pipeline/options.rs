@@ -6,6 +6,7 @@ use freshet_api::{
     Error, OptionSpec, Options, Result,
     options::units,
     shape::{Limits, MAX_COLUMNS, MAX_DEPTH, MAX_RECORD_SIZE},
+    source::Connector,
 };
 use freshet_formats::Format;
 use freshet_storage::COMPRESSION;
@@ -14,7 +15,7 @@ use freshet_table::Kind;
 pub const CONNECTOR: OptionSpec = OptionSpec::with_default(
     "connector",
     "delta",
-    "The sink: `delta`, `hudi`, `iceberg` or `blackhole`. In an `iceberg` or `dlf` catalog the default is `iceberg`. Without `AS`, `filesystem`, `kafka`, `upsert-kafka`, `mysql-cdc` and `postgres-cdc` declare a source.",
+    "The sink: `delta`, `hudi`, `iceberg`, `kafka`, `upsert-kafka` or `blackhole`. In an `iceberg` or `dlf` catalog the default is `iceberg`. Without `AS`, `filesystem`, `kafka`, `upsert-kafka`, `mysql-cdc` and `postgres-cdc` declare a source.",
 );
 pub const NAME: OptionSpec = OptionSpec::new(
     "pipeline.name",
@@ -60,6 +61,11 @@ pub const READING: &[&OptionSpec] = &[
 ];
 
 pub const WRITING: &[&OptionSpec] = &[&CONNECTOR, &NAME, &CHECKPOINT_INTERVAL, &COMPRESSION];
+
+/// What a table on a Kafka topic takes for being written, beside its options as a source.
+pub fn topic_options() -> Vec<&'static OptionSpec> {
+    [vec![&CONNECTOR, &NAME, &CHECKPOINT_INTERVAL], freshet_kafka::sink_options()].concat()
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ErrorMode {
@@ -116,6 +122,7 @@ impl ReadOptions {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum SinkKind {
     Table(Kind),
+    Kafka,
     Blackhole,
 }
 
@@ -125,6 +132,8 @@ impl SinkKind {
             ("delta", Self::Table(Kind::Delta)),
             ("hudi", Self::Table(Kind::Hudi)),
             ("iceberg", Self::Table(Kind::Iceberg)),
+            ("kafka", Self::Kafka),
+            ("upsert-kafka", Self::Kafka),
             ("blackhole", Self::Blackhole),
         ];
         options.required(&CONNECTOR, |text| units::choice(text, &sinks))
@@ -150,12 +159,15 @@ impl WriteOptions {
                 .hint("add 'connector' = 'hudi', or leave it out")
                 .at(entry.span));
         }
-        options.check_known(&[
-            WRITING,
-            freshet_table::OPTIONS,
-            if is_hudi { freshet_hudi::OPTIONS } else { &[] },
-            READING,
-        ])?;
+        match sink {
+            SinkKind::Kafka => options.check_known(&[&topic_options(), &freshet_kafka::KAFKA.table_options(), READING]),
+            _ => options.check_known(&[
+                WRITING,
+                freshet_table::OPTIONS,
+                if is_hudi { freshet_hudi::OPTIONS } else { &[] },
+                READING,
+            ]),
+        }?;
         is_hudi.then(|| freshet_hudi::Settings::new(options)).transpose()?;
         freshet_table::Policy::new(options)?;
         ReadOptions::new(options)?;

@@ -58,6 +58,9 @@ pub async fn process(
 ) -> Result<Processed> {
     let (chunk, mut records): (_, Vec<_>) = (source.1, records.collect());
     let (mut rejected, mut halt) = (Vec::<(u32, Fault)>::new(), None);
+    if let Some(transform) = &stage.transform {
+        crate::lookup::Lookups::follow(&transform.caches).await?;
+    }
     loop {
         let mut decoded = chunk.decode(&stage.shape, &records)?;
         if recipe.input.options.behavior == Behavior::Exception && decoded.shape.columns != stage.shape.columns {

@@ -19,13 +19,15 @@ use super::{
     process::Output,
     route::Route,
     source_tables::SourceTables,
-    transform::Transform,
+    transform::{Selection, Transform},
 };
-use crate::{query::relabel, sql::Query};
+use crate::{lookup::Dimension, query::relabel, sql::Query};
 
 pub struct Recipe {
     pub input: Arc<Input>,
     pub query: Option<Query>,
+    /// The tables that it looks up.
+    pub dimensions: Vec<Dimension>,
     /// For `INSERT`, the table's column for each of the query's. Otherwise they match by name, and the table grows.
     pub targets: Option<Vec<String>>,
     /// The columns that the statement declares, which keep their types.
@@ -40,6 +42,8 @@ pub struct Recipe {
     pub is_frozen: bool,
     /// Whether other pipelines feed the same table.
     pub shares_table: bool,
+    /// Whether its table is the input of a stateful query, whose columns are no one else's concern.
+    pub is_internal: bool,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -112,6 +116,8 @@ impl Recipe {
             keys: Keys::default(),
             source_columns: Fields::empty(),
             shares_table: false,
+            is_internal: false,
+            dimensions: Vec::new(),
         }
     }
 
@@ -214,9 +220,15 @@ impl Recipe {
         if self.query.is_none() && self.input.computed_columns().next().is_none() {
             return Ok(None);
         }
-        Ok(Some(Arc::new(
-            Transform::new(&self.input, raw, self.query.as_ref(), self.targets.is_some(), self.merges()).await?,
-        )))
+        Ok(Some(Arc::new(Transform::new(&self.input, raw, self.selection(), self.merges()).await?)))
+    }
+
+    pub fn selection(&self) -> Option<Selection<'_>> {
+        Some(Selection {
+            query: self.query.as_ref()?,
+            dimensions: &self.dimensions,
+            for_insert: self.targets.is_some(),
+        })
     }
 
     fn complete(

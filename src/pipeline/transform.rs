@@ -22,9 +22,10 @@ use freshet_api::{Error, Result, shape::Names, types};
 
 use super::{
     input::Input,
-    lineage::{Lineage, ROW_NUMBER, with_row_numbers},
+    lineage::{Lineage, ROW_NUMBER, carrying},
 };
 use crate::{
+    lookup::{Cache, Dimension, Lookups},
     query::{Planned, Planner, Purpose, explain},
     sql::Query,
 };
@@ -39,6 +40,7 @@ pub struct Transform {
     pub lineage: Lineage,
     /// The plan, for people.
     pub description: String,
+    pub caches: Vec<Arc<Cache>>,
 }
 
 /// The plan's only table: the rows that its task was given.
@@ -56,29 +58,54 @@ impl PartitionStream for Feed {
     }
 }
 
+/// A query over one source.
+#[derive(Clone, Copy)]
+pub struct Selection<'a> {
+    pub query: &'a Query,
+    /// The tables that it looks up, in their order.
+    pub dimensions: &'a [Dimension],
+    /// Whether its columns count by position.
+    pub for_insert: bool,
+}
+
+async fn plan(input: &Input, raw: &Fields, selection: Option<Selection<'_>>) -> Result<(Planner, Planned, Lookups)> {
+    let (mut planner, mut lookups) = (Planner::new(&input.zone, Purpose::EachChunk)?, Lookups::default());
+    let feed =
+        StreamingTable::try_new(types::schema(raw), vec![Arc::new(Feed(types::schema(raw)))]).map_err(explain)?;
+    let view = input.view(&mut planner, Arc::new(feed))?;
+    let Some(Selection { query, dimensions, for_insert }) = selection else {
+        return Ok((planner, Planned::new(view, &[]), lookups));
+    };
+    let (mut dimensions, mut views) = (dimensions.iter(), Vec::new());
+    for leaf in query.leaves() {
+        views.push(match leaf.as_of.as_ref().and_then(|_| dimensions.next()) {
+            Some(dimension) => lookups.view(&mut planner, dimension).await?,
+            None => view.clone(),
+        });
+    }
+    let Planned { plan, columns } = planner.plan(query, views, for_insert).await?;
+    let plan = lookups.rewrite(plan, &planner).map_err(|error| error.at(query.span()))?;
+    Ok((planner, Planned { plan, columns }, lookups))
+}
+
 impl Transform {
-    /// Plans `query`, or else just the input's computed columns, over rows with the `raw` columns. If it
+    /// Whether a query gives the same result however its input is cut into chunks.
+    pub async fn can_run(input: &Input, raw: &Fields, selection: Selection<'_>) -> Result<bool> {
+        Ok(is_stateless(&plan(input, raw, Some(selection)).await?.1.plan))
+    }
+
+    /// Plans a query, or else just the input's computed columns, over rows with the `raw` columns. If it
     /// `is_numbered`, it is for [`Transform::run_numbered`].
-    pub async fn new(
-        input: &Input,
-        raw: &Fields,
-        query: Option<&Query>,
-        for_insert: bool,
-        is_numbered: bool,
-    ) -> Result<Self> {
+    pub async fn new(input: &Input, raw: &Fields, selection: Option<Selection<'_>>, is_numbered: bool) -> Result<Self> {
         let number = is_numbered.then(|| types::nullable(ROW_NUMBER, DataType::UInt32));
-        let raw = &raw.iter().cloned().chain(number).collect();
-        let mut planner = Planner::new(&input.zone, Purpose::EachChunk)?;
-        let feed =
-            StreamingTable::try_new(types::schema(raw), vec![Arc::new(Feed(types::schema(raw)))]).map_err(explain)?;
-        let view = input.view(&mut planner, Arc::new(feed))?;
-        let Planned { plan, columns } = match query {
-            Some(query) => planner.plan(query, vec![view; query.leaves().len()], for_insert).await?,
-            None => Planned::new(view, &[]),
-        };
-        check_stateless(&plan).map_err(|error| error.at(query.map(Query::span)))?;
+        let (planner, Planned { plan, columns }, lookups) =
+            plan(input, &raw.iter().cloned().chain(number).collect(), selection).await?;
+        if !is_stateless(&plan) {
+            return Err(Error::internal("a stateful query in a transform"));
+        }
+        let query = selection.map(|selection| selection.query);
         let lineage = Lineage::of(&plan);
-        let plan = if is_numbered { with_row_numbers(plan).map_err(explain)? } else { plan };
+        let plan = if is_numbered { carrying(plan, ROW_NUMBER).map_err(explain)? } else { plan };
         let (plan, physical) = planner.compile(&plan, query).await?;
         Ok(Self {
             plan: physical,
@@ -87,7 +114,8 @@ impl Transform {
             output: columns,
             reads: scanned_columns(&plan).iter().collect(),
             lineage,
-            description: plan.display_indent().to_string().replace(ROW_NUMBER, "#row"),
+            description: plan.display_indent().to_string().replace(ROW_NUMBER, "#row").replace('\0', "#"),
+            caches: lookups.caches,
         })
     }
 
@@ -134,35 +162,16 @@ fn scanned_columns(plan: &LogicalPlan) -> Vec<String> {
     }
 }
 
-/// Refuses whatever would give another result when the input is cut into chunks.
-fn check_stateless(plan: &LogicalPlan) -> Result<()> {
-    let mut refused = None;
+/// Whether it works on each row alone.
+pub fn is_stateless(plan: &LogicalPlan) -> bool {
+    let mut is_stateless = true;
     let _ = plan.apply_with_subqueries(|node| {
-        refused = match node {
-            LogicalPlan::Projection(_)
-            | LogicalPlan::Filter(_)
-            | LogicalPlan::Unnest(_)
-            | LogicalPlan::SubqueryAlias(_)
-            | LogicalPlan::Union(_) => None,
-            LogicalPlan::TableScan(scan) if scan.table_name.table().ends_with("()") => Some("a table function"),
-            LogicalPlan::TableScan(_) => None,
-            LogicalPlan::Aggregate(_) => Some("an aggregate"),
-            LogicalPlan::Join(_) => Some("a join"),
-            LogicalPlan::Window(_) => Some("a window function"),
-            LogicalPlan::Distinct(_) => Some("DISTINCT"),
-            LogicalPlan::Sort(_) => Some("ORDER BY"),
-            LogicalPlan::Limit(_) => Some("LIMIT"),
-            LogicalPlan::Subquery(_) => Some("a subquery in an expression"),
-            _ => Some("rows that do not come from the source"),
+        is_stateless &= match node {
+            LogicalPlan::TableScan(scan) => !scan.table_name.table().ends_with("()"),
+            LogicalPlan::Projection(_) | LogicalPlan::Filter(_) | LogicalPlan::Unnest(_) => true,
+            other => matches!(other, LogicalPlan::SubqueryAlias(_) | LogicalPlan::Union(_)),
         };
-        Ok(if refused.is_some() { TreeNodeRecursion::Stop } else { TreeNodeRecursion::Continue })
+        Ok(TreeNodeRecursion::Continue)
     });
-    refused.map_or(Ok(()), |construct| Err(not_stateless(construct)))
-}
-
-pub fn not_stateless(construct: &str) -> Error {
-    Error::new(format!("a pipeline's query cannot have {construct}")).hint(
-        "a pipeline filters, projects and unnests one source; for a one-time result, \
-         first SET 'execution.runtime-mode' = 'batch'",
-    )
+    is_stateless
 }

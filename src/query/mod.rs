@@ -1,7 +1,9 @@
 //! Queries, planned by DataFusion with Flink's names, types and functions.
 
+mod blame;
 mod errors;
 mod functions;
+pub mod inline;
 mod membership;
 mod multisets;
 pub mod parameters;
@@ -10,6 +12,7 @@ mod rewrite;
 mod spelling;
 mod unnest;
 mod using;
+mod windows;
 
 use std::sync::{
     Arc,
@@ -44,7 +47,7 @@ use freshet_api::{
 use parking_lot::Mutex;
 
 use self::errors::explain_in;
-pub use self::{errors::explain, functions::extremes};
+pub use self::{blame::name_failures, errors::explain, functions::extremes};
 use crate::sql::{Expression, Query, Spellings, View};
 
 /// For each thread. Planning recurses through an expression, which may be as long as a statement.
@@ -55,6 +58,8 @@ pub enum Purpose {
     Once(Arc<dyn MemoryPool>),
     /// A plan that runs again for each chunk of a pipeline.
     EachChunk,
+    /// A plan that runs again at each checkpoint, within this memory.
+    EachCheckpoint(Arc<dyn MemoryPool>),
 }
 
 pub struct Planner {
@@ -105,9 +110,9 @@ impl Planner {
         options.optimizer.enable_leaf_expression_pushdown = false;
         // Spreading a small scan over the cores would only shuffle its rows.
         options.optimizer.enable_round_robin_repartition = false;
-        let (mut runtime, each_chunk) = (RuntimeEnvBuilder::new(), matches!(purpose, Purpose::EachChunk));
+        let (mut runtime, each_chunk) = (RuntimeEnvBuilder::new(), !matches!(purpose, Purpose::Once(_)));
         match purpose {
-            Purpose::Once(memory) => runtime = runtime.with_memory_pool(memory),
+            Purpose::Once(memory) | Purpose::EachCheckpoint(memory) => runtime = runtime.with_memory_pool(memory),
             Purpose::EachChunk => options.execution.target_partitions = 1,
         }
         let mut expr_planners = SessionStateDefaults::default_expr_planners();
@@ -118,7 +123,10 @@ impl Planner {
             .with_runtime_env(runtime.build_arc().map_err(explain)?)
             .with_default_features()
             .with_expr_planners(expr_planners)
-            .with_relation_planners(vec![Arc::new(unnest::JoinWithUnnest(Arc::clone(&spellings)))])
+            .with_relation_planners(vec![
+                Arc::new(unnest::JoinWithUnnest(Arc::clone(&spellings))),
+                Arc::new(windows::Windows(Arc::clone(&spellings))),
+            ])
             .with_type_planner(Arc::new(planners::Types(zone.clone())))
             .build();
         state.add_analyzer_rule(Arc::new(planners::CastsInZone(zone.clone())));

@@ -74,7 +74,7 @@ impl Keys {
 }
 
 /// Queries take both zeros for one value, and all NaNs too.
-fn canonical(values: &ArrayRef) -> Result<ArrayRef> {
+pub fn canonical(values: &ArrayRef) -> Result<ArrayRef> {
     if !values.data_type().is_floating() {
         return Ok(Arc::clone(values));
     }

@@ -8,5 +8,10 @@ mod source;
 mod stored;
 
 pub use self::{
-    keys::Keys, lookup::Lookup, netted::netted_table, pruning::candidates, source::source_table, stored::StoredScan,
+    keys::{Keys, canonical},
+    lookup::Lookup,
+    netted::netted_table,
+    pruning::candidates,
+    source::source_table,
+    stored::StoredScan,
 };

@@ -26,7 +26,7 @@ use crate::{
         collect::{Collected, Collector},
         memory::Memory,
         recipe::{Recipe, Stage},
-        supervisor::{Basis, Goal, Pipeline, Run, presence::RUNNING},
+        supervisor::{Goal, Pipeline, Run, presence::RUNNING},
     },
     query::explain,
 };
@@ -86,8 +86,6 @@ impl NettedScan {
             goal: Goal::CatchUp,
             warehouse: self.warehouse,
             after_checkpoint: None,
-            is_resumed: false,
-            basis: Basis::default(),
         };
         Run::aside(pipeline, &self.memory, CancellationToken::new()).await?;
         let (rows, unmatched) = {

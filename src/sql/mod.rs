@@ -15,6 +15,7 @@ mod parser;
 mod pipelines;
 mod query;
 mod script;
+mod streaming;
 mod tokens;
 mod types;
 
@@ -24,6 +25,7 @@ pub use self::{
     parser::Parser,
     query::{Query, TableUse, View},
     script::{Script, has_secret},
+    streaming::WINDOW_MARK,
     tokens::Spellings,
     types::{from_placeholder, parse_type},
 };

@@ -11,6 +11,7 @@ use freshet_api::{Error, Options, Result, Span};
 use super::{
     ast::{Ident, Name},
     fragment::Fragment,
+    streaming::{self, AsOf},
     tokens::{Spellings, find_word, parse, span_of, tokenize},
 };
 
@@ -19,6 +20,8 @@ use super::{
 pub struct TableUse {
     pub name: Name,
     pub hint: Options,
+    /// Set where a join looks it up.
+    pub as_of: Option<AsOf>,
     /// Set once the name has been found to be a view's.
     pub view: Option<Arc<View>>,
     /// Within a view: the catalog and the database that were current when that was created.
@@ -93,9 +96,15 @@ impl Query {
     }
 
     fn from_tokens(tokens: Vec<TokenWithSpan>, fragment: Fragment) -> Result<Self> {
-        let written = parse(tokens.clone(), fragment.span(), |parser| parser.parse_query())?;
-        let mut finder = TableFinder { scopes: Vec::new(), hints: fragment.hints.clone(), tables: Vec::new() };
+        let (plain, lookups) = streaming::rewrite(&tokens)?;
+        let written = parse(plain, fragment.span(), |parser| parser.parse_query())?;
+        let mut finder = TableFinder { scopes: Vec::new(), hints: fragment.hints.clone(), lookups, tables: Vec::new() };
         let _ = written.visit(&mut finder);
+        if let Some(lookup) = finder.lookups.first() {
+            return Err(Error::new("FOR SYSTEM_TIME AS OF follows no table")
+                .hint("only a table can be looked up")
+                .at(lookup.span));
+        }
         if let Some((_, span, _)) = finder.hints.first() {
             return Err(Error::new("this hint follows no table").hint("put it right after a source's name").at(*span));
         }
@@ -111,7 +120,7 @@ impl Query {
     }
 
     pub fn respelled(&self, spellings: &mut Spellings) -> Result<Box<ast::Query>> {
-        parse(spellings.apply(&self.tokens), self.span(), |parser| parser.parse_query())
+        parse(spellings.apply(&streaming::rewrite(&self.tokens)?.0), self.span(), |parser| parser.parse_query())
     }
 
     pub fn span(&self) -> Span {
@@ -121,6 +130,12 @@ impl Query {
     /// On one line, without comments and hints.
     pub fn text(&self) -> String {
         self.fragment.normalized()
+    }
+
+    /// Whether a word stands in it, or in one of its views.
+    pub fn mentions(&self, name: &str) -> bool {
+        self.find(name).is_some()
+            || self.tables.iter().flat_map(|table| &table.view).any(|view| view.query.mentions(name))
     }
 
     /// Where a name first stands.
@@ -143,6 +158,7 @@ struct TableFinder {
     /// For each enclosing query, its common table expressions: a name and the offset from which it is in scope.
     scopes: Vec<Vec<(String, usize)>>,
     hints: Vec<(usize, Span, Options)>,
+    lookups: Vec<AsOf>,
     tables: Vec<TableUse>,
 }
 
@@ -182,6 +198,7 @@ impl Visitor for TableFinder {
             self.tables.push(TableUse {
                 name: Name { qualifiers, last },
                 hint: hint.unwrap_or_default(),
+                as_of: self.lookups.extract_if(.., |lookup| follows(lookup.after)).next(),
                 view: None,
                 scope: None,
             });

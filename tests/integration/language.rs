@@ -86,9 +86,12 @@ files!(
     incremental,
     keys,
     like,
+    lookups,
     mending,
     patterns,
+    stateful,
     syntax,
     tables,
-    views
+    views,
+    windows
 );

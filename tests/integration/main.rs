@@ -19,5 +19,6 @@ mod model;
 mod readers;
 mod sink_conformance;
 mod source_conformance;
+mod stateful;
 mod support;
 mod upkeep;

@@ -21,6 +21,9 @@ pub struct Position {
     pub table: String,
     /// The position, for people.
     pub label: String,
+    /// It lies inside a snapshot, so the rows so far are not what the source ever held.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_partial: bool,
     version: u32,
     state: String,
 }
@@ -28,7 +31,11 @@ pub struct Position {
 impl Position {
     pub fn new(table: String, label: String, version: u32, state: &impl Serialize) -> Result<Arc<Self>> {
         let state = serde_json::to_string(state).map_err(Error::internal)?;
-        Ok(Arc::new(Self { table, label, version, state }))
+        Ok(Arc::new(Self { table, label, is_partial: false, version, state }))
+    }
+
+    pub fn partial(self: Arc<Self>, is_partial: bool) -> Arc<Self> {
+        Arc::new(Self { is_partial, ..Arc::unwrap_or_clone(self) })
     }
 
     /// The connector's state, unless it is newer than `known_version`.
@@ -39,6 +46,11 @@ impl Position {
         }
         serde_json::from_str(&self.state).map_err(|cause| Error::new(format!("{what} is damaged: {cause}")))
     }
+}
+
+/// The source table whose snapshot is under way, if there is one.
+pub fn unfinished_snapshot(progress: &Progress) -> Option<&str> {
+    progress.values().find(|position| position.is_partial).map(|position| &*position.table)
 }
 
 pub fn apply(progress: &mut Progress, advance: &Advance) {

@@ -37,6 +37,11 @@ pub trait Sink: Send + Sync {
     /// Reads the table's columns and the pipeline's last checkpoint.
     async fn restore(&mut self) -> Result<Restored>;
 
+    /// Sees rows in their source's order, before a writer does.
+    fn admit(&mut self, rows: RecordBatch) -> Result<RecordBatch> {
+        Ok(rows)
+    }
+
     /// One of several writers that run side by side, each holding about `memory` bytes at most.
     fn writer(&self, memory: usize) -> Box<dyn Writer>;
 

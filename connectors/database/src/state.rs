@@ -97,7 +97,8 @@ impl Splits {
             Phase::Gone => "dropped".into(),
         };
         let split = format!("{}{}", self.table_prefix(), serde_json::json!([table.name.database, table.name.table]));
-        Ok([(split, Some(Position::new(table.name.to_string(), label, VERSION, table)?))].into())
+        let position = Position::new(table.name.to_string(), label, VERSION, table)?;
+        Ok([(split, Some(position.partial(matches!(table.phase, Phase::Copying(_) | Phase::Stale))))].into())
     }
 }
 

@@ -87,6 +87,11 @@ impl Table {
         Ok(())
     }
 
+    /// For one who keeps it long, and must not keep its files.
+    pub fn released(self) -> Self {
+        Self { lease: None, ..self }
+    }
+
     pub fn lease(&self) -> Option<Arc<Lease>> {
         self.lease.clone()
     }

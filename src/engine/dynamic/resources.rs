@@ -11,7 +11,7 @@ use crate::{
 };
 
 impl Session {
-    pub(super) fn resource_named(&self, name: &str) -> Result<Arc<Resource>> {
+    pub(in crate::engine) fn resource_named(&self, name: &str) -> Result<Arc<Resource>> {
         if let Some(resource) = self.shared.resources.built_in(name) {
             return Ok(resource);
         }

@@ -15,7 +15,7 @@ use crate::{
 
 impl Session {
     /// `None` if the table is gone, or another has its name.
-    pub(super) async fn open_same(&self, name: &TableRef, id: &str) -> Result<Option<Table>> {
+    pub(in crate::engine) async fn open_same(&self, name: &TableRef, id: &str) -> Result<Option<Table>> {
         let table = self.warehouse.open_table(name).await?.and_then(|stored| stored.table);
         Ok(table.filter(|table| table.id() == id))
     }

@@ -199,7 +199,7 @@ impl Flow<'_> {
             }
             Ready::Idle(advance) => self.take_idle(advance),
             Ready::Lag(member, lag) => {
-                self.run.source_answered();
+                self.run.retries.has_recovered();
                 self.lags[member] = Some(lag);
                 self.run.activity.tally.lock().iter_mut().for_each(|tally| tally.lag = self.lag());
                 // Catching up is worth a commit of its own, or the last one's lag would stand for ever.
@@ -241,10 +241,14 @@ impl Flow<'_> {
     }
 
     fn lag(&self) -> Option<Lag> {
-        self.lags.iter().flatten().copied().reduce(|sum, lag| match (sum, lag) {
-            (Lag::Records(a), Lag::Records(b)) => Lag::Records(a + b),
-            (Lag::Bytes(a), Lag::Bytes(b)) => Lag::Bytes(a + b),
-            (Lag::Records(0) | Lag::Bytes(0), other) | (other, _) => other,
-        })
+        total_lag(self.lags.iter().copied())
     }
+}
+
+pub fn total_lag(lags: impl Iterator<Item = Option<Lag>>) -> Option<Lag> {
+    lags.flatten().reduce(|sum, lag| match (sum, lag) {
+        (Lag::Records(a), Lag::Records(b)) => Lag::Records(a + b),
+        (Lag::Bytes(a), Lag::Bytes(b)) => Lag::Bytes(a + b),
+        (Lag::Records(0) | Lag::Bytes(0), other) | (other, _) => other,
+    })
 }

@@ -143,7 +143,7 @@ impl Flow<'_> {
         let mut is_due = match output {
             Output::Appended(rows) => {
                 self.pending.rows_out += rows.num_rows() as u64;
-                self.writers.write(rows).await?;
+                self.writers.write(self.run.pipeline.sink.admit(rows)?).await?;
                 self.writers.file_count() > MAX_FILES_PER_COMMIT
             }
             Output::Changes(changes) if changes.inserts.is_empty() => false,

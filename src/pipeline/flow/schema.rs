@@ -67,6 +67,9 @@ impl Flow<'_> {
 
     fn record(&mut self, change: SchemaChange) {
         let name = &self.run.pipeline.entry.name;
+        if self.run.pipeline.recipe.is_internal {
+            return self.touch();
+        }
         match (change.old_type.as_deref(), change.new_type.as_deref()) {
             (Some(old), Some("STRING")) if old != "STRING" => {
                 tracing::warn!("{name}: {change}, since no other type holds all its values{}", self.followers())

@@ -58,7 +58,7 @@ pub async fn run(run: &mut Run) -> Result<(), Break> {
         wanted = Arc::new(recipe.stage_after(&flow.stage, Arc::clone(&flow.stage.shape)).await?);
     }
     // A query's columns are fixed from now on, even if no record comes before a crash.
-    if is_redefined && recipe.query.is_some() {
+    if is_redefined && (recipe.query.is_some() || recipe.is_internal) {
         flow.touch();
         flow.checkpoint().await?;
     }

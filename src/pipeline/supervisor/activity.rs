@@ -1,6 +1,6 @@
 //! What a pipeline has done since it started in this process.
 
-use std::sync::atomic::AtomicU64;
+use std::sync::{Arc, atomic::AtomicU64};
 
 use freshet_api::source::Lag;
 use parking_lot::Mutex;
@@ -8,12 +8,12 @@ use parking_lot::Mutex;
 use crate::{pipeline::note::Note, timing::Timing};
 
 pub struct Activity {
-    pub rows_read: AtomicU64,
-    pub bytes_read: AtomicU64,
+    pub rows_read: Arc<AtomicU64>,
+    pub bytes_read: Arc<AtomicU64>,
     pub rows_committed: AtomicU64,
-    pub rows_rejected: AtomicU64,
+    pub rows_rejected: Arc<AtomicU64>,
     pub rows_still_bad: AtomicU64,
-    pub retries: AtomicU64,
+    pub retries: Arc<AtomicU64>,
     pub commits: Timing,
     /// That of its last commit, with the lag as it is now.
     pub tally: Mutex<Option<Tally>>,
@@ -50,5 +50,12 @@ impl Activity {
         let commits =
             Timing::new("freshet_pipeline_commit_seconds", "How long its commits took.", ("pipeline", pipeline));
         Self { rows_read, bytes_read, rows_committed, rows_rejected, rows_still_bad, retries, commits, tally }
+    }
+
+    /// For a part of the pipeline, whose reading counts as the whole's, and whose commits do not.
+    pub fn part(&self, pipeline: &str) -> Self {
+        let [rows_read, bytes_read, rows_rejected, retries] =
+            [&self.rows_read, &self.bytes_read, &self.rows_rejected, &self.retries].map(Arc::clone);
+        Self { rows_read, bytes_read, rows_rejected, retries, ..Self::new(pipeline) }
     }
 }

@@ -2,6 +2,7 @@
 
 mod activity;
 pub mod presence;
+mod retries;
 mod run;
 
 use std::{
@@ -19,10 +20,21 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 pub use self::{
     activity::{Activity, Tally},
-    run::{Backoff, Basis, Goal, Pipeline, Run, count},
+    retries::{Backoff, Retries},
+    run::{Basis, Goal, Pipeline, Run, count},
 };
 use super::memory::Memory;
-use crate::catalog::pipelines::PipelineEntry;
+use crate::catalog::{pipelines::PipelineEntry, warehouse::Warehouse};
+
+/// Under which name and for what a pipeline is to run.
+pub struct Ticket {
+    pub entry: PipelineEntry,
+    pub goal: Goal,
+    /// Whether it runs by its entry in the catalog, and not by a new statement.
+    pub is_resumed: bool,
+    pub basis: Basis,
+    pub activity: Arc<Activity>,
+}
 
 /// A pipeline that has been started here, and may have ended since.
 #[derive(Clone)]
@@ -82,25 +94,34 @@ impl Supervisor {
         self.home.get().cloned().unwrap_or_else(Handle::current)
     }
 
+    pub async fn start_pipeline(&self, ticket: Ticket, pipeline: Pipeline) -> Result<()> {
+        let (warehouse, activity) = (Arc::clone(&pipeline.warehouse), Arc::clone(&ticket.activity));
+        self.start(&warehouse, ticket, |stop| Run::new(pipeline, self.memory.share(), stop, activity).complete()).await
+    }
+
     /// Starts a pipeline in place of any of its name. One that follows its source is left running, and any other
-    /// is waited for.
-    pub async fn start(&self, pipeline: Pipeline) -> Result<()> {
-        let (entry, goal, basis) = (pipeline.entry.clone(), pipeline.goal, pipeline.basis.clone());
-        let (name, store) = (entry.name.clone(), &pipeline.warehouse.store);
-        let lock = presence::hold_lock(&pipeline.warehouse, &name)?;
+    /// is waited for. `run` is given what stops it.
+    pub async fn start<Work: Future<Output = Result<()>> + Send + 'static>(
+        &self,
+        warehouse: &Warehouse,
+        Ticket { entry, goal, is_resumed, basis, activity }: Ticket,
+        run: impl FnOnce(CancellationToken) -> Work,
+    ) -> Result<()> {
+        let (name, store) = (entry.name.clone(), &warehouse.store);
+        let lock = presence::hold_lock(warehouse, &name)?;
         match self.stop_pipeline(&name).await {
             Some(earlier) if earlier.source != entry.source => {
                 tracing::warn!("{name}: this statement replaces the running pipeline; set 'pipeline.name' to run both");
             }
             _ => {}
         }
-        if pipeline.is_resumed {
+        if is_resumed {
             store.update_pipeline(&entry)?
         } else {
             store.put_pipeline(&entry)?
         }
-        let (run, done) = (Run::new(pipeline, self.memory.share(), self.stop.child_token()), CancellationToken::new());
-        let (activity, stop) = (Arc::clone(&run.activity), run.stop.clone());
+        let (stop, done) = (self.stop.child_token(), CancellationToken::new());
+        let run = Box::pin(run(stop.clone()));
         let rival = self.started.lock().insert(
             name.to_lowercase(),
             Started { entry, goal, basis, activity, stop, done: done.clone(), is_examined: Arc::default() },
@@ -112,7 +133,7 @@ impl Supervisor {
                 rival.stop.cancel();
                 rival.done.cancelled().await;
             }
-            run.complete().await
+            run.await
         };
         if goal == Goal::Follow {
             tracing::info!("{name}: running");

@@ -2,21 +2,18 @@
 
 use std::{
     sync::{Arc, atomic::Ordering},
-    time::{Duration, Instant},
+    time::Duration,
 };
 
-use freshet_api::{Error, Result, progress::Advance, sink::Sink};
+use freshet_api::{Result, progress::Advance, sink::Sink};
 use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
 
-use super::{
-    Activity,
-    presence::{FAILED, RETRYING, RUNNING, STOPPED},
-};
+use super::{Activity, Retries};
 use crate::{
     catalog::{pipelines::PipelineEntry, warehouse::Warehouse},
     pipeline::{
-        flow::{self, Break},
+        flow,
         memory::{Memory, Share},
         note::Definition,
         recipe::Recipe,
@@ -38,9 +35,6 @@ pub struct Pipeline {
     pub goal: Goal,
     pub warehouse: Arc<Warehouse>,
     pub after_checkpoint: Option<Box<dyn Fn() + Send + Sync>>,
-    /// Whether it runs by its entry in the catalog, and not by a new statement.
-    pub is_resumed: bool,
-    pub basis: Basis,
 }
 
 /// What a pipeline was planned from. While that is the same, its statement need not restart it.
@@ -63,25 +57,6 @@ pub enum Goal {
     Replay,
 }
 
-/// Waits that double, from a quarter of a second up to a bound.
-pub struct Backoff {
-    next: Duration,
-    longest: Duration,
-}
-
-impl Backoff {
-    pub fn up_to(longest: Duration) -> Self {
-        Self { next: Duration::from_millis(250), longest }
-    }
-
-    /// Returns `false` if `stop` ends the wait.
-    pub async fn wait(&mut self, stop: &CancellationToken) -> bool {
-        let wait = self.next;
-        self.next = (wait * 2).min(self.longest);
-        stop.run_until_cancelled(tokio::time::sleep(wait)).await.is_some()
-    }
-}
-
 pub struct Run {
     pub pipeline: Pipeline,
     pub memory: Share,
@@ -89,20 +64,31 @@ pub struct Run {
     pub activity: Arc<Activity>,
     unacknowledged: Advance,
     acknowledging: Option<JoinHandle<()>>,
-    /// Set from a transient failure until the next commit.
-    outage: Option<Backoff>,
-    is_retrying: bool,
+    pub retries: Retries,
 }
 
 impl Run {
-    pub(super) fn new(pipeline: Pipeline, memory: Share, stop: CancellationToken) -> Self {
-        let (activity, unacknowledged) = (Arc::new(Activity::new(&pipeline.entry.name)), Advance::new());
-        Self { pipeline, memory, stop, activity, unacknowledged, acknowledging: None, outage: None, is_retrying: false }
+    pub(super) fn new(pipeline: Pipeline, memory: Share, stop: CancellationToken, activity: Arc<Activity>) -> Self {
+        let retries = Retries::new(&pipeline.warehouse, &pipeline.entry.name, &activity);
+        Self { pipeline, memory, stop, activity, unacknowledged: Advance::new(), acknowledging: None, retries }
+    }
+
+    /// Runs a pipeline on behalf of another, which has `whole` for its activity.
+    pub fn as_part(
+        pipeline: Pipeline,
+        memory: Share,
+        stop: CancellationToken,
+        whole: &Activity,
+    ) -> impl Future<Output = Result<()>> + use<> {
+        let activity = Arc::new(whole.part(&pipeline.entry.name));
+        let mut run = Self::new(pipeline, memory, stop, activity);
+        async move { run.until_settled().await }
     }
 
     /// Runs a pipeline that has an end, without a name that others see.
     pub async fn aside(pipeline: Pipeline, memory: &Arc<Memory>, stop: CancellationToken) -> Result<Arc<Activity>> {
-        let mut run = Self::new(pipeline, memory.share(), stop);
+        let activity = Arc::new(Activity::new(&pipeline.entry.name));
+        let mut run = Self::new(pipeline, memory.share(), stop, activity);
         run.until_done().await.map(|()| run.activity)
     }
 
@@ -118,7 +104,7 @@ impl Run {
                 entry.sink.rejected()
             );
         }
-        self.outage = None;
+        self.retries.has_committed();
         self.pipeline.after_checkpoint.iter().for_each(|listener| listener());
         self.kept(advance);
     }
@@ -129,12 +115,6 @@ impl Run {
         self.unacknowledged.extend(advance.into_iter().filter(|_| !self.pipeline.entry.progress_key.is_empty()));
         if self.acknowledging.as_ref().is_none_or(JoinHandle::is_finished) {
             self.acknowledge();
-        }
-    }
-
-    pub fn source_answered(&mut self) {
-        if std::mem::take(&mut self.is_retrying) {
-            self.set_state(RUNNING, None);
         }
     }
 
@@ -153,56 +133,30 @@ impl Run {
         }));
     }
 
-    /// The state is only for people, so failing to store it stops nothing.
-    fn set_state(&self, state: &str, error: Option<&Error>) {
-        let (name, error) = (&self.pipeline.entry.name, error.map(Error::to_string));
-        if let Err(error) = self.pipeline.warehouse.store.set_pipeline_state(name, state, error.as_deref()) {
-            tracing::warn!("{name}: {}", error.message());
-        }
-    }
-
     async fn until_done(&mut self) -> Result<()> {
         loop {
-            let (name, stop, started) = (self.pipeline.entry.name.clone(), self.stop.clone(), Instant::now());
-            match flow::run(self).await {
-                Ok(()) => return Ok(()),
-                Err(Break::Fenced) if stop.is_cancelled() => return Ok(()),
-                Err(Break::Fenced) => tracing::debug!("{name}: another writer committed first"),
-                Err(Break::Failed(error))
-                    if error.is_transient() && self.pipeline.goal == Goal::Follow && !stop.is_cancelled() =>
-                {
-                    tracing::warn!("{name}: {}; trying again", error.message());
-                    self.set_state(RETRYING, Some(&error));
-                    self.is_retrying = true;
-                    self.activity.retries.fetch_add(1, Ordering::Relaxed);
-                    self.outage.take_if(|_| started.elapsed() > Duration::from_secs(60));
-                    if !self.outage.get_or_insert_with(|| Backoff::up_to(Duration::from_secs(10))).wait(&stop).await {
-                        return Ok(());
-                    }
-                }
-                Err(Break::Failed(error)) => return Err(error),
+            let outcome = flow::run(self).await;
+            if let Some(result) = self.retries.after(outcome, self.pipeline.goal, &self.stop).await {
+                return result;
             }
         }
     }
 
-    pub(super) async fn complete(mut self) -> Result<()> {
-        let started = Instant::now();
+    async fn until_settled(&mut self) -> Result<()> {
         let result = self.until_done().await;
         if result.is_ok() {
             self.stop.clone().run_until_cancelled(self.pipeline.sink.settle()).await;
         }
-        self.set_state(if result.is_ok() { STOPPED } else { FAILED }, result.as_ref().err());
-        let (name, rows) = (self.pipeline.entry.name.clone(), self.activity.rows_committed.load(Ordering::Relaxed));
-        tracing::info!(
-            "{name}: {} committed in {:.1} s",
-            count(rows, if self.pipeline.recipe.merges() { "change" } else { "row" }),
-            started.elapsed().as_secs_f64()
-        );
         self.acknowledge();
-        if let Some(acknowledging) = self.acknowledging {
+        if let Some(acknowledging) = self.acknowledging.take() {
             let _ = tokio::time::timeout(LAST_ACKNOWLEDGEMENT, acknowledging).await;
         }
-        result.map_err(|error| error.context(format_args!("pipeline `{name}`")))
+        result
+    }
+
+    pub(super) async fn complete(mut self) -> Result<()> {
+        let result = self.until_settled().await;
+        self.retries.end(result, if self.pipeline.recipe.merges() { "change" } else { "row" })
     }
 }
 

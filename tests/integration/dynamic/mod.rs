@@ -1,5 +1,5 @@
 mod differential;
 mod guarantees;
 mod plans;
-mod queries;
+pub mod queries;
 mod schedules;

@@ -154,6 +154,18 @@ impl Table {
         Ok(Some(changes))
     }
 
+    /// The table at an earlier version, and the changes since. `None` if its log or its files no longer have them.
+    pub async fn history_since(&self, version: u64) -> Result<Option<(Self, Changes)>> {
+        let history = async {
+            let Some(old) = self.at_version(version).await? else { return Ok(None) };
+            Ok::<_, Error>(old.clone().changes_until(self.version).await?.map(|changes| (old, changes)))
+        };
+        match history.await {
+            Err(error) if !error.is_transient() || error.is_missing_file() => Ok(None),
+            history => history,
+        }
+    }
+
     /// The partition values of each file whose rows changed after `version`, or `None` if the log does not tell.
     pub async fn partitions_changed_after(
         &self,

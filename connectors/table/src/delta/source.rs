@@ -68,7 +68,8 @@ impl Place {
     }
 
     fn advance(&self, name: &TableName) -> Result<Advance> {
-        Ok([(split(name), Some(Position::new(name.to_string(), self.label(), VERSION, self)?))].into())
+        let position = Position::new(name.to_string(), self.label(), VERSION, self)?;
+        Ok([(split(name), Some(position.partial(matches!(self.part, Part::Rows(_)))))].into())
     }
 }
 

@@ -150,19 +150,8 @@ impl Job {
             if then.version == now.version {
                 continue;
             }
-            let history = async {
-                let Some(old) = source.table.at_version(then.version).await? else { return Ok(None) };
-                Ok::<_, Error>(old.clone().changes_until(now.version).await?.map(|changes| (old, changes)))
-            };
-            let (old, changes) = match history.await {
-                Ok(Some(history)) => history,
-                Err(error) if error.is_transient() && !error.is_missing_file() => return Err(error),
-                _ => {
-                    return Ok(Some(format!(
-                        "the history of `{name}` no longer reaches back to version {}",
-                        then.version
-                    )));
-                }
+            let Some((old, changes)) = source.table.history_since(then.version).await? else {
+                return Ok(Some(format!("the history of `{name}` no longer reaches back to version {}", then.version)));
             };
             let read = decision.root.as_ref().map(|root| root.columns_read(number)).unwrap_or_default();
             if let Some(column) = read.iter().find(|column| types::has_name(&changes.altered, column.name())) {

@@ -60,7 +60,7 @@ impl Job {
         let (earlier, zone) = (ledger.entry(&self.key).filter(|_| decision.reason.is_none()), self.zone()?);
         let files = earlier.map(|entry| entry.state.clone()).unwrap_or_default();
         let (state, is_list) =
-            (State { store: state_store(table, &self.key), files }, self.request.target == Target::PartitionList);
+            (State::new(state_store(table, &self.key), files), self.request.target == Target::PartitionList);
         let whole = |rows| Output { added: Some(rows), removal: if is_list { Removal::Nothing } else { Removal::All } };
         let (mut evaluation, output) = match (root, earlier) {
             (None, _) => (None, whole(runner.stream(&decision.optimized).await?)),

@@ -34,8 +34,10 @@ function buildGraph() {
     for (const source of new Set(sources)) connect(node(source, { kind: "table", note: "table" }), node(name));
   }
   for (const pipeline of daemon.pipelines) {
-    const source = node(pipeline.source, { kind: "source", note: "source", href: routeTo("pipelines", pipeline.name) });
-    connect(source, node(pipeline.sink), { tone: toneOf(pipeline.state), isFlowing: rateOf(pipeline) > 0 });
+    for (const name of pipeline.source.split(", ")) {
+      const source = node(name, { kind: "source", note: "source", href: routeTo("pipelines", pipeline.name) });
+      connect(source, node(pipeline.sink), { tone: toneOf(pipeline.state), isFlowing: rateOf(pipeline) > 0 });
+    }
   }
   return [...nodes.values()].sort((a, b) => a.name.localeCompare(b.name));
 }

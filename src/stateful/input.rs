@@ -1,0 +1,146 @@
+//! A table whose changes a stateful query follows.
+
+use std::sync::Arc;
+
+use arrow::datatypes::Fields;
+use freshet_api::{Error, Result, progress::unfinished_snapshot, types};
+use freshet_storage::read::Pick;
+use freshet_table::{Doom, Doomed, Layers, Listed, Slice, Table, Transaction, Vacuum};
+
+use super::{
+    Outline, Stamped,
+    arrivals::{Arrivals, PROGRESS_KEY, arrived_after},
+    entry::Read,
+};
+use crate::{
+    catalog::TableRef,
+    dynamic::origins::SourceVersion,
+    incremental::Source,
+    pipeline::{
+        note::{Definition, Note},
+        recipe::Recipe,
+    },
+};
+
+/// What fills an internal table.
+pub struct Landing {
+    pub recipe: Arc<Recipe>,
+    pub definition: Definition,
+}
+
+pub struct Input {
+    pub name: TableRef,
+    pub table: Table,
+    pub outline: Outline,
+    /// `None` for a table of the user's.
+    pub landing: Option<Landing>,
+}
+
+/// An input at one version.
+pub struct Pinned {
+    pub table: Table,
+    pub read: Read,
+    /// That of the pipeline which lands it.
+    pub note: Note,
+    /// Whether it holds what its source did at some moment.
+    pub is_whole: bool,
+}
+
+impl Input {
+    /// The columns that the query sees, with the types that they have now.
+    pub fn present_columns(&self) -> Fields {
+        let shown = self.outline.columns.iter();
+        types::relaxed(
+            &shown.filter_map(|column| Some(types::find(self.table.columns(), column.name())?.1.clone())).collect(),
+        )
+    }
+
+    pub fn sink(&self) -> Stamped {
+        Stamped::new(self.table.clone())
+    }
+
+    /// Its latest version, whose files stay for as long as the result lives.
+    pub async fn pin(&mut self, earlier: Option<&Read>) -> Result<Pinned> {
+        self.table.catch_up().await?;
+        // Listed once, and then kept up by the commits.
+        self.table.files().await?;
+        let mut table = self.table.clone();
+        table.hold().await?;
+        let (layers, note) = match self.landing {
+            Some(_) => Layers::latest(&mut table, PROGRESS_KEY).await?,
+            None => Default::default(),
+        };
+        let (arrivals, floor) = (Arrivals::of(note.as_ref())?, earlier.map_or(0, |read| read.floor));
+        let note = Note::read(note)?.unwrap_or_default();
+        let is_whole = note.resnapshot.is_none() && unfinished_snapshot(&layers.progress()).is_none();
+        Ok(Pinned {
+            read: Read { table: SourceVersion::of(&self.name, &table), arrivals, floor },
+            table,
+            note,
+            is_whole,
+        })
+    }
+
+    /// Gives `source` its changes since `earlier`, or returns why they are not known.
+    pub async fn find_changes(
+        &self,
+        source: &mut Source,
+        now: &Read,
+        earlier: &Read,
+        read: &Fields,
+    ) -> Result<Option<String>> {
+        let (name, version) = (&self.outline.name, earlier.table.version);
+        if version == now.table.version {
+            return Ok(None);
+        } else if self.outline.nature.only_grows && now.arrivals.resets != earlier.arrivals.resets {
+            return Ok(Some(format!("`{name}` was read again")));
+        }
+        let Some((old, mut changes)) = source.table.history_since(version).await? else {
+            return Ok(Some(format!("the history of `{name}` no longer reaches back to version {version}")));
+        };
+        if let Some(column) = read.iter().find(|column| types::has_name(&changes.altered, column.name())) {
+            return Ok(Some(format!("the column `{}` of `{name}` was retyped or replaced", column.name())));
+        }
+        // Its rows go only when they expire, or to come back in a file with wider columns.
+        if self.outline.nature.only_grows && !std::mem::take(&mut changes.removed).is_empty() {
+            for Slice { file, pick } in std::mem::take(&mut changes.added) {
+                let new = pick.rows(source.table.row_count(&file).await?)
+                    & arrived_after(&source.table, &file, earlier.arrivals.last).await?;
+                changes.added.extend((!new.is_empty()).then(|| Slice { file, pick: Pick::Only(Arc::new(new)) }));
+            }
+        }
+        source.earlier = Some((old, changes));
+        Ok(None)
+    }
+
+    /// Removes the rows that arrived up to `floor`. No query sees them any more, so a removal that is overtaken can
+    /// wait for the next.
+    pub async fn remove_expired(&mut self, floor: i64) -> Result<()> {
+        let (_lease, mut rows) = (self.table.catch_up_leased().await?, Doomed::default());
+        for file in self.table.files().await? {
+            let live = self.table.live(&file).await?.pick.rows(self.table.row_count(&file).await?);
+            let expired = &live - arrived_after(&self.table, &file, floor).await?;
+            rows.add(&file.path, if expired == live { Doom::WholeFile } else { Doom::Rows(expired) });
+        }
+        if rows.is_empty() {
+            return Ok(());
+        }
+        let (mut listed, columns) = (Listed { rows, listed_at: self.table.version() }, self.table.columns().clone());
+        self.table
+            .commit(Transaction { removes: vec![&mut listed], ..Transaction::new("DELETE", &columns) })
+            .await
+            .map(drop)
+    }
+
+    /// No one else reads an internal table, so its files need no grace.
+    pub async fn vacuum(&mut self) -> Result<()> {
+        self.table.vacuum(&mut Vacuum { at_once: true, ..Vacuum::default() }).await.map(drop)
+    }
+
+    /// For an internal table that is not the one which the last checkpoint read.
+    pub fn lost(&self) -> Error {
+        Error::new(format!("the internal table that held the rows of `{}` is gone", self.outline.name)).hint(
+            "restore the warehouse's folder `.internal`, or have ALTER PIPELINE .. RESNAPSHOT read the sources anew",
+        )
+    }
+}

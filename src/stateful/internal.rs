@@ -1,0 +1,140 @@
+//! Where a stateful pipeline keeps its inputs and its state: a folder of the warehouse that no name can stand for.
+
+use std::{fs, io, path::PathBuf, sync::Arc};
+
+use freshet_api::{Error, Result, sink::Sink};
+use freshet_storage::{Store, durable};
+use freshet_table::Table;
+
+use super::Stamped;
+use crate::{
+    catalog::{DatabaseRef, TableRef, WAREHOUSE, warehouse::Warehouse},
+    pipeline::{
+        input::Origin,
+        note::{Definition, Note, digest},
+    },
+};
+
+const FOLDER: &str = ".internal";
+const INPUT: &str = "input-";
+
+fn short_digest(text: &str) -> String {
+    digest(text)[..16].into()
+}
+
+/// An internal table, with the definition of the pipeline that last filled it.
+pub struct Landed {
+    pub name: TableRef,
+    pub table: Table,
+    pub definition: Definition,
+}
+
+impl Landed {
+    /// Takes the table that has the name `own`, or else one that holds `origin` under an earlier name of its catalog.
+    /// `in_use` has the names for all of the query's sources.
+    pub fn take(all: &mut Vec<Self>, own: &TableRef, origin: &Origin, in_use: &[TableRef]) -> Option<Self> {
+        let is_renamed = |other: &Self| !in_use.contains(&other.name) && other.definition.logic == whereabouts(origin);
+        let found = all.iter().position(|other| other.name == *own).or_else(|| all.iter().position(is_renamed));
+        found.map(|index| all.swap_remove(index))
+    }
+}
+
+/// The same for a source under any name of its catalog.
+pub fn whereabouts(origin: &Origin) -> String {
+    let within = origin.holder().and_then(|holder| origin.name.strip_prefix(&holder)).unwrap_or(&origin.name);
+    let mut options: Vec<_> = origin.options.iter().map(|entry| (&entry.key, entry.shown())).collect();
+    options.sort();
+    digest(&format!("{} {options:?}", within.to_lowercase()))
+}
+
+#[derive(Clone)]
+pub struct Internal {
+    warehouse: Arc<Warehouse>,
+    /// The same for all runs of one pipeline.
+    stem: String,
+    name: String,
+}
+
+impl Internal {
+    /// `owner` is the id of the pipeline's table, or the name of a sink that is none.
+    pub fn new(warehouse: &Arc<Warehouse>, owner: &str, progress_key: &str) -> Self {
+        let stem = short_digest(&format!("{owner}/{progress_key}"));
+        Self { warehouse: Arc::clone(warehouse), name: stem.clone(), stem }
+    }
+
+    /// A folder that no other run shares.
+    pub fn for_one_run(self) -> Self {
+        Self { name: format!("{}-{}", self.stem, uuid::Uuid::new_v4().simple()), ..self }
+    }
+
+    fn database(&self) -> DatabaseRef {
+        DatabaseRef::new(WAREHOUSE, &format!("{FOLDER}/{}", self.name))
+    }
+
+    fn folder(&self) -> PathBuf {
+        self.warehouse.root().join(FOLDER).join(&self.name)
+    }
+
+    pub fn exists(&self) -> bool {
+        self.folder().is_dir()
+    }
+
+    pub fn create(&self) -> Result<()> {
+        durable::create_folder(&self.folder()).map_err(|cause| self.failed("create", &cause))
+    }
+
+    fn failed(&self, verb: &str, cause: &io::Error) -> Error {
+        Error::io(format_args!("{verb} `{}`", self.folder().display()), cause)
+    }
+
+    /// The table that the source with this name is landed in.
+    pub fn input(&self, source: &str) -> TableRef {
+        self.database().table(format!("{INPUT}{}", short_digest(&source.to_lowercase())))
+    }
+
+    /// Those that exist.
+    pub async fn inputs(&self) -> Result<Vec<(TableRef, Table)>> {
+        let mut inputs = Vec::new();
+        for name in self.warehouse.tables(&self.database())?.into_iter().filter(|name| name.starts_with(INPUT)) {
+            let name = self.database().table(name);
+            inputs.extend(self.warehouse.open_table(&name).await?.and_then(|stored| Some((name, stored.table?))));
+        }
+        Ok(inputs)
+    }
+
+    pub async fn landed(&self) -> Result<Vec<Landed>> {
+        let mut landed = Vec::new();
+        for (name, table) in self.inputs().await? {
+            let definition =
+                Note::read(Stamped::new(table.clone()).restore().await?.note)?.unwrap_or_default().definition;
+            landed.push(Landed { name, table, definition });
+        }
+        Ok(landed)
+    }
+
+    /// It holds nothing else.
+    pub fn state(&self) -> Result<Store> {
+        self.warehouse.files(&self.database().table("state"))
+    }
+
+    /// Removes the folders of all runs.
+    pub fn remove(&self) -> Result<()> {
+        let all = self.warehouse.root().join(FOLDER);
+        for folder in fs::read_dir(&all).into_iter().flatten().flatten() {
+            if folder.file_name().to_string_lossy().starts_with(&self.stem) {
+                // A crash must not leave half a table under its name.
+                let doomed = all.join(format!("{}-{}", self.stem, uuid::Uuid::new_v4().simple()));
+                match fs::rename(folder.path(), &doomed).and_then(|()| fs::remove_dir_all(&doomed)) {
+                    Err(cause) if cause.kind() != io::ErrorKind::NotFound => return Err(self.failed("remove", &cause)),
+                    _ => {}
+                }
+            }
+        }
+        let _ = fs::remove_dir(all);
+        Ok(())
+    }
+
+    pub fn remove_this_run(&self) -> Result<()> {
+        Self { stem: self.name.clone(), ..self.clone() }.remove()
+    }
+}

@@ -1,0 +1,24 @@
+//! Pipelines whose query needs more than one record at a time.
+//!
+//! Each outside source is landed in an internal table by a pipeline of its own. At a checkpoint, the incremental engine
+//! turns the changes of those tables, and of any others that the query reads, into the change of the result. That goes
+//! into the sink in one commit with an [`Entry`], which names the versions that were read and the files of the state.
+
+mod arrivals;
+mod checkpoint;
+mod compile;
+mod entry;
+mod input;
+mod internal;
+mod output;
+mod run;
+
+pub use self::{
+    arrivals::Stamped,
+    compile::{Blueprint, Compiled, Leaf, Outline},
+    entry::Entry,
+    input::{Input, Landing},
+    internal::{Internal, Landed, whereabouts},
+    output::Output,
+    run::Stateful,
+};
