@@ -7,6 +7,7 @@ use freshet_api::{
     options::Entry,
     types::{self, same_name},
 };
+use freshet_kafka::SinkSettings;
 use freshet_storage::partition::{by_time, can_partition_by};
 use freshet_table::{Definition, Kind};
 
@@ -113,7 +114,15 @@ impl Session {
 
     /// Checks all that can be checked without reaching the source.
     async fn check_source(&self, name: &TableRef, spec: &TableSpec) -> Result<()> {
-        if let Some(source) = connectors::check_table(&spec.options)? {
+        let is_sink = || {
+            matches!(SinkKind::of(&spec.options), Ok(SinkKind::Kafka))
+                && WriteOptions::new(&spec.options).is_ok()
+                && SinkSettings::new(&spec.options).is_ok()
+        };
+        // A topic can be written in a few ways in which it cannot be read.
+        if let Some(source) =
+            connectors::check_table(&spec.options).or_else(|error| if is_sink() { Ok(None) } else { Err(error) })?
+        {
             check_metadata_keys(&spec.columns, &*source)?;
         }
         let physical = physical_columns(&spec.columns);

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use freshet_api::{
     Error, Result,
+    change::Matching,
     source::{Identity, Problem},
     types::{self, Zone},
 };
@@ -249,10 +250,18 @@ impl Session {
         settle_keys(&mut recipe, fill, target, &mut definition.source_key).await?;
         let (key, changing) = (recipe.keys.table.clone(), format!("the rows of `{}` can change", input.origin.name));
         recipe.keys.table = target.matching_key(fill, &key, recipe.is_change_stream().then_some(&*changing))?;
+        // Where the source does not send the rows that the sink has, an internal table keeps them.
+        let keeps_old_rows = target.needs_old_rows()? && recipe.query.is_some() && recipe.is_change_stream();
+        if keeps_old_rows && (recipe.has_only_upserts() || input.origin.sends_upserts()) {
+            return Ok(None);
+        }
         let stage = match recipe.is_frozen {
             true => recipe.first_stage(&target.columns).await?,
             false => stage_for_following(&mut recipe, &target.columns, self.warehouse.is_rehearsal()).await?,
         };
+        if keeps_old_rows && stage.matching(&recipe)? != (Matching::Row { ignored: Vec::new() }) {
+            return Ok(None);
+        }
         Ok(Some(Stateless { recipe, stage, definition, key }))
     }
 

@@ -51,6 +51,11 @@ impl Target {
         }
     }
 
+    /// Whether a change reaches it only with the whole row that it replaces.
+    pub fn needs_old_rows(&self) -> Result<bool> {
+        Ok(self.topic()?.is_some_and(|topic| topic.takes() == Takes::Retractions))
+    }
+
     /// For people.
     pub fn describe(&self) -> Result<String> {
         let age = if self.stored.is_some() { "existing" } else { "new" };
@@ -69,6 +74,15 @@ fn keeps_no_positions(entry: &PipelineEntry) -> Error {
 impl Session {
     /// It also gives `target` the columns that the sink has now.
     pub(super) async fn earlier_runs(&self, target: &mut Target, entry: &PipelineEntry) -> Result<Earlier> {
+        if let Some(topic) =
+            target.topic()?.filter(|topic| topic.transaction_timeout() < 2 * target.write.checkpoint_interval)
+        {
+            let timeout = topic.transaction_timeout();
+            return Err(Error::new(format!(
+                "a checkpoint is one Kafka transaction, which times out after {timeout:?}"
+            ))
+            .hint("keep 'checkpoint.interval' within half of 'properties.transaction.timeout.ms'"));
+        }
         let restored = match (target.stored.as_ref().and_then(|stored| stored.table.clone()), target.topic()?) {
             (Some(table), _) => {
                 table.check_writable()?;

@@ -77,6 +77,11 @@ impl Origin {
         self.members.first().filter(|_| self.merges != Merges::Catalogs).map(|member| member.catalog.clone())
     }
 
+    pub fn sends_upserts(&self) -> bool {
+        let kind = self.options.entry("connector").or(self.options.entry("type"));
+        kind.is_some_and(|kind| kind.value.trim().eq_ignore_ascii_case("upsert-kafka"))
+    }
+
     /// A source that is no pattern, and declares nothing.
     pub fn single(name: String, members: Vec<Member>, matched: Vec<String>) -> Self {
         let (columns, key, options, stored_columns) = Default::default();

@@ -22,8 +22,8 @@ pub struct Writers {
 
 impl Writers {
     pub fn new(sink: &dyn Sink, memory: &Memory) -> Self {
-        let idle: BTreeMap<_, _> =
-            (0..memory.parallelism()).map(|number| (number, sink.writer(memory.per_writer()))).collect();
+        let count = if sink.keeps_order() { 1 } else { memory.parallelism() };
+        let idle: BTreeMap<_, _> = (0..count).map(|number| (number, sink.writer(memory.per_writer()))).collect();
         Self { file_counts: vec![0; idle.len()], idle, busy: JoinSet::new() }
     }
 

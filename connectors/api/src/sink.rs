@@ -42,6 +42,11 @@ pub trait Sink: Send + Sync {
         Ok(rows)
     }
 
+    /// Whether readers see rows in the order in which they were written, so that it takes only one writer.
+    fn keeps_order(&self) -> bool {
+        false
+    }
+
     /// One of several writers that run side by side, each holding about `memory` bytes at most.
     fn writer(&self, memory: usize) -> Box<dyn Writer>;
 

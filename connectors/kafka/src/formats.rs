@@ -54,7 +54,10 @@ impl Formats {
             let kind = FormatKind::from_options(&for_keys)?.or(value_kind);
             let format = kind.map(|kind| Format::new(kind, &for_values.overridden_by(&for_keys))).transpose()?;
             formats.key = Some((format, options.text(&KEY_PREFIX)?.unwrap_or_default()));
-        } else if let Some(entry) = options.iter().find(|entry| KEY.covers(&entry.key)) {
+        } else if let Some(entry) = options.iter().find(|entry| KEY.covers(&entry.key))
+            // These say how keys are written, and the values have all columns.
+            && options.entry("key.fields").is_none()
+        {
             return Err(Error::new(format!("option '{}' is for the connector 'upsert-kafka'", entry.key))
                 .hint(
                     "leave it out: an envelope format reads the key by itself, and METADATA FROM 'key' gives its bytes",

@@ -24,5 +24,6 @@ mod guarantees;
 mod schema_changes;
 pub mod server;
 mod setup;
+mod stateful;
 mod statements;
 mod values;

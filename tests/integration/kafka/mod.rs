@@ -4,3 +4,4 @@ pub mod broker;
 mod changes;
 mod guarantees;
 mod reading;
+mod writing;

@@ -28,3 +28,4 @@ mod outages;
 mod proxy;
 mod s3;
 mod shards;
+mod stateful;

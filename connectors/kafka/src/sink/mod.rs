@@ -133,6 +133,10 @@ impl Sink for KafkaSink {
         Ok(Restored { table_id, columns: columns.unwrap_or_else(|| self.declared.clone()), progress, note })
     }
 
+    fn keeps_order(&self) -> bool {
+        true
+    }
+
     fn writer(&self, _: usize) -> Box<dyn Writer> {
         Box::new(self.share.clone())
     }
