@@ -46,6 +46,12 @@ _SETTINGS = flink.SETTINGS | {
 }
 
 
+def _settings(query: Query) -> dict[str, str]:
+    # Splitting spreads a hot key over a cluster, and on a few cores only adds work.
+    unsplit = {"table.optimizer.distinct-agg.split.enabled": "false"} if "DISTINCT" in query.timed else {}
+    return _SETTINGS | unsplit
+
+
 @dataclass(frozen=True)
 class Timing:
     result: Result
@@ -67,11 +73,11 @@ class Flink:
 
     def _command(self, events: Events, query: Query, into_sink: str) -> list[str]:
         statements = self._statements(events.load(self._context.broker), events, query, into_sink)
-        return flink.command(_JVM_OPTIONS, _SETTINGS, statements)
+        return flink.command(_JVM_OPTIONS, _settings(query), statements)
 
     def _conditions(self, query: Query, into_sink: str) -> list[object]:
         statements = self._statements("", self._events, query, into_sink)
-        return [flink.version(), _JVM_OPTIONS, _SETTINGS, self._events.folder.name, statements]
+        return [flink.version(), _JVM_OPTIONS, _settings(query), self._events.folder.name, statements]
 
     def time(self, query: Query) -> Timing:
         into_sink = f"CREATE TABLE q {options({'connector': 'blackhole'})} AS {query.timed}"

@@ -120,7 +120,10 @@ impl Session {
     async fn put_request(&self, entry: &PipelineEntry, action: PipelineAction) -> Result<Option<Goal>> {
         match action {
             PipelineAction::Skip(position) => {
-                self.request_skip(entry, &position).await?;
+                match self.internal_of(entry).await?.exists() {
+                    true => self.skip_in_inputs(entry, &position).await?,
+                    false => self.request(entry, |note, _| skip(note, &position)).await?,
+                }
                 Ok(Some(Goal::Skip).filter(|_| !self.shared.live))
             }
             PipelineAction::Resnapshot(tables) if self.internal_of(entry).await?.exists() => {
@@ -172,43 +175,16 @@ impl Session {
     }
 
     /// Commits a change of the pipeline's own state.
-    async fn request(&self, entry: &PipelineEntry, change: impl Fn(&mut Note, &Restored) -> Result<()>) -> Result<()> {
+    pub(super) async fn request(
+        &self,
+        entry: &PipelineEntry,
+        change: impl Fn(&mut Note, &Restored) -> Result<()>,
+    ) -> Result<()> {
         let mut sink = self.sink_of(entry).await?;
         if self.topic_of(entry).await?.is_some() {
             sink.claim().await?;
         }
         note::amend(&mut *sink, change).await
-    }
-
-    async fn request_skip(&self, entry: &PipelineEntry, position: &str) -> Result<()> {
-        if !self.internal_of(entry).await?.exists() {
-            return self.request(entry, |note, _| skip(note, position)).await;
-        }
-        let (mut all, mut is_found) = (Note::default(), false);
-        for mut input in self.position_keepers(entry).await? {
-            let mut own = Note::read(input.restore().await?.note)?.unwrap_or_default();
-            if skip(&mut own, position).is_ok() {
-                is_found = note::amend(&mut *input, |note, _| skip(note, position)).await.map(|()| true)?;
-            }
-            all.halts.extend(own.halts);
-        }
-        if is_found { Ok(()) } else { skip(&mut all, position) }
-    }
-
-    /// A stateful pipeline passes the request on to its inputs.
-    async fn request_recomputing(&self, entry: &PipelineEntry, tables: Option<String>) -> Result<()> {
-        let mut refusals = Vec::new();
-        for mut input in self.position_keepers(entry).await? {
-            let restored = input.restore().await?;
-            refusals
-                .push(Reset::new(tables.as_deref(), &restored.progress, &Default::default(), &restored.columns).err());
-        }
-        refusals.into_iter().collect::<Option<Vec<_>>>().and_then(|mut all| all.pop()).map_or(Ok(()), Err)?;
-        let change = |note: &mut Note, _: &Restored| {
-            ask_for_resnapshot(note, tables.clone());
-            Ok(())
-        };
-        self.request(entry, change).await
     }
 
     /// Runs a pipeline by the statement that last started it.
@@ -259,7 +235,7 @@ impl Session {
     }
 }
 
-fn skip(note: &mut Note, position: &str) -> Result<()> {
+pub(super) fn skip(note: &mut Note, position: &str) -> Result<()> {
     let hint = match note.halts.last() {
         Some(halt) => format!("it stopped at '{}'", halt.position),
         None => "it has not stopped at any record".into(),
@@ -275,7 +251,7 @@ fn resnapshot(note: &mut Note, restored: &Restored, tables: Option<String>) -> R
     Ok(())
 }
 
-fn ask_for_resnapshot(note: &mut Note, mut tables: Option<String>) {
+pub(super) fn ask_for_resnapshot(note: &mut Note, mut tables: Option<String>) {
     // A request that still waits is not given up for this one.
     if note.resnapshot.as_ref().is_some_and(|earlier| !earlier.has_begun && earlier.tables != tables)
         && tables.take().is_some()

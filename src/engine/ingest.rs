@@ -242,25 +242,31 @@ impl Session {
             return Ok(None);
         }
         inspect(&input.origin, name).await?;
+        settle_keys(&mut recipe, fill, target, &mut definition.source_key).await?;
+        let (key, changing) = (recipe.keys.table.clone(), format!("the rows of `{}` can change", input.origin.name));
+        recipe.keys.table = target.matching_key(fill, &key, recipe.is_change_stream().then_some(&*changing))?;
+        // Where the source cannot tell which rows of the sink a change replaces, internal tables keep them.
+        let has_changes = recipe.query.is_some() && recipe.is_change_stream();
+        let (needs_old_rows, is_enriched) =
+            (has_changes && target.needs_old_rows()?, has_changes && !recipe.dimensions.is_empty());
+        if needs_old_rows && (recipe.has_only_upserts() || input.origin.sends_upserts()) {
+            return Ok(None);
+        }
+        let stage = match recipe.is_frozen {
+            true => recipe.first_stage(&target.columns).await,
+            false => stage_for_following(&mut recipe, &target.columns, self.warehouse.is_rehearsal()).await,
+        };
+        if is_enriched && (stage.is_err() || recipe.keys.table.is_empty()) {
+            return Ok(None);
+        }
+        let stage = stage?;
+        if needs_old_rows && stage.matching(&recipe)? != (Matching::Row { ignored: Vec::new() }) {
+            return Ok(None);
+        }
         if is_edited {
             tracing::warn!(
                 "{name}: its query or added columns have changed; that affects later records, and stored rows stay as they are"
             );
-        }
-        settle_keys(&mut recipe, fill, target, &mut definition.source_key).await?;
-        let (key, changing) = (recipe.keys.table.clone(), format!("the rows of `{}` can change", input.origin.name));
-        recipe.keys.table = target.matching_key(fill, &key, recipe.is_change_stream().then_some(&*changing))?;
-        // Where the source does not send the rows that the sink has, an internal table keeps them.
-        let keeps_old_rows = target.needs_old_rows()? && recipe.query.is_some() && recipe.is_change_stream();
-        if keeps_old_rows && (recipe.has_only_upserts() || input.origin.sends_upserts()) {
-            return Ok(None);
-        }
-        let stage = match recipe.is_frozen {
-            true => recipe.first_stage(&target.columns).await?,
-            false => stage_for_following(&mut recipe, &target.columns, self.warehouse.is_rehearsal()).await?,
-        };
-        if keeps_old_rows && stage.matching(&recipe)? != (Matching::Row { ignored: Vec::new() }) {
-            return Ok(None);
         }
         Ok(Some(Stateless { recipe, stage, definition, key }))
     }

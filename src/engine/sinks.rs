@@ -120,7 +120,7 @@ impl Session {
         match (&wanted, &target.stored, target.write.sink) {
             (None, ..) => {}
             (Some(wanted), Some(stored), _) if stored.table.is_none() => {
-                drop(self.warehouse.rehearse_table(&fill.sink, Some(wanted)))
+                self.warehouse.rehearse_table(&fill.sink, Some(wanted));
             }
             (Some(_), Some(_), _) => {}
             (Some(wanted), None, SinkKind::Table(_)) => match self.warehouse.create_table(&fill.sink, wanted).await? {

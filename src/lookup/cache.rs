@@ -177,11 +177,8 @@ impl Cache {
 
     /// The error is transient, since the query is then planned again.
     fn check_columns(&self, table: &Table) -> Result<()> {
-        let is_kept = |own: &arrow::datatypes::FieldRef| {
-            types::find(&types::relaxed(table.columns()), own.name())
-                .is_some_and(|(_, now)| now.data_type() == own.data_type())
-        };
-        match self.stored.iter().find(|own| !is_kept(own)) {
+        let present = types::present(&self.stored, table.columns());
+        match self.stored.iter().find(|own| !present.iter().any(|now| now == *own)) {
             Some(column) => Err(Error::transient(format!(
                 "the column `{}` of `{}` was retyped or dropped",
                 column.name(),

@@ -100,11 +100,7 @@ impl Lookups {
         let mut dimension = dimension.clone();
         if let Some(table) = &mut dimension.table {
             table.catch_up().await?;
-            let present = dimension
-                .columns
-                .iter()
-                .filter_map(|shown| Some(types::find(table.columns(), shown.name())?.1.clone()));
-            dimension.columns = types::relaxed(&present.collect());
+            dimension.columns = types::present(&dimension.columns, table.columns());
         }
         let label = format!("{} #lookup{}", dimension.name, self.dimensions.len());
         let view = planner.scan(&label, Arc::new(inline::Placeholder(dimension.columns.clone())));

@@ -19,6 +19,7 @@ use freshet_api::{
     Result,
     types::{self, Zone},
 };
+use freshet_table::Table;
 
 use super::arrivals::ARRIVAL;
 use crate::{
@@ -48,6 +49,11 @@ pub struct Outline {
 impl Outline {
     pub fn of_table(name: String, columns: Fields, key: Vec<String>) -> Self {
         Self { name, columns, nature: Nature { key, ..Nature::default() }, clocks: Vec::new() }
+    }
+
+    /// Its columns as `table` has them.
+    pub fn columns_in(&self, table: &Table) -> Fields {
+        types::present(&self.columns, table.columns())
     }
 
     pub fn landed(name: String, columns: Fields, key: Vec<String>, only_grows: bool, clocks: Vec<String>) -> Self {

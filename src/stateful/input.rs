@@ -47,14 +47,6 @@ pub struct Pinned {
 }
 
 impl Input {
-    /// The columns that the query sees, with the types that they have now.
-    pub fn present_columns(&self) -> Fields {
-        let shown = self.outline.columns.iter();
-        types::relaxed(
-            &shown.filter_map(|column| Some(types::find(self.table.columns(), column.name())?.1.clone())).collect(),
-        )
-    }
-
     pub fn sink(&self) -> Stamped {
         Stamped::new(self.table.clone())
     }

@@ -2,13 +2,13 @@
 
 use std::{fs, io, path::PathBuf, sync::Arc};
 
-use freshet_api::{Error, Result, sink::Sink};
+use freshet_api::{Error, Result, sink::Sink, source::Identity};
 use freshet_storage::{Store, durable};
 use freshet_table::Table;
 
 use super::Stamped;
 use crate::{
-    catalog::{DatabaseRef, TableRef, WAREHOUSE, warehouse::Warehouse},
+    catalog::{DatabaseRef, TableRef, WAREHOUSE, connectors, warehouse::Warehouse},
     pipeline::{
         input::Origin,
         note::{Definition, Note, digest},
@@ -115,6 +115,21 @@ impl Internal {
     /// It holds nothing else.
     pub fn state(&self) -> Result<Store> {
         self.warehouse.files(&self.database().table("state"))
+    }
+
+    /// Each input claims a database's log by itself.
+    pub fn identity_of(pipeline: &Identity, input: &TableRef) -> Identity {
+        Identity { name: format!("{} ({})", pipeline.name, input.table), ..pipeline.clone() }
+    }
+
+    /// Removes the tables that are not `kept`, with what servers hold for them and for the pipeline's stateless past.
+    pub async fn release(&self, pipeline: &Identity, kept: &[TableRef]) -> Result<()> {
+        connectors::release(pipeline).await?;
+        for (name, _) in self.inputs().await?.into_iter().filter(|(name, _)| !kept.contains(name)) {
+            connectors::release(&Self::identity_of(pipeline, &name)).await?;
+            self.warehouse.drop_table(&name).await?;
+        }
+        Ok(())
     }
 
     /// Removes the folders of all runs.

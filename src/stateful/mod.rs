@@ -7,11 +7,13 @@
 mod arrivals;
 mod checkpoint;
 mod compile;
+mod decide;
 mod entry;
 mod input;
 mod internal;
 mod output;
 mod run;
+mod stage;
 
 pub use self::{
     arrivals::Stamped,

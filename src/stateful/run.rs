@@ -6,15 +6,14 @@ use freshet_api::{
     Error, Result,
     progress::Advance,
     sink::{Outcome, Sink},
+    source::Identity,
 };
-use futures::future::BoxFuture;
 use tokio::{sync::Notify, task::JoinSet};
 use tokio_util::sync::CancellationToken;
 
 use super::{Blueprint, Compiled, Entry, Input, Internal, Output, checkpoint::Committed};
 use crate::{
     catalog::{pipelines::PipelineEntry, warehouse::Warehouse},
-    incremental::Indexing,
     pipeline::{
         flow::Break,
         memory::Memory,
@@ -43,13 +42,11 @@ pub struct Stateful {
     /// The name under which it pins its inputs.
     pub reader: String,
     pub lifetime: Option<Duration>,
-    pub indexing: Indexing,
     pub checkpoint_interval: Duration,
     pub goal: Goal,
     pub activity: Arc<Activity>,
     pub after_checkpoint: Option<Box<dyn Fn() + Send + Sync>>,
-    /// Gives up the internal tables and the slots of the sources that an earlier query read.
-    pub release_unused: Box<dyn Fn() -> BoxFuture<'static, Result<()>> + Send + Sync>,
+    pub identity: Identity,
     /// The inputs whose expired rows have left their files, each with the version that did it.
     pub owes_vacuum: Vec<(String, u64)>,
 }
@@ -107,7 +104,7 @@ impl Stateful {
         *self.activity.tally.lock() = Some((&note).into());
         for input in &mut self.inputs {
             input.table.catch_up().await?;
-            input.outline.columns = input.present_columns();
+            input.outline.columns = input.outline.columns_in(&input.table);
         }
         let compiled =
             self.blueprint.compile(&self.inputs.iter().map(|input| &input.outline).collect::<Vec<_>>()).await?;
@@ -145,9 +142,9 @@ impl Stateful {
         retries: &mut Retries,
     ) -> Result<(), Break> {
         let (compiled, mut last) = self.restore().await?;
-        let (landed, is_under_way) = (Arc::new(Notify::new()), last.entry.is_some() && last.note.resnapshot.is_none());
+        let (landed, is_under_way) = (Arc::new(Notify::new()), self.current(&compiled, &last).is_some());
         retries.has_recovered();
-        // A first result waits for all that the sources hold, and so for their snapshots.
+        // A new result waits for all that the sources hold, and so for their snapshots.
         if self.goal != Goal::Follow || !is_under_way {
             let goal = if self.goal == Goal::Follow { Goal::CatchUp } else { self.goal };
             let failures = failures(self.start_landings(goal, &landed, memory, stop)).await;

@@ -31,6 +31,15 @@ fn the_clicks_example_flattens_its_events_and_rejects_one() {
 }
 
 #[test]
+fn the_windows_example_counts_clicks_by_hour_and_plan() {
+    let outcome = Project::new().call(&["run", "--once", "--format", "csv", &example("windows.sql")]);
+    assert_mentions(
+        &outcome.out,
+        &["window_start,plan,clicks,purchases\n2026-01-01T09:00:00,pro,2,1\n", ",free,1,1\n"],
+    );
+}
+
+#[test]
 fn the_daily_job_backfills_and_is_incremental_when_run_again() {
     let project = Project::new();
     for mode in ["full", "incremental"] {
@@ -58,7 +67,16 @@ fn every_example_is_run_by_a_test() {
     examples.sort();
     assert_eq!(
         examples,
-        ["clicks.sql", "daily.sql", "hudi.sql", "kafka.sql", "mysql.sql", "postgres.sql", "quickstart.sql"]
+        [
+            "clicks.sql",
+            "daily.sql",
+            "hudi.sql",
+            "kafka.sql",
+            "mysql.sql",
+            "postgres.sql",
+            "quickstart.sql",
+            "windows.sql"
+        ]
     );
 }
 

@@ -84,6 +84,11 @@ pub fn find<'a>(fields: &'a Fields, name: &str) -> Option<(usize, &'a FieldRef)>
     fields.iter().enumerate().find(|(_, field)| same_name(field.name(), name))
 }
 
+/// Those of `columns` that `table` has, with the types that they have there, and all nullable.
+pub fn present(columns: &Fields, table: &Fields) -> Fields {
+    relaxed(&columns.iter().filter_map(|column| Some(find(table, column.name())?.1.clone())).collect())
+}
+
 pub fn has_name(names: &[String], name: &str) -> bool {
     names.iter().any(|other| same_name(other, name))
 }
