@@ -55,7 +55,7 @@ fn translate(cause: &DataFusionError) -> (Error, Option<String>) {
             }
             let hint = quoted
                 .next()
-                .map_or("docs/sql.md lists the functions".into(), |near| format!("the nearest is `{near}`"));
+                .map_or("docs/functions.md lists the functions".into(), |near| format!("the nearest is `{near}`"));
             return (Error::new(format!("unknown function `{name}`")).hint(hint), Some(name));
         }
         DataFusionError::Plan(_)

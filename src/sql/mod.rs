@@ -11,6 +11,7 @@ mod dml;
 mod dynamic;
 mod expression;
 mod fragment;
+mod function_syntax;
 mod parser;
 mod pipelines;
 mod query;

@@ -37,7 +37,7 @@ pub(super) fn tokenize(text: &str, offset: usize) -> Result<Vec<TokenWithSpan>> 
         let [start, end] = [token.span.start, token.span.end].map(|at| Location::new(1, locate(at) as u64 + 1));
         token.span = tokenizer::Span::new(start, end);
     }
-    Ok(with_type_placeholders(tokens, text, offset))
+    super::function_syntax::as_plain_calls(with_type_placeholders(tokens, text, offset))
 }
 
 /// Replaces the type of each `CAST(.. AS type)` that is one of ours.
