@@ -10,6 +10,7 @@ mod exactly_once;
 mod examples;
 mod faults;
 mod files;
+mod flink_functions;
 mod kafka;
 mod lakes;
 mod language;
