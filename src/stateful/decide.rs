@@ -85,11 +85,6 @@ impl Stateful {
                     let read = compiled.plan.top.columns_read(number).into();
                     input.find_changes(&mut step.sources[number], now, then, &read).await?
                 }
-                None if input.landing.is_some()
-                    && earlier.inputs.iter().any(|then| then.table.name == now.table.name) =>
-                {
-                    return Err(input.lost());
-                }
                 None => Some(format!("`{}` was replaced", input.outline.name)),
             };
             if reason.is_some() {

@@ -8,7 +8,7 @@ use freshet_storage::read::Pick;
 use freshet_table::{Doom, Doomed, Layers, Listed, Slice, Table, Transaction, Vacuum};
 
 use super::{
-    Outline, Stamped,
+    Entry, Outline, Stamped,
     arrivals::{Arrivals, PROGRESS_KEY, arrived_after},
     entry::Read,
 };
@@ -129,10 +129,16 @@ impl Input {
         self.table.vacuum(&mut Vacuum { at_once: true, ..Vacuum::default() }).await.map(drop)
     }
 
-    /// For an internal table that is not the one which the last checkpoint read.
-    pub fn lost(&self) -> Error {
-        Error::new(format!("the internal table that held the rows of `{}` is gone", self.outline.name)).hint(
-            "restore the warehouse's folder `.internal`, or have ALTER PIPELINE .. RESNAPSHOT read the sources anew",
-        )
+    /// Refuses an internal table that is not the one which the last checkpoint read, or an older copy of it.
+    pub fn check_kept(&self, last: &Entry) -> Result<()> {
+        let is_lost = |read: &Read| read.table.id != self.table.id() || read.table.version > self.table.version();
+        if self.landing.is_none() || !last.inputs.iter().any(|read| read.table.name == self.name && is_lost(read)) {
+            return Ok(());
+        }
+        Err(Error::new(format!(
+            "the internal table that held the rows of `{}` is gone, or is an older copy",
+            self.outline.name
+        ))
+        .hint("restore the warehouse's folder `.internal`, or have ALTER PIPELINE .. RESNAPSHOT read the sources anew"))
     }
 }

@@ -104,6 +104,7 @@ impl Stateful {
         *self.activity.tally.lock() = Some((&note).into());
         for input in &mut self.inputs {
             input.table.catch_up().await?;
+            entry.iter().filter(|_| note.resnapshot.is_none()).try_for_each(|entry| input.check_kept(entry))?;
             input.outline.columns = input.outline.columns_in(&input.table);
         }
         let compiled =
