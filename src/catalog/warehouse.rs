@@ -151,7 +151,7 @@ impl Warehouse {
     }
 
     fn lake_of(&self, table: &TableRef) -> Result<Arc<dyn Lake>> {
-        self.lake(table.catalog.as_deref().unwrap_or(WAREHOUSE))
+        self.lake(table.parent().catalog())
     }
 
     fn surroundings(&self) -> Surroundings {

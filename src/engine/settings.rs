@@ -28,10 +28,9 @@ const RUNTIME_MODE: OptionSpec = OptionSpec::with_default(
     "With `batch`, `CREATE TABLE .. AS` and `INSERT` copy once and start no pipeline.",
 );
 const PIPELINE_NAME: OptionSpec = OptionSpec::new("pipeline.name", "The name of the pipelines that follow.");
-pub const STATE_TTL: OptionSpec = OptionSpec::with_default(
+pub const STATE_TTL: OptionSpec = OptionSpec::new(
     "table.exec.state.ttl",
-    "0",
-    "How long the stateful pipelines that follow keep an appended row, and a group that gets no row. With `0`, for ever.",
+    "How long the stateful pipelines that follow keep an appended row, and a group that gets no row. By default, and with `0`, for ever.",
 );
 const STATEMENT_SIZE: OptionSpec =
     OptionSpec::with_default("limits.statement-size", "1 MiB", "A longer statement is refused.");
@@ -119,7 +118,7 @@ impl Settings {
                 .strip_prefix('0')
                 .is_some_and(|unit| units::duration(&format!("1{unit}")).is_ok() && !unit.contains(char::is_numeric))
         };
-        self.0.required(&STATE_TTL, |text| (!is_zero(text)).then(|| units::duration(text)).transpose())
+        Ok(self.0.optional(&STATE_TTL, |text| (!is_zero(text)).then(|| units::duration(text)).transpose())?.flatten())
     }
 
     /// The setting's key and value.

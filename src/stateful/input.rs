@@ -8,7 +8,7 @@ use freshet_storage::read::Pick;
 use freshet_table::{Doom, Doomed, Layers, Listed, Slice, Table, Transaction, Vacuum};
 
 use super::{
-    Entry, Outline, Stamped,
+    Entry, Outline, START_ANEW, Stamped,
     arrivals::{Arrivals, PROGRESS_KEY, arrived_after},
     entry::Read,
 };
@@ -135,10 +135,11 @@ impl Input {
         if self.landing.is_none() || !last.inputs.iter().any(|read| read.table.name == self.name && is_lost(read)) {
             return Ok(());
         }
-        Err(Error::new(format!(
-            "the internal table that held the rows of `{}` is gone, or is an older copy",
-            self.outline.name
-        ))
-        .hint("restore the warehouse's folder `.internal`, or have ALTER PIPELINE .. RESNAPSHOT read the sources anew"))
+        let (name, instead) = (
+            &self.outline.name,
+            if last.is_guest { START_ANEW } else { "have ALTER PIPELINE .. RESNAPSHOT read the sources anew" },
+        );
+        Err(Error::new(format!("the internal table that held the rows of `{name}` is gone, or is an older copy"))
+            .hint(format!("restore the warehouse's folder `.internal`, or {instead}")))
     }
 }

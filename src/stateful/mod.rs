@@ -24,3 +24,6 @@ pub use self::{
     output::Output,
     run::Stateful,
 };
+
+/// The way on for a pipeline that can neither go on from its rows in the sink nor take them back.
+const START_ANEW: &str = "give the pipeline another 'pipeline.name', under which it writes its whole result again";

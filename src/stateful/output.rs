@@ -69,8 +69,9 @@ impl Delivery<'_> {
     pub async fn replace(&mut self, old: &RecordBatch, new: &RecordBatch) -> Result<()> {
         let change = weights::difference(new, old)?;
         if weights::removes(&change) && !self.output.takes_changes {
-            return Err(Error::new("the result has lost rows, which this sink cannot take back")
-                .hint("give the pipeline another 'pipeline.name', under which it writes the whole result anew"));
+            return Err(
+                Error::new("the result has lost rows, which this sink cannot take back").hint(super::START_ANEW)
+            );
         }
         // A key's old row goes before its new one comes.
         self.apply(&weights::side(&change, -1)?, false).await?;

@@ -160,9 +160,8 @@ impl Stateful {
         runner: &Runner,
     ) -> Result<Option<(RecordBatch, Vec<String>)>> {
         let unknown = || {
-            Error::new("its result has to be replaced, and it cannot tell which rows of the sink it has written").hint(
-                "remove those rows, and give it another 'pipeline.name', under which it writes the whole result anew",
-            )
+            Error::new("its result has to be replaced, and it cannot tell which rows of the sink it has written")
+                .hint(format!("remove those rows, and {}", super::START_ANEW))
         };
         match last.entry.as_ref().and_then(|entry| entry.written.as_ref()) {
             Some(Written { node, columns }) => {
