@@ -12,7 +12,7 @@ NAMES = [f"q{number}" for number in range(23)]
 NOT_RUN = {
     "q6": "Flink cannot run it: an OVER window on rows that change",
     "q11": "Freshet has no SESSION windows",
-    "q12": "Freshet has no processing-time windows",
+    "q12": "its windows go by the clock, so no two runs can be compared",
 }
 
 # In the order of their `event_type`.

@@ -55,6 +55,13 @@ impl Store {
         Ok(self.pipelines_where("key = ?", [name.to_lowercase()])?.pop())
     }
 
+    /// The others that feed the same table.
+    pub fn pipelines_beside(&self, pipeline: &PipelineEntry) -> Result<Vec<PipelineEntry>> {
+        let mut others = self.pipelines()?;
+        others.retain(|other| other.sink.key() == pipeline.sink.key() && other.progress_key != pipeline.progress_key);
+        Ok(others)
+    }
+
     fn pipelines_where(&self, condition: &str, values: impl Params) -> Result<Vec<PipelineEntry>> {
         let sql = format!(
             "SELECT name, sink_database, sink_table, progress_key, source, state, error, statement, is_suspended, epoch

@@ -135,7 +135,7 @@ impl Session {
             ))
             .hint("under another 'pipeline.name', its statement writes all rows again")),
             PipelineAction::Resnapshot(tables) => {
-                if let Some(other) = self.pipelines_beside(entry)?.first() {
+                if let Some(other) = self.warehouse.store.pipelines_beside(entry)?.first() {
                     return Err(Error::new(format!(
                         "the pipeline `{}` feeds `{}` too, and its rows would be removed",
                         other.name, entry.sink
@@ -211,7 +211,7 @@ impl Session {
             Some("applies changes in their order, so an old one could undo a later one")
         } else if input.has_metadata() {
             Some("has METADATA columns, whose values are not kept with a rejected record")
-        } else if self.pipelines_beside(&entry)?.iter().any(|other| other.source == entry.source) {
+        } else if self.warehouse.store.pipelines_beside(&entry)?.iter().any(|other| other.source == entry.source) {
             Some("shares its source and its table with another, whose rejected records look the same")
         } else {
             None

@@ -5,7 +5,8 @@ use freshet_api::{Error, Options, Result, error::some_of, options::Entry, types}
 use super::{Session, create_table::is_a_view};
 use crate::{
     catalog::{
-        DEFAULT_DATABASE, DatabaseRef, SYSTEM_DATABASE, TableRef, WAREHOUSE, connectors, lakes, warehouse::pick,
+        DEFAULT_DATABASE, DatabaseRef, SYSTEM_DATABASE, TableRef, WAREHOUSE, connectors, lakes,
+        pipelines::PipelineEntry, warehouse::pick,
     },
     sql::ast::{Ident, IfExists, Name, ObjectKind},
 };
@@ -235,18 +236,21 @@ impl Session {
         })
     }
 
+    /// For one whose sink is dropped. A table takes the positions with it, and a topic stays.
+    async fn drop_pipeline_and_positions(&self, pipeline: &PipelineEntry) -> Result<()> {
+        let topic = if self.warehouse.is_rehearsal() { Ok(None) } else { self.topic_of(pipeline).await };
+        self.drop_pipeline(&pipeline.name).await?;
+        let forgotten = async { if let Some(mut topic) = topic? { topic.forget().await } else { Ok(()) } };
+        if let Err(error) = forgotten.await {
+            let (name, cause) = (&pipeline.name, error.message());
+            tracing::warn!("{name}: its positions stay in Kafka, for any pipeline of this name: {cause}");
+        }
+        Ok(())
+    }
+
     async fn drop_table(&self, table: &TableRef) -> Result<()> {
         for pipeline in self.warehouse.store.pipelines()?.iter().filter(|pipeline| pipeline.sink.key() == table.key()) {
-            let topic = if self.warehouse.is_rehearsal() { Ok(None) } else { self.topic_of(pipeline).await };
-            self.drop_pipeline(&pipeline.name).await?;
-            let forgotten = async { if let Some(mut topic) = topic? { topic.forget().await } else { Ok(()) } };
-            if let Err(error) = forgotten.await {
-                tracing::warn!(
-                    "{}: its positions stay in Kafka, for any pipeline of this name: {}",
-                    pipeline.name,
-                    error.message()
-                );
-            }
+            self.drop_pipeline_and_positions(pipeline).await?;
         }
         self.warn_of_readers(&table.to_string(), |source| types::same_name(source, &table.to_string()))?;
         self.warn_of_views_over(table)?;
@@ -273,8 +277,8 @@ impl Session {
         // Stopped together, they wait for another process only once.
         let running = pipelines.iter().filter(|_| !self.warehouse.is_rehearsal());
         futures::future::try_join_all(running.map(|entry| self.suspend(&entry.name)).collect::<Vec<_>>()).await?;
-        for entry in pipelines {
-            self.drop_pipeline(&entry.name).await?;
+        for entry in &pipelines {
+            self.drop_pipeline_and_positions(entry).await?;
         }
         for table in tables {
             self.drop_table(&database.table(table)).await?;

@@ -175,15 +175,21 @@ impl Session {
         feeds: &Feeds,
         earlier: Option<&Definition>,
         definition: &mut Definition,
-    ) -> Vec<Dimension> {
+    ) -> Result<Vec<Dimension>> {
+        let pipelines = if feeds.looked_up.is_empty() { Vec::new() } else { self.warehouse.store.pipelines()? };
         let dimension = |(name, stored): &(TableRef, Stored)| Dimension {
             name: name.clone(),
             table: stored.table.clone().map(|table| table.released()),
             columns: shown_columns(&name.to_string(), &stored.definition.columns, earlier, definition),
             key: stored.definition.key.clone(),
+            feeders: pipelines
+                .iter()
+                .filter(|it| it.sink.key() == name.key())
+                .map(|it| it.progress_key.clone())
+                .collect(),
             memory: Arc::clone(&self.shared.query_memory),
         };
-        feeds.looked_up.iter().map(dimension).collect()
+        Ok(feeds.looked_up.iter().map(dimension).collect())
     }
 
     /// Fails for now while one of `tables` holds part of a snapshot. A pipeline that `is_new` also waits for all that

@@ -173,13 +173,6 @@ impl Session {
         Identity { name: pipeline.into(), group, folder: self.warehouse.own_folder().join("claims") }
     }
 
-    /// The other pipelines that feed the same table.
-    pub(super) fn pipelines_beside(&self, pipeline: &PipelineEntry) -> Result<Vec<PipelineEntry>> {
-        let mut others = self.warehouse.store.pipelines()?;
-        others.retain(|other| other.sink.key() == pipeline.sink.key() && other.progress_key != pipeline.progress_key);
-        Ok(others)
-    }
-
     /// `None` if its query keeps state.
     async fn plan_pipeline(
         &self,
@@ -221,11 +214,11 @@ impl Session {
             query,
             targets,
             partition_by,
-            dimensions: self.dimensions(feeds, earlier, &mut definition),
+            dimensions: self.dimensions(feeds, earlier, &mut definition)?,
             ..Recipe::new(Arc::clone(&input))
         };
         (recipe.shares_table, recipe.is_frozen) =
-            (!self.pipelines_beside(entry)?.is_empty(), recipe.is_frozen || recipe.query.is_some());
+            (!self.warehouse.store.pipelines_beside(entry)?.is_empty(), recipe.is_frozen || recipe.query.is_some());
         recipe.timestamp_digits.extend(fill.spec().map(|spec| timestamp_digits(&spec.columns)).unwrap_or_default());
         if recipe.is_frozen {
             let frozen = earlier.map(|earlier| earlier.frozen_columns()).unwrap_or_default();

@@ -149,16 +149,17 @@ impl Session {
 
     /// The topic that a registered pipeline writes to, if it does.
     pub(super) async fn topic_of(&self, entry: &PipelineEntry) -> Result<Option<KafkaSink>> {
-        let is_topic = |spec: TableSpec| matches!(SinkKind::of(&spec.options), Ok(SinkKind::Kafka));
-        if !self.warehouse.store.declared_table(&entry.sink)?.is_some_and(is_topic) {
+        let is_topic = |spec: &TableSpec| matches!(SinkKind::of(&spec.options), Ok(SinkKind::Kafka));
+        let Some(declared) = self.warehouse.store.declared_table(&entry.sink)?.filter(is_topic) else {
             return Ok(None);
-        }
+        };
+        let key = declared.primary_key.into_iter().map(|name| name.text).collect();
         let (session, fill, place) = self.recall_fill(entry)?;
         let target = session.target(&fill).await.map_err(|error| place.locate(error))?;
         let topic = target.topic().map_err(|error| place.locate(error))?;
         Ok(topic
             .zip(Some(Zone::utc()?))
-            .map(|(topic, zone)| KafkaSink::new(topic, target.columns, Vec::new(), &entry.name, zone)))
+            .map(|(topic, zone)| KafkaSink::new(topic, target.columns, key, &entry.name, zone)))
     }
 
     /// The sink of a registered pipeline, unless it keeps nothing or is yet to be created.

@@ -250,8 +250,12 @@ impl<'a> Evaluation<'a> {
             return Ok(known.clone());
         }
         let Some(change) = change else { return Ok(self.remember(node, None)) };
-        let change = weights::recast(&change.rows.hold(self.runner).await?, &plans::with_weight(&node.columns))?;
-        Ok(self.remember(node, Some(weights::net(change)?)))
+        let change = self.net(node, change).await?;
+        Ok(self.remember(node, Some(change)))
+    }
+
+    pub(super) async fn net(&self, node: &Node, change: Change) -> Result<RecordBatch> {
+        weights::net(weights::recast(&change.rows.hold(self.runner).await?, &plans::with_weight(&node.columns))?)
     }
 
     /// The rows that have one of `keys`. A stored node gives just those. Any other may add rows of other keys, even

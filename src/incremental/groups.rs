@@ -7,7 +7,12 @@ use arrow::{
 use datafusion::common::HashMap;
 use freshet_api::{Error, Result};
 
-use super::{Evaluation, Node, Rule, Step, evaluate::When, merge::Merge, plans, weights};
+use super::{
+    Evaluation, Kind, Node, Rule, Step,
+    evaluate::{Change, When},
+    merge::Merge,
+    plans, weights,
+};
 use crate::scan::Keys;
 
 impl Evaluation<'_> {
@@ -18,7 +23,11 @@ impl Evaluation<'_> {
         keys: &[String],
         merge: &Merge,
     ) -> Result<Option<RecordBatch>> {
-        let Some(change) = self.change(input).await? else { return Ok(None) };
+        let Some(mut change) = self.change(input).await? else { return Ok(None) };
+        // An input without a copy only grows, yet it can take a row away and give it back, which would lose an extreme.
+        if change.removes && merge.has_extremes() && !matches!(input.kind, Kind::Stored { .. }) {
+            change = Change::held(self.net(input, change).await?);
+        }
         let mut parts = self.runner.hold(&merge.parts_of(change.rows.plan()?, keys)?).await?;
         if parts.num_rows() == 0 {
             return Ok(None);

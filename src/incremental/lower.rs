@@ -35,6 +35,8 @@ pub(super) struct Lowering {
     pub natures: Option<Vec<Nature>>,
     /// The stored nodes that expire together with another one, which holds the same groups. Both go by their ids.
     pub families: HashMap<usize, usize>,
+    /// As in [`super::Standing`], where state can expire.
+    pub tallies: Option<Vec<Arc<Node>>>,
 }
 
 /// Fails if the plan can give other rows from the same tables. Optimizing hides that, by folding `now()`.
@@ -75,8 +77,8 @@ fn names_of(columns: &Fields) -> Vec<String> {
 }
 
 impl Lowering {
-    pub fn standing(natures: Vec<Nature>) -> Self {
-        Self { natures: Some(natures), ..Self::default() }
+    pub fn standing(natures: Vec<Nature>, can_expire: bool) -> Self {
+        Self { natures: Some(natures), tallies: can_expire.then(Vec::new), ..Self::default() }
     }
 
     pub fn number(&mut self) -> usize {
@@ -98,7 +100,7 @@ impl Lowering {
         fields.map(|field| types::nullable(self.fresh(field.name()), field.data_type().clone())).collect()
     }
 
-    fn node(&mut self, columns: Fields, kind: Kind) -> Arc<Node> {
+    pub fn node(&mut self, columns: Fields, kind: Kind) -> Arc<Node> {
         Arc::new(Node { id: self.number(), columns, kind })
     }
 

@@ -37,7 +37,7 @@ pub use self::{
     lower::{check_repeatable, lower},
     runner::Runner,
     source::{MANY_ROWS, Source, source_label},
-    standing::Standing,
+    standing::{Keeping, Standing},
     state::{State, StateFiles},
 };
 

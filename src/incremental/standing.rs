@@ -13,6 +13,7 @@ use super::{
     Kind, Nature, Node, Rule, Step,
     facts::{highest_rank, ranking},
     lower::{Lowered, Lowering},
+    merge::Merge,
     plans::{self, column},
 };
 use crate::query::explain;
@@ -23,20 +24,30 @@ pub struct Standing {
     pub result: Arc<Node>,
     /// The keys that several rows of the result have, unless there can be none.
     pub repeated_keys: Option<Arc<Node>>,
+    /// Counts that nothing reads. They keep a ranking from expiring while it gets rows that do not make it in.
+    pub tallies: Vec<Arc<Node>>,
     pub(super) natures: Vec<Nature>,
     pub(super) families: HashMap<usize, usize>,
 }
 
+/// What a pipeline needs of its state, beside the change of its result.
+#[derive(Clone, Copy)]
+pub struct Keeping {
+    pub can_expire: bool,
+    /// Whether the result is stored too.
+    pub has_result: bool,
+}
+
 impl Standing {
-    /// The result has the types of `columns`, and `key` has positions among those. With `keeps_result`, it is stored too.
+    /// The result has the types of `columns`, and `key` has positions among those.
     pub fn new(
         plan: &LogicalPlan,
         natures: Vec<Nature>,
         columns: &Fields,
         key: Option<&[usize]>,
-        keeps_result: bool,
+        keeping: Keeping,
     ) -> Result<Self> {
-        let mut lowering = Lowering::standing(natures.clone());
+        let mut lowering = Lowering::standing(natures.clone(), keeping.can_expire);
         let Lowered { node, names } = lowering.plan(plan)?;
         let at = |key: &[usize], names: &[String]| key.iter().map(|index| names[*index].clone()).collect::<Vec<_>>();
         let doubtful = key.filter(|key| !node.is_unique_by(&at(key, &names), &natures));
@@ -44,12 +55,16 @@ impl Standing {
         let typed = plans::named(&names).zip(columns).map(|(value, to)| value.cast_to(to.data_type(), own.schema()));
         let Lowered { node, names } = lowering.project(node, typed.collect::<Result<_, _>>().map_err(explain)?)?;
         let Lowered { node: mut result, names } = lowering.renamed(node, &names)?;
-        if keeps_result {
+        if keeping.has_result {
             result = lowering.stored(result, &[], Rule::Copy)?;
         }
         let repeated_keys = doubtful.map(|key| lowering.repeated(Arc::clone(&result), &at(key, &names))).transpose()?;
-        let top = Arc::clone(repeated_keys.as_ref().unwrap_or(&result));
-        Ok(Self { top, result, repeated_keys, natures, families: lowering.families })
+        let (mut top, tallies) =
+            (Arc::clone(repeated_keys.as_ref().unwrap_or(&result)), lowering.tallies.take().unwrap_or_default());
+        if !tallies.is_empty() {
+            top = lowering.node(Fields::empty(), Kind::Union([&[top], &tallies[..]].concat()));
+        }
+        Ok(Self { top, result, repeated_keys, tallies, natures, families: lowering.families })
     }
 
     pub fn only_grows(&self) -> bool {
@@ -136,10 +151,21 @@ impl Lowering {
         let Some(bound) = conjunction(bounds).filter(|_| ranking(window).is_some()) else { return Ok(None) };
         let steps = vec![Step::Window(vec![window.clone()]), Step::Filter(bound)];
         let best = match self.only_grows(input) {
-            true => self.stored(Arc::clone(input), keys, Rule::Best(steps))?,
+            true => self.tallied(input, keys, steps)?,
             false => self.regrouped(Arc::clone(copy), keys, steps)?,
         };
         conjunction(others).into_iter().try_fold(best, |node, rest| self.step(node, Step::Filter(rest))).map(Some)
+    }
+
+    fn tallied(&mut self, input: &Arc<Node>, keys: &[String], steps: Vec<Step>) -> Result<Arc<Node>> {
+        let best = self.stored(Arc::clone(input), keys, Rule::Best(steps))?;
+        if self.tallies.is_some() && !keys.is_empty() {
+            let count = Rule::Merge(Merge::new(self.number()));
+            let tally = self.stored(Arc::clone(input), keys, count)?;
+            self.families.insert(tally.id, best.id);
+            self.tallies.get_or_insert_default().push(tally);
+        }
+        Ok(best)
     }
 
     /// `LIMIT` and `OFFSET`, with the `ORDER BY` below them.

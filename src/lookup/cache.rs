@@ -17,9 +17,9 @@ use datafusion::{
     execution::memory_pool::{MemoryConsumer, MemoryReservation},
     physical_plan::PhysicalExpr,
 };
-use freshet_api::{Error, Result, types};
+use freshet_api::{Error, Result, progress::unfinished_snapshot, types};
 use freshet_storage::read::Pick;
-use freshet_table::{DataFile, Slice, Table};
+use freshet_table::{DataFile, Layers, Slice, Table};
 use futures::TryStreamExt;
 use parking_lot::RwLock;
 use roaring::RoaringBitmap;
@@ -52,7 +52,8 @@ struct Contents {
 
 struct Follower {
     table: Option<Table>,
-    /// The version that is held, and when that was last known to be the latest.
+    feeders: Vec<String>,
+    /// The last version that was looked at, and when that was last known to be the latest.
     seen: Option<(u64, Instant)>,
     /// The numbers of each file's blocks, by its path and its offset.
     files: BTreeMap<(String, u64), Vec<usize>>,
@@ -86,7 +87,14 @@ impl Cache {
             converter: RowConverter::new(keys.iter().map(|(_, own)| SortField::new(compared(own))).collect())?,
             keys: keys.into_iter().map(|(value, _)| value).collect(),
             memory: MemoryConsumer::new("lookup").register(&dimension.memory),
-            follower: Follower { table: dimension.table, seen: None, files: BTreeMap::new(), block_count: 0 }.into(),
+            follower: Follower {
+                table: dimension.table,
+                feeders: dimension.feeders,
+                seen: None,
+                files: BTreeMap::new(),
+                block_count: 0,
+            }
+            .into(),
             contents: RwLock::default(),
         })
     }
@@ -140,6 +148,19 @@ impl Cache {
             return Ok(());
         }
         let _lease = table.catch_up_leased().await?;
+        for feeder in &follower.feeders {
+            // While a table is copied again, it lacks rows that its source has.
+            if let Some(source) = unfinished_snapshot(&Layers::latest(table, feeder).await?.0.progress()) {
+                let incomplete = || {
+                    Error::transient(format!(
+                        "`{}` is not complete yet: the snapshot of `{source}` is under way",
+                        self.name
+                    ))
+                };
+                *follower.seen.as_mut().ok_or_else(incomplete)? = (table.version(), Instant::now());
+                return Ok(());
+            }
+        }
         self.check_columns(table)?;
         let (mut present, mut loaded) = (Vec::new(), Vec::new());
         for file in table.files().await? {

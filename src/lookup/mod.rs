@@ -42,6 +42,8 @@ pub struct Dimension {
     /// Those that the query sees.
     pub columns: Fields,
     pub key: Vec<String>,
+    /// The keys under which its pipelines keep their progress in it.
+    pub feeders: Vec<String>,
     pub memory: Arc<dyn MemoryPool>,
 }
 
@@ -126,7 +128,11 @@ impl Lookups {
             return Ok(plan);
         }
         let mut read = plan.schema().columns();
-        each_expression(&plan, |part| read.extend(part.try_as_col().cloned()))?;
+        each_expression(&plan, |part| {
+            if let Expr::Column(column) | Expr::OuterReferenceColumn(_, column) = part {
+                read.push(column.clone());
+            }
+        })?;
         let rewritten = plan.transform_up_with_subqueries(|node| match &node {
             LogicalPlan::Join(join) if let Some(dimension) = self.dimension(&join.right).cloned() => {
                 self.plan_join(join, dimension, &read, planner).map(Transformed::yes)

@@ -54,11 +54,11 @@ impl RelationPlanner for Windows {
             FunctionArg::Unnamed(FunctionArgExpr::Expr(value)) => context.sql_to_expr(value, rows.schema()),
             other => plan_err!("{name} cannot take `{other}`"),
         };
-        let mut values = arguments.into_iter().map(value).collect::<Result<Vec<_>>>()?;
-        let time = values.remove(0);
-        let lengths = values.iter().map(|value| micros(&name, value)).collect::<Result<Vec<_>>>()?;
+        let values = arguments.into_iter().map(value).collect::<Result<Vec<_>>>()?;
+        let Some((time, lengths)) = values.split_first() else { return plan_err!("{name} lacks a time") };
+        let lengths = lengths.iter().map(|value| micros(&name, value)).collect::<Result<Vec<_>>>()?;
         let names = COLUMNS.map(|name| self.0.lock().settle(name));
-        let plan = plan(&name, rows, time, &lengths, names)?;
+        let plan = plan(&name, rows, time.clone(), &lengths, names)?;
         Ok(RelationPlanning::Planned(Box::new(PlannedRelation::new(plan, alias.clone()))))
     }
 }

@@ -14,6 +14,7 @@ use datafusion::{
     common::tree_node::{Transformed, TreeNode},
     execution::memory_pool::MemoryPool,
     logical_expr::{Expr, LogicalPlan, Volatility, cast, expr_rewriter::NamePreserver},
+    optimizer::{OptimizerRule, single_distinct_to_groupby::SingleDistinctToGroupBy},
 };
 use freshet_api::{
     Result,
@@ -23,7 +24,7 @@ use freshet_table::Table;
 
 use super::arrivals::ARRIVAL;
 use crate::{
-    incremental::{Nature, Standing, plans, source_label},
+    incremental::{Keeping, Nature, Standing, plans, source_label},
     lookup::{Cache, Dimension, Lookups},
     pipeline::{
         lineage::carrying,
@@ -100,6 +101,10 @@ pub struct Compiled {
 impl Blueprint {
     pub async fn compile(&self, inputs: &[&Outline]) -> Result<Compiled> {
         let mut planner = Planner::new(&self.zone, Purpose::EachCheckpoint(Arc::clone(&self.memory)))?;
+        if self.has_floors {
+            // It makes two aggregates of one, and a group's values would then expire before their count.
+            planner.context.remove_optimizer_rule(SingleDistinctToGroupBy::new().name());
+        }
         let (query, floors) = (&self.query, inputs.iter().map(|_| Arc::default()).collect::<Vec<_>>());
         let mut lookups = Lookups::new(inputs.iter().any(|input| !input.nature.only_grows));
         let mut views = Vec::new();
@@ -128,7 +133,8 @@ impl Blueprint {
         let key = (!self.key.is_empty()).then(|| self.key.iter().filter_map(position).collect::<Vec<_>>());
         let (natures, stored) =
             (inputs.iter().map(|input| input.nature.clone()).collect(), output.iter().map(storable).collect());
-        let plan = Standing::new(&optimized, natures, &stored, key.as_deref(), self.keeps_result).map_err(|why| {
+        let keeping = Keeping { can_expire: self.has_floors, has_result: self.keeps_result };
+        let plan = Standing::new(&optimized, natures, &stored, key.as_deref(), keeping).map_err(|why| {
             why.context("a pipeline cannot keep this query's result")
                 .hint("a dynamic table recomputes any query; for a one-time result, first SET 'execution.runtime-mode' = 'batch'")
                 .at(query.span())

@@ -2,7 +2,7 @@
 
 use freshet_api::{Error, Result};
 
-use super::{Compiled, Entry, Stateful, checkpoint::Committed, entry::Written, input::Pinned};
+use super::{Compiled, Entry, START_ANEW, Stateful, checkpoint::Committed, entry::Written, input::Pinned};
 use crate::{dynamic::now_micros, incremental::Source, sql::ast::SqlType};
 
 /// What a checkpoint is to do.
@@ -50,7 +50,10 @@ impl Stateful {
             Some(reason) if step.entry.has_expired => Err(Error::new(format!(
                 "the result has to be computed anew, since {reason}, and some of its inputs have expired"
             ))
-            .hint("ALTER PIPELINE .. RESNAPSHOT replaces it by the result of what the sources still have")),
+            .hint(match self.is_guest {
+                true => START_ANEW,
+                false => "ALTER PIPELINE .. RESNAPSHOT replaces it by the result of what the sources still have",
+            })),
             Some(reason) => {
                 self.warn_of_recomputing(&reason);
                 Ok(step)

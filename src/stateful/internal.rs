@@ -30,12 +30,8 @@ pub struct Landed {
 }
 
 impl Landed {
-    /// Takes the table that has the name `own`, or else one that holds `origin` under an earlier name of its catalog.
-    /// `in_use` has the names for all of the query's sources.
-    pub fn take(all: &mut Vec<Self>, own: &TableRef, origin: &Origin, in_use: &[TableRef]) -> Option<Self> {
-        let is_renamed = |other: &Self| !in_use.contains(&other.name) && other.definition.logic == whereabouts(origin);
-        let found = all.iter().position(|other| other.name == *own).or_else(|| all.iter().position(is_renamed));
-        found.map(|index| all.swap_remove(index))
+    fn take(all: &mut Vec<Self>, is_wanted: impl Fn(&Self) -> bool) -> Option<Self> {
+        all.iter().position(is_wanted).map(|index| all.swap_remove(index))
     }
 }
 
@@ -102,7 +98,29 @@ impl Internal {
         Ok(inputs)
     }
 
-    pub async fn landed(&self) -> Result<Vec<Landed>> {
+    /// For each named source, the name to give to [`Internal::input`], and the table that it has filled so far.
+    /// An edit can move a source to another name, and a name to another source or to other options of the same.
+    pub async fn share_out(&self, sources: &[(&str, &Origin)]) -> Result<Vec<(String, Option<Landed>)>> {
+        let (mut left, mut found) = (self.landed().await?, sources.iter().map(|_| None).collect::<Vec<_>>());
+        for needs_name in [true, false] {
+            for ((name, origin), found) in sources.iter().zip(&mut found).filter(|(_, found)| found.is_none()) {
+                let (own, logic) = (self.input(name), whereabouts(origin));
+                *found = Landed::take(&mut left, |it| it.definition.logic == logic && (!needs_name || it.name == own));
+            }
+        }
+        let taken: Vec<_> = found.iter().flatten().map(|landed| landed.name.clone()).collect();
+        let share = |((name, _), found): (&(&str, &Origin), Option<Landed>)| {
+            let mut name = name.to_string();
+            while taken.contains(&self.input(&name)) {
+                name.push('\'');
+            }
+            let found = found.or_else(|| Landed::take(&mut left, |it| it.name == self.input(&name)));
+            (name, found)
+        };
+        Ok(sources.iter().zip(found).map(share).collect())
+    }
+
+    async fn landed(&self) -> Result<Vec<Landed>> {
         let mut landed = Vec::new();
         for (name, table) in self.inputs().await? {
             let definition =

@@ -27,3 +27,9 @@ pub use self::{
 
 /// The way on for a pipeline that can neither go on from its rows in the sink nor take them back.
 const START_ANEW: &str = "give the pipeline another 'pipeline.name', under which it writes its whole result again";
+
+/// For a pipeline that shares its sink, and has no copy of its result.
+pub fn unknown_rows() -> freshet_api::Error {
+    freshet_api::Error::new("the result cannot be replaced, since nothing tells which rows of the sink belong to it")
+        .hint(format!("remove those rows, and {START_ANEW}"))
+}

@@ -24,6 +24,7 @@ const ROWS_AT_ONCE: usize = 65_536;
 pub struct Output {
     /// Whether it takes changes, and not only new rows.
     pub takes_changes: bool,
+    pub is_topic: bool,
     /// Whether it keeps nothing.
     pub is_blackhole: bool,
 }
@@ -84,7 +85,7 @@ impl Delivery<'_> {
         }
     }
 
-    async fn apply(&mut self, rows: &RecordBatch, inserts: bool) -> Result<()> {
+    pub async fn apply(&mut self, rows: &RecordBatch, inserts: bool) -> Result<()> {
         let matching =
             if self.key.is_empty() { Matching::Row { ignored: Vec::new() } } else { Matching::Key(self.key.to_vec()) };
         let (all, compared, how) =

@@ -33,8 +33,6 @@ pub struct Stateful {
     pub output: Output,
     /// As [`Entry::is_guest`].
     pub is_guest: bool,
-    /// Whether other pipelines feed the same table.
-    pub is_shared: bool,
     pub definition: Definition,
     pub blueprint: Blueprint,
     pub inputs: Vec<Input>,

@@ -10,7 +10,9 @@ use freshet_api::{
 };
 use futures::TryStreamExt;
 
-use super::{Compiled, Entry, Stateful, checkpoint::Committed, decide::Step, entry::Written, output::Delivery};
+use super::{
+    Compiled, Entry, Stateful, checkpoint::Committed, decide::Step, entry::Written, output::Delivery, unknown_rows,
+};
 use crate::{
     dynamic::now_micros,
     incremental::{Evaluation, Indexing, Relation, Runner, State, weights},
@@ -39,7 +41,7 @@ impl Stateful {
     ) -> Result<Staged, Break> {
         let can_recompute = !step.entry.has_expired
             && !compiled.plan.has_first_values()
-            && (self.blueprint.keeps_result || !(self.is_guest || self.is_shared));
+            && (self.blueprint.keeps_result || self.owns_sink()?);
         let mut fell_back = None;
         loop {
             let error = match self.stage(compiled, last, &step, memory).await {
@@ -67,6 +69,11 @@ impl Stateful {
             }
             step.names_failures = !error.is_out_of_memory();
         }
+    }
+
+    /// Another pipeline can join at any time.
+    fn owns_sink(&self) -> Result<bool> {
+        Ok(!self.is_guest && self.warehouse.store.pipelines_beside(&self.entry)?.is_empty())
     }
 
     /// The columns that the sink is to have. A table that holds just the result takes those of an edited query.
@@ -130,6 +137,12 @@ impl Stateful {
         let delivered = async {
             match (rows, old) {
                 (None, _) => Ok(()),
+                // A table may have lost some of the old rows, as by TRUNCATE, so none is taken to be there still.
+                (Some(rows), Some((old, old_names))) if !delivery.output.is_topic => {
+                    let old = delivery.conform(&old, &old_names)?;
+                    delivery.apply(&old, false).await?;
+                    delivery.add(rows.stream(runner).await?, names).await
+                }
                 (Some(rows), Some((old, old_names))) => {
                     let (old, new) =
                         (delivery.conform(&old, &old_names)?, delivery.conform(&rows.hold(runner).await?, names)?);
@@ -159,19 +172,15 @@ impl Stateful {
         state: &State,
         runner: &Runner,
     ) -> Result<Option<(RecordBatch, Vec<String>)>> {
-        let unknown = || {
-            Error::new("its result has to be replaced, and it cannot tell which rows of the sink it has written")
-                .hint(format!("remove those rows, and {}", super::START_ANEW))
-        };
         match last.entry.as_ref().and_then(|entry| entry.written.as_ref()) {
             Some(Written { node, columns }) => {
                 let stored = columns.iter().map(|(name, _, own)| types::nullable(name, own.0.clone())).collect();
                 let rows = state.rows_of(*node, stored, runner).await;
-                let rows = rows.map_err(|error| if error.is_missing_file() { unknown() } else { error })?;
+                let rows = rows.map_err(|error| if error.is_missing_file() { unknown_rows() } else { error })?;
                 Ok(Some((rows, columns.iter().map(|(_, name, _)| name.clone()).collect())))
             }
             None if last.progress.is_empty() => Ok(None),
-            None if self.is_guest || self.is_shared => Err(unknown()),
+            None if !self.owns_sink()? => Err(unknown_rows()),
             None => {
                 self.sink.clear(RowFilter::default());
                 Ok(None)
@@ -213,10 +222,12 @@ async fn result_of(
             .hint("choose one of them with ROW_NUMBER, or give the sink a key that tells them apart"));
         }
     }
-    Ok(match is_whole {
-        true => (Some(evaluation.result(&plan.result).await?), false),
-        false => {
-            evaluation.change(&plan.result).await?.map_or((None, false), |change| (Some(change.rows), change.removes))
-        }
-    })
+    if is_whole {
+        return Ok((Some(evaluation.result(&plan.result).await?), false));
+    }
+    let change = evaluation.change(&plan.result).await?;
+    for tally in &plan.tallies {
+        evaluation.change(tally).await?;
+    }
+    Ok(change.map_or((None, false), |change| (Some(change.rows), change.removes)))
 }

@@ -31,9 +31,17 @@ use crate::{
 /// An input whose internal table may be yet to be created.
 pub(super) struct Planned {
     pub outline: Outline,
-    /// The table's name, if it exists.
-    table: Option<(TableRef, Option<Table>)>,
+    home: Home,
     pub landing: Option<PlannedLanding>,
+}
+
+/// An input's table.
+#[expect(clippy::large_enum_variant, reason = "there is one for each source")]
+enum Home {
+    /// It is `None` if `check` has only planned it.
+    Known(TableRef, Option<Table>),
+    /// What an internal table is to be named after.
+    New(String),
 }
 
 pub(super) struct PlannedLanding {
@@ -53,37 +61,34 @@ impl Session {
         definition: &mut Definition,
     ) -> Result<Vec<Planned>> {
         let internal = self.internal(entry, target.stored.as_ref().and_then(|stored| stored.table.as_ref()));
-        let names: Vec<_> = feeds.followed.iter().map(|(name, _)| internal.input(name)).collect();
-        let (mut landed, mut planned) = (internal.landed().await?, Vec::new());
+        let outside = feeds.followed.iter().filter_map(|(name, followed)| match followed {
+            Followed::Outside(origin) => Some((name.as_str(), origin)),
+            Followed::Stored(..) => None,
+        });
+        let (mut shares, mut planned) =
+            (internal.share_out(&outside.collect::<Vec<_>>()).await?.into_iter(), Vec::new());
         let is_edited = earlier.is_none_or(|earlier| earlier.logic != definition.logic);
-        for ((name, followed), own) in std::mem::take(&mut feeds.followed).into_iter().zip(&names) {
+        for (name, followed) in std::mem::take(&mut feeds.followed) {
             planned.push(match followed {
                 Followed::Stored(table, stored) => {
                     check_followable(&table, &stored)?;
                     let columns = shown_columns(&name, &stored.definition.columns, earlier, definition);
                     let outline = Outline::of_table(name, columns, stored.definition.key);
-                    Planned { outline, table: Some((table, stored.table.map(Table::released))), landing: None }
+                    Planned { outline, home: Home::Known(table, stored.table.map(Table::released)), landing: None }
                 }
                 Followed::Outside(origin) => {
-                    let found = Landed::take(&mut landed, own, &origin, &names);
-                    let (clocks, identity) = (
-                        clock_columns(&origin),
-                        Internal::identity_of(
-                            &self.identity(&entry.name),
-                            found.as_ref().map_or(own, |found| &found.name),
-                        ),
-                    );
+                    let (label, found) = shares.next().ok_or_else(|| Error::internal("a source without a share"))?;
+                    let own = found.as_ref().map_or_else(|| internal.input(&label), |found| found.name.clone());
+                    let (clocks, identity) =
+                        (clock_columns(&origin), Internal::identity_of(&self.identity(&entry.name), &own));
                     let mut input = self.input(origin, &target.options, &[], zone)?;
                     input.pipeline = Some(identity);
                     let landing = plan_landing(Arc::new(input), found.as_ref(), is_edited, &entry.name).await?;
                     let columns = shown_columns(&name, &landing.columns, earlier, definition);
                     let (key, only_grows) = (landing.recipe.keys.table.clone(), !landing.recipe.merges());
                     let outline = Outline::landed(name, columns, key, only_grows, clocks);
-                    Planned {
-                        outline,
-                        table: found.map(|found| (found.name, Some(found.table))),
-                        landing: Some(landing),
-                    }
+                    let home = found.map_or(Home::New(label), |found| Home::Known(found.name, Some(found.table)));
+                    Planned { outline, home, landing: Some(landing) }
                 }
             });
         }
@@ -100,8 +105,11 @@ impl Session {
     ) -> Result<Option<Vec<Input>>> {
         internal.create()?;
         let mut inputs = Vec::new();
-        for (number, Planned { outline, table, landing }) in planned.into_iter().enumerate() {
-            let (name, mut table) = table.unwrap_or_else(|| (internal.input(&outline.name), None));
+        for (number, Planned { outline, home, landing }) in planned.into_iter().enumerate() {
+            let (name, mut table) = match home {
+                Home::Known(name, table) => (name, table),
+                Home::New(label) => (internal.input(&label), None),
+            };
             let mut filled_by = None;
             if let Some(PlannedLanding { mut recipe, definition, columns, stored }) = landing {
                 let read: Fields = compiled.plan.top.columns_read(number).into();

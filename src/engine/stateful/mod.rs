@@ -45,7 +45,7 @@ impl Session {
         let logic = digest(&query.normalized());
         let mut definition =
             Definition { zone: zone.name.to_string(), source: feeds.names(), logic, ..Definition::default() };
-        let mut dimensions = self.dimensions(&feeds, stored.as_ref(), &mut definition).into_iter();
+        let mut dimensions = self.dimensions(&feeds, stored.as_ref(), &mut definition)?.into_iter();
         let leaf =
             |leaf: &Option<usize>| leaf.map(Leaf::Input).or_else(|| Some(Leaf::Lookup(Box::new(dimensions.next()?))));
         let (leaves, tables) = (feeds.leaves.iter().filter_map(leaf).collect(), feeds.tables());
@@ -53,13 +53,13 @@ impl Session {
 
         let lifetime = self.lifetime(&entry.name, &planned)?;
         let has_floors = lifetime.is_some() || last.as_ref().is_some_and(|last| last.has_expired);
-        let is_shared = !self.pipelines_beside(&entry)?.is_empty();
         let is_guest = match &last {
             Some(last) => last.is_guest,
             None => {
                 target.write.sink == SinkKind::Kafka
-                    || is_shared
-                    || (earlier.progress.is_empty() && has_rows(&target).await?)
+                    || !self.warehouse.store.pipelines_beside(&entry)?.is_empty()
+                    // A stateless past has left no word on whose the rows are, unless its statement made the table.
+                    || ((earlier.progress.is_empty() || fill.spec().is_none()) && has_rows(&target).await?)
             }
         };
         let key = if fill.spec().is_some() { fill.declared_key() } else { target.key.clone() };
@@ -118,10 +118,10 @@ impl Session {
             sink,
             output: Output {
                 takes_changes: target.topic()?.is_none_or(|topic| topic.takes() != Takes::Appends),
+                is_topic: target.write.sink == SinkKind::Kafka,
                 is_blackhole,
             },
             is_guest,
-            is_shared,
             definition,
             blueprint,
             inputs,

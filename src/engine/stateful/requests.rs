@@ -17,7 +17,7 @@ use crate::{
         resnapshot::Reset,
         supervisor::Goal,
     },
-    stateful::{Entry, Stateful},
+    stateful::{Entry, Stateful, unknown_rows},
 };
 
 impl Session {
@@ -96,7 +96,13 @@ impl Session {
                 .push(Reset::new(tables.as_deref(), &restored.progress, &Default::default(), &restored.columns).err());
         }
         refusals.into_iter().collect::<Option<Vec<_>>>().and_then(|mut all| all.pop()).map_or(Ok(()), Err)?;
-        let change = |note: &mut Note, _: &Restored| {
+        let is_shared = !self.warehouse.store.pipelines_beside(entry)?.is_empty();
+        let change = |note: &mut Note, restored: &Restored| {
+            if Entry::read(&restored.progress)?
+                .is_some_and(|last| last.written.is_none() && (last.is_guest || is_shared))
+            {
+                return Err(unknown_rows());
+            }
             ask_for_resnapshot(note, tables.clone());
             Ok(())
         };

@@ -61,4 +61,14 @@ fn a_lookup_waits_for_a_copy_that_was_cut_short(server: Server) {
     assert_mentions(&project.fails(lookup), &["`t` is not complete yet", "snapshot"]);
     let script = format!("{} {lookup} SELECT * FROM teams ORDER BY id", server.mirror("default.users", ""));
     assert_eq!(project.rows(&script), json!([[1, 0], [2, 2]]));
+
+    // One that is running keeps the rows that it has.
+    let _looking = project.start(&lookup.replace("TABLE teams", "TABLE IF NOT EXISTS teams"));
+    server.run("INSERT INTO orders VALUES (3, 1, 1)");
+    eventually(|| project.count("teams") == 3);
+    let copying = project.start(&format!("{mirror}; ALTER PIPELINE t RESNAPSHOT"));
+    eventually(|| project.count("t") < USERS);
+    drop(copying);
+    server.run(&format!("INSERT INTO orders VALUES (4, {USERS}, 1)"));
+    assert_eq!(project.column("WAIT FOR PIPELINE teams; SELECT team FROM teams WHERE id = 4"), json!([2]));
 }

@@ -135,6 +135,26 @@ fn an_edit_publishes_just_the_difference() {
 
 #[test]
 #[ignore = "needs Kafka; run scripts/test"]
+fn the_key_of_the_messages_cannot_change_until_the_table_is_dropped() {
+    let (project, topic) = (Project::new(), Topic::new(1));
+    project.append(EVENTS, numbered(0..2));
+    let script = |key: &str| {
+        format!(
+            "{CATALOG} CREATE DATABASE IF NOT EXISTS d; CREATE TABLE IF NOT EXISTS d.t (PRIMARY KEY ({key}) NOT ENFORCED) {}
+             AS SELECT id, -id AS other, count(*) AS n FROM src.app.events GROUP BY id",
+            with(&topic, "upsert-kafka", "json")
+        )
+    };
+    project.run(&script("id"));
+    assert_mentions(&project.fails(&script("other")), &["JSON key (id)", "JSON key (other)"]);
+    project.run(&format!("{}; ALTER PIPELINE d.t RESNAPSHOT", script("id")));
+    assert_eq!(committed(&topic).len(), 2);
+    project.run(&format!("DROP DATABASE d CASCADE; {}", script("other")));
+    assert_eq!(committed(&topic).len(), 4);
+}
+
+#[test]
+#[ignore = "needs Kafka; run scripts/test"]
 fn a_declared_topic_takes_pipelines_and_inserts_in_order() {
     let (project, topic) = (Project::new(), Topic::new(1));
     let declare = format!(

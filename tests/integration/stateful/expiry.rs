@@ -39,22 +39,38 @@ fn expired_rows_leave_their_files_and_their_results_stay() {
 
 #[test]
 fn a_group_lives_while_it_gets_rows_and_an_idle_one_starts_again() {
-    let query = "SELECT k, sum(v) AS total, count(DISTINCT v) AS kinds, median(v) AS middle FROM src.app.a GROUP BY k";
-    for query in [query.to_owned(), query.replace("median(v)", "min(v)")] {
-        let project = Project::new();
-        add(&project, "a", &[(1, 1), (2, 1)]);
-        let live = project.start(&format!("SET 'table.exec.state.ttl' = '6 s'; {}", keep(&query)));
-        eventually(|| project.count("t") == 2);
-        let (started, mut count) = (std::time::Instant::now(), 1);
-        while started.elapsed() < Duration::from_secs(10) {
-            add(&project, "a", &[(1, 1)]);
-            count += 1;
-            std::thread::sleep(Duration::from_millis(300));
-        }
-        add(&project, "a", &[(2, 5)]);
-        let rows = project.rows("WAIT FOR PIPELINE t; SELECT k, total, kinds FROM t ORDER BY k, total");
-        assert_eq!(rows, json!([[1, count, 1], [2, 1, 1], [2, 5, 1]]), "{}", live.log());
+    let grouped = |values| format!("SELECT k, {values} FROM src.app.a GROUP BY k");
+    let tables = [
+        ("regrouped", grouped("sum(v) AS total, count(DISTINCT v) AS kinds, median(v) AS middle")),
+        ("merged", grouped("sum(v) AS total, count(DISTINCT v) AS kinds, min(v) AS least")),
+        ("counted", grouped("count(DISTINCT v) AS kinds")),
+        (
+            "ranked",
+            "SELECT k, v FROM (SELECT *, ROW_NUMBER() OVER (PARTITION BY k ORDER BY v DESC) AS n FROM src.app.a) WHERE n = 1"
+                .into(),
+        ),
+    ];
+    let create = |(name, query): &(&str, String)| keep(query).replace("EXISTS t ", &format!("EXISTS {name} "));
+    let project = Project::new();
+    add(&project, "a", &[(1, 9), (1, 1), (2, 1)]);
+    let live = project
+        .start(&format!("SET 'table.exec.state.ttl' = '8 s'; {}", tables.iter().map(create).collect::<String>()));
+    eventually(|| tables.iter().all(|(name, _)| project.count(name) == 2));
+    let (started, mut total) = (std::time::Instant::now(), 10);
+    while started.elapsed() < Duration::from_secs(13) {
+        add(&project, "a", &[(1, 1)]);
+        total += 1;
+        std::thread::sleep(Duration::from_millis(300));
     }
+    add(&project, "a", &[(1, 9), (2, 5)]);
+    let rows = |name, columns| {
+        project.rows(&format!("WAIT FOR PIPELINE {name}; SELECT k, {columns} FROM {name} ORDER BY 1, 2"))
+    };
+    for name in ["regrouped", "merged"] {
+        assert_eq!(rows(name, "total, kinds"), json!([[1, total + 9, 2], [2, 1, 1], [2, 5, 1]]), "{}", live.log());
+    }
+    assert_eq!(rows("counted", "kinds"), json!([[1, 2], [2, 1], [2, 1]]));
+    assert_eq!(rows("ranked", "v"), json!([[1, 9], [2, 1], [2, 5]]));
 }
 
 #[test]

@@ -57,6 +57,48 @@ fn an_edit_takes_back_only_its_own_rows_of_a_table_that_had_others() {
     assert_eq!(project.rows("SELECT * FROM t ORDER BY total"), json!([[null, 2, 1], ["by hand", 1, 3], [null, 1, 7]]));
     project.run(&format!("INSERT INTO t (k, total) {}", SUMS.replace("sum", "max")));
     assert_eq!(project.rows("SELECT * FROM t ORDER BY total"), json!([[null, 2, 1], ["by hand", 1, 3], [null, 1, 4]]));
+    let again =
+        "TRUNCATE TABLE t; ALTER PIPELINE t RESNAPSHOT; ALTER PIPELINE t RESNAPSHOT; SELECT * FROM t ORDER BY k";
+    assert_eq!(project.rows(again), json!([[null, 1, 4], [null, 2, 1]]));
+}
+
+#[test]
+fn rows_that_may_be_of_others_are_never_replaced() {
+    let project = Project::new();
+    add(&project, "a", &[(1, 1), (1, 2)]);
+    project.run(&format!("{CATALOG} CREATE TABLE u (k INT, total BIGINT); INSERT INTO u SELECT k, v FROM src.app.a"));
+    assert_mentions(&project.fails(&format!("INSERT INTO u {SUMS}")), &["which rows of the sink", "pipeline.name"]);
+    assert_eq!(project.count("u"), 2);
+
+    // The second pipeline comes while the first one runs.
+    project.run("CREATE TABLE s (k INT, v INT); INSERT INTO s VALUES (1, 1)");
+    let live = project.start(&keep("SELECT k, sum(v) AS total FROM s GROUP BY k"));
+    eventually(|| project.count("t") == 1);
+    project.run("INSERT INTO t /*+ OPTIONS('pipeline.name' = 'second') */ SELECT k, v FROM src.app.a");
+    assert_mentions(&project.fails("ALTER PIPELINE t RESNAPSHOT"), &["which rows of the sink"]);
+    project.run("INSERT INTO s VALUES (1, 4)");
+    assert_eq!(project.column("WAIT FOR PIPELINE t; SELECT total FROM t ORDER BY 1"), json!([1, 2, 5]));
+    project.run("ALTER TABLE s DROP COLUMN v; ALTER TABLE s ADD COLUMN v INT");
+    live.says("which rows of the sink");
+    assert_eq!(project.count("t"), 3);
+}
+
+#[test]
+fn a_source_keeps_its_internal_table_when_an_edit_moves_it() {
+    let project = Project::new();
+    for (table, value) in [("a", 1), ("b", 2), ("c", 4)] {
+        add(&project, table, &[(1, value)]);
+    }
+    project.run("CREATE TABLE s (k INT, v INT) WITH (connector = filesystem, path = 'src/app/a', format = json)");
+    let total = |tables: &[&str]| {
+        let read = |table: &&str| format!("SELECT v FROM s /*+ OPTIONS('path' = 'src/app/{table}') */");
+        let rows = tables.iter().map(read).collect::<Vec<_>>().join(" UNION ALL ");
+        project.column(&format!("{} SELECT * FROM t", keep(&format!("SELECT sum(v) AS total FROM ({rows})"))))
+    };
+    assert_eq!(total(&["a", "b"]), json!([3]));
+    assert_eq!(total(&["c", "a", "b"]), json!([7]));
+    assert_eq!(total(&["c", "a", "b"]), json!([7]));
+    assert_eq!(total(&["b"]), json!([2]));
 }
 
 #[test]

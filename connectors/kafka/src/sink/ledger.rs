@@ -44,6 +44,8 @@ pub struct Head {
     pub table_id: String,
     pub topic_id: Option<TopicId>,
     pub id_prefix: String,
+    /// As [`super::messages::Layout::convention`] has it.
+    pub convention: String,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -63,6 +63,21 @@ pub struct Layout {
 }
 
 impl Layout {
+    /// What a message needs in common with the earlier ones that it replaces or takes back. The words are stored.
+    pub fn convention(&self) -> String {
+        let settings = &self.settings;
+        let kind = match settings.takes() {
+            Takes::Appends => return "new rows".into(),
+            Takes::Upserts => "upserts",
+            Takes::Retractions => "Debezium's changes",
+        };
+        let field = |name: &String| name.strip_prefix(&settings.key_prefix).unwrap_or(name).to_lowercase();
+        let key = settings.message_key(&self.key).iter().map(field).collect::<Vec<_>>().join(", ");
+        let format = if settings.keys.is_some() { "JSON" } else { "raw" };
+        let key = if key.is_empty() { "no key".into() } else { format!("the {format} key ({key})") };
+        format!("{kind} with {key}{}", if settings.has_fixed_partition { " in the first partition" } else { "" })
+    }
+
     /// Refuses changes that the messages cannot express.
     pub fn check(&self, changes: &ChangeRows, matching: &Matching) -> Result<()> {
         let topic = self.settings.topic();

@@ -41,10 +41,22 @@ impl Session {
         }
         let target = admin.target()?;
         let claim = claimant.claim(caller, scan, &target, &progress)?;
-        let new = || Head { table_id, topic_id: target.id, id_prefix: settings.id_prefix.clone() };
+        let convention = claimant.layout.convention();
+        let new = || Head {
+            table_id,
+            topic_id: target.id,
+            id_prefix: settings.id_prefix.clone(),
+            convention: convention.clone(),
+        };
         let head = claim.ledger.head()?.unwrap_or_else(new);
         if is_recreated(head.topic_id, target.id) {
             return Err(topics::lost_rows(name));
+        } else if head.convention != convention {
+            return Err(Error::new(format!(
+                "the pipeline has written {} to the topic `{name}`, and would now write {convention}",
+                head.convention
+            ))
+            .hint("undo the change, or write to another topic"));
         }
         drop(admin);
         Ok(Self { claimant, link, target, progress, head, claim: Mutex::new(Ok(claim)) })
