@@ -21,7 +21,7 @@ use crate::{
     catalog::pipelines::PipelineEntry,
     pipeline::{input::Origin, note::Note, supervisor::presence},
     sql::ast::Name,
-    stateful::{Entry, Internal, Landed, Stamped},
+    stateful::{Entry, Internal, Stamped},
 };
 
 const POLL: Duration = Duration::from_millis(100);
@@ -84,23 +84,22 @@ impl Session {
         // A request to read them again reaches the inputs from the sink.
         self.wait_until(entry, sink, |_, note| Ok(note.resnapshot.as_ref().is_none_or(|request| request.has_begun)))
             .await?;
-        let (mut landed, mut landings, mut tables) = (internal.landed().await?, Vec::new(), Vec::new());
-        let all = self.followed_by(entry).await?;
-        let names: Vec<_> = all.iter().map(|(name, ..)| internal.input(name)).collect();
-        for ((name, followed, origin), own) in all.into_iter().zip(&names) {
+        let (mut sources, mut tables, mut landings) = (Vec::new(), Vec::new(), Vec::new());
+        for (name, followed, origin) in self.followed_by(entry).await? {
             match followed {
                 Followed::Stored(_, stored) => tables.extend(stored.table),
-                Followed::Outside(_) => {
-                    let table = Landed::take(&mut landed, own, &origin, &names).map(|landed| landed.table);
-                    let table = table
-                        .ok_or_else(|| Error::new(format!("the pipeline `{}` has yet to read `{name}`", entry.name)))?;
-                    landings.push(async move {
-                        self.wait_for_source(entry, &mut Stamped::new(table.clone()), origin).await?;
-                        let mut table = table;
-                        table.catch_up().await.map(|()| table)
-                    });
-                }
+                Followed::Outside(_) => sources.push((name, origin)),
             }
+        }
+        let named: Vec<_> = sources.iter().map(|(name, origin)| (name.as_str(), origin)).collect();
+        let shares = internal.share_out(&named).await?;
+        for ((name, origin), (_, landed)) in sources.into_iter().zip(shares) {
+            let unread = || Error::new(format!("the pipeline `{}` has yet to read `{name}`", entry.name));
+            let mut table = landed.ok_or_else(unread)?.table;
+            landings.push(async move {
+                self.wait_for_source(entry, &mut Stamped::new(table.clone()), origin).await?;
+                table.catch_up().await.map(|()| table)
+            });
         }
         tables.extend(futures::future::try_join_all(landings).await?);
         let has_read_all = |progress: &Progress, note: &Note| {

@@ -12,6 +12,9 @@ pub const WINDOW_MARK: char = '#';
 const WINDOWS: [(&str, &[&str]); 3] =
     [("tumble", &["size"]), ("hop", &["slide", "size"]), ("cumulate", &["step", "size"])];
 
+/// What follows the kind of window in the names of Flink's functions.
+const WINDOW_SUFFIXES: [&str; 5] = ["", "_start", "_end", "_rowtime", "_proctime"];
+
 /// A `FOR SYSTEM_TIME AS OF`.
 #[derive(Clone, Debug)]
 pub struct AsOf {
@@ -78,9 +81,9 @@ impl Rewriter {
                         .hint("LAG and LEAD compare a row with its neighbours")
                         .at(span));
                 }
-                "tumble" | "hop" | "cumulate" | "session"
+                kind @ ("tumble" | "hop" | "cumulate" | "session")
                     if is_call
-                        && name != "session_configs"
+                        && WINDOW_SUFFIXES.contains(&&name[kind.len()..])
                         && let Some((arguments, rest)) = arguments(rest) =>
                 {
                     self.window(first, &name, arguments, rest, depth)?

@@ -8,12 +8,11 @@ use std::sync::{
 use arrow::{
     array::{ArrayRef, Int64Array},
     compute::kernels::cmp::gt,
-    datatypes::{DataType, Fields, TimeUnit},
+    datatypes::{DataType, Fields},
 };
 use datafusion::{
-    common::tree_node::{Transformed, TreeNode},
     execution::memory_pool::MemoryPool,
-    logical_expr::{Expr, LogicalPlan, Volatility, cast, expr_rewriter::NamePreserver},
+    logical_expr::{LogicalPlan, Volatility},
     optimizer::{OptimizerRule, single_distinct_to_groupby::SingleDistinctToGroupBy},
 };
 use freshet_api::{
@@ -22,17 +21,18 @@ use freshet_api::{
 };
 use freshet_table::Table;
 
-use super::arrivals::ARRIVAL;
+use super::{
+    arrivals::ARRIVAL,
+    processing_time::{by_arrival, instant},
+};
 use crate::{
     incremental::{Keeping, Nature, Standing, plans, source_label},
     lookup::{Cache, Dimension, Lookups},
     pipeline::{
-        lineage::carrying,
         note::digest,
         recipe::{check_targets, new_table_columns},
-        transform::is_stateless,
     },
-    query::{Planned, Planner, Purpose, column, explain, inline},
+    query::{Planned, Planner, Purpose, column, inline},
     sql::Query,
 };
 
@@ -124,8 +124,8 @@ impl Blueprint {
                 (names, new_table_columns(&output, &self.declared, Some(query))?)
             }
         };
-        let plan = lookups.rewrite(plan, &planner).map_err(|error| error.at(query.span()))?;
-        let optimized = planner.optimize(&self.with_arrivals(plan).map_err(explain)?, query)?;
+        let plan = lookups.rewrite(plan, &planner).and_then(|plan| by_arrival(plan, query, &self.zone));
+        let optimized = planner.optimize(&plan.map_err(|error| error.at(query.span()))?, query)?;
         let storable = |own: &arrow::datatypes::FieldRef| {
             types::nullable(own.name(), types::storable(own.data_type()).unwrap_or(DataType::Utf8))
         };
@@ -142,11 +142,6 @@ impl Blueprint {
         let numbers: Vec<_> = (0..inputs.len()).map(|number| number.to_string()).collect();
         let digest = digest(&format!("{} {names:?}", plan.top.signature(&numbers)));
         Ok(Compiled { planner, plan, names, columns, caches: lookups.caches, floors, digest })
-    }
-
-    fn instant(&self, arrival: Expr) -> Expr {
-        let in_zone = |zone: &str| DataType::Timestamp(TimeUnit::Microsecond, Some(zone.into()));
-        cast(cast(arrival, in_zone("UTC")), in_zone(&self.zone.name))
     }
 
     fn view(
@@ -173,38 +168,9 @@ impl Blueprint {
         let names: Vec<_> =
             plan.schema().fields().iter().take(input.columns.len()).map(|own| own.name().clone()).collect();
         let value = |name: &String| match types::has_name(&input.clocks, name) {
-            true => self.instant(column(ARRIVAL)).alias(name),
+            true => instant(column(ARRIVAL), &self.zone).alias(name),
             false => column(name),
         };
         plans::project(plan, names.iter().map(value))
-    }
-
-    /// Has `PROCTIME()` give the arrival of its row, wherever that row is one of an input.
-    fn with_arrivals(&self, plan: LogicalPlan) -> datafusion::common::Result<LogicalPlan> {
-        if !self.query.mentions("proctime") {
-            return Ok(plan);
-        }
-        let is_clock = |part: &Expr| matches!(part, Expr::ScalarFunction(call) if call.name() == "proctime");
-        let replace = |node: LogicalPlan| {
-            let asks = node.expressions().iter().any(|value| value.exists(|part| Ok(is_clock(part))).unwrap_or(false));
-            let carried = match node.inputs()[..] {
-                [input] if asks && is_stateless(input) => carrying(input.clone(), ARRIVAL).ok(),
-                _ => None,
-            };
-            let arrival =
-                carried.as_ref().and_then(|input| input.schema().columns().into_iter().find(|own| own.name == ARRIVAL));
-            let Some((input, arrival)) = carried.zip(arrival) else {
-                return node.recompute_schema().map(Transformed::yes);
-            };
-            let (names, instant) = (NamePreserver::new(&node), self.instant(Expr::Column(arrival)));
-            let node = node.map_children(|_| Ok(Transformed::yes(input.clone())))?.data.map_expressions(|value| {
-                let name = names.save(&value);
-                let swap =
-                    |part| Ok(if is_clock(&part) { Transformed::yes(instant.clone()) } else { Transformed::no(part) });
-                Ok(value.transform_up(swap)?.update_data(|value| name.restore(value)))
-            });
-            node?.data.recompute_schema().map(Transformed::yes)
-        };
-        Ok(plan.transform_up(replace)?.data)
     }
 }

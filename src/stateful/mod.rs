@@ -12,6 +12,7 @@ mod entry;
 mod input;
 mod internal;
 mod output;
+mod processing_time;
 mod run;
 mod stage;
 

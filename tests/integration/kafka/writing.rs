@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use super::broker::*;
 use crate::support::*;
 
-/// The key and the value of each committed message of a topic with one partition.
+/// The key and the value of each committed message in the first partition.
 fn committed(topic: &Topic) -> Vec<(Value, Value)> {
     let mut config = config();
     config.set("group.id", "unused").set("isolation.level", "read_committed").set("enable.partition.eof", "true");
@@ -114,6 +114,29 @@ fn a_dynamic_table_is_published() {
     let expected = json!([{"k": 1, "total": 5}]);
     assert_eq!((netted(&changes), latest(&upserts), committed(&changes).len()), (expected.clone(), expected, 5));
     assert_eq!(project.rows("SELECT * FROM a; SELECT * FROM b"), json!([[1, 5], [1, 5]]));
+}
+
+#[test]
+#[ignore = "needs Kafka; run scripts/test"]
+fn a_login_a_key_prefix_and_a_fixed_partition_are_used() {
+    let (project, topic) = (Project::new(), Topic::new(4));
+    project.append(EVENTS, numbered(0..8));
+    let script = |password: &str| {
+        let (name, [servers, user, ca]) = (&topic.name, ["_SASL", "_USER", "_CA"].map(variable));
+        format!(
+            "{CATALOG} CREATE TABLE IF NOT EXISTS t WITH (connector = 'kafka', topic = '{name}', format = 'json',
+             'sink.progress-topic' = '{name}progress', 'sink.partitioner' = 'fixed',
+             'key.fields' = 'k_id', 'key.fields-prefix' = 'k_', 'value.fields-include' = 'EXCEPT_KEY',
+             properties.bootstrap.servers = '{servers}', properties.security.protocol = SASL_SSL,
+             properties.ssl.ca.location = '{ca}', properties.sasl.mechanism = PLAIN,
+             properties.sasl.username = {user}, properties.sasl.password = '{password}')
+             AS SELECT id AS k_id, id * 2 AS id FROM src.app.events"
+        )
+    };
+    let refused = project.fails(&script("wrong-one"));
+    assert!(refused.contains("refused the login") && !refused.contains("wrong-one"), "{refused}");
+    project.run(&script(&variable("_PASSWORD")));
+    assert_eq!(committed(&topic), (0..8).map(|id| (json!({"id": id}), json!({"id": id * 2}))).collect::<Vec<_>>());
 }
 
 #[test]
