@@ -53,8 +53,9 @@ struct Contents {
 struct Follower {
     table: Option<Table>,
     feeders: Vec<String>,
-    /// The last version that was looked at, and when that was last known to be the latest.
+    /// The version that is held, and when the table was last looked at.
     seen: Option<(u64, Instant)>,
+    is_held_back: bool,
     /// The numbers of each file's blocks, by its path and its offset.
     files: BTreeMap<(String, u64), Vec<usize>>,
     block_count: usize,
@@ -91,6 +92,7 @@ impl Cache {
                 table: dimension.table,
                 feeders: dimension.feeders,
                 seen: None,
+                is_held_back: false,
                 files: BTreeMap::new(),
                 block_count: 0,
             }
@@ -157,10 +159,15 @@ impl Cache {
                         self.name
                     ))
                 };
-                *follower.seen.as_mut().ok_or_else(incomplete)? = (table.version(), Instant::now());
+                // The version stays unseen, since a copy can end without a commit.
+                follower.seen.as_mut().ok_or_else(incomplete)?.1 = Instant::now();
+                if !std::mem::replace(&mut follower.is_held_back, true) {
+                    tracing::warn!("lookups see `{}` as it was until the snapshot of `{source}` is done", self.name);
+                }
                 return Ok(());
             }
         }
+        follower.is_held_back = false;
         self.check_columns(table)?;
         let (mut present, mut loaded) = (Vec::new(), Vec::new());
         for file in table.files().await? {

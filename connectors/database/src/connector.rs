@@ -305,7 +305,7 @@ impl<D: Dialect> Source for Tables<D> {
         let mut horizon =
             splits.of_cursor(&Cursor { slot: String::new(), position: dialect.head().await?, beyond: Vec::new() })?;
         for (name, info) in tables {
-            horizon.extend(splits.of_table(&TableState { name, phase: Phase::Followed, info: Arc::new(info) })?);
+            horizon.extend(splits.of_table(&TableState::new(name, Phase::Followed, Arc::new(info)))?);
         }
         Ok(horizon.into_iter().filter_map(|(split, position)| Some((split, position?))).collect())
     }

@@ -41,6 +41,19 @@ pub(crate) struct TableState<Info> {
     pub name: TableName,
     pub phase: Phase,
     pub info: Arc<Info>,
+    /// It is stale, but was dropped or is no longer matched, so there is no copy to wait for.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_set_aside: bool,
+}
+
+impl<Info> TableState<Info> {
+    pub fn new(name: TableName, phase: Phase, info: Arc<Info>) -> Self {
+        Self { name, phase, info, is_set_aside: false }
+    }
+
+    pub fn set_aside(self) -> Self {
+        Self { phase: Phase::Stale, is_set_aside: true, ..self }
+    }
 }
 
 /// Names the splits of one server.
@@ -98,7 +111,8 @@ impl Splits {
         };
         let split = format!("{}{}", self.table_prefix(), serde_json::json!([table.name.database, table.name.table]));
         let position = Position::new(table.name.to_string(), label, VERSION, table)?;
-        Ok([(split, Some(position.partial(matches!(table.phase, Phase::Copying(_) | Phase::Stale))))].into())
+        let is_partial = matches!(table.phase, Phase::Copying(_) | Phase::Stale) && !table.is_set_aside;
+        Ok([(split, Some(position.partial(is_partial)))].into())
     }
 }
 

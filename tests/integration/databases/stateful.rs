@@ -8,6 +8,7 @@ use crate::support::*;
 on!([mysql, postgres] [a_join_waits_for_its_snapshots_and_follows_both_tables, a_lookup_waits_for_a_copy_that_was_cut_short]);
 
 const SMALL_RANGES: &str = "'scan.incremental.snapshot.chunk.size' = 100";
+const TINY_RANGES: &str = "'scan.incremental.snapshot.chunk.size' = 5";
 const USERS: u64 = 20_000;
 
 fn fill(server: &Server) {
@@ -51,8 +52,7 @@ fn a_join_waits_for_its_snapshots_and_follows_both_tables(server: Server) {
 
 fn a_lookup_waits_for_a_copy_that_was_cut_short(server: Server) {
     fill(&server);
-    let (project, mirror) =
-        (Project::new(), server.mirror("default.users", "'scan.incremental.snapshot.chunk.size' = 5"));
+    let (project, mirror) = (Project::new(), server.mirror("default.users", TINY_RANGES));
     let live = project.start(&mirror);
     eventually(|| project.count("t") > 0);
     drop(live);
@@ -66,9 +66,15 @@ fn a_lookup_waits_for_a_copy_that_was_cut_short(server: Server) {
     let _looking = project.start(&lookup.replace("TABLE teams", "TABLE IF NOT EXISTS teams"));
     server.run("INSERT INTO orders VALUES (3, 1, 1)");
     eventually(|| project.count("teams") == 3);
-    let copying = project.start(&format!("{mirror}; ALTER PIPELINE t RESNAPSHOT"));
-    eventually(|| project.count("t") < USERS);
+    server.run("CREATE TABLE moved (id INT PRIMARY KEY, team INT); INSERT INTO moved SELECT id, 7 FROM users");
+    let copying = project.start(&server.mirror("default.moved", TINY_RANGES));
+    eventually(|| project.count("t WHERE id = 1 AND team = 7") == 1);
     drop(copying);
-    server.run(&format!("INSERT INTO orders VALUES (4, {USERS}, 1)"));
-    assert_eq!(project.column("WAIT FOR PIPELINE teams; SELECT team FROM teams WHERE id = 4"), json!([2]));
+    let team_of_order = |id: u32| {
+        server.run(&format!("INSERT INTO orders VALUES ({id}, 1, 1)"));
+        project.column(&format!("WAIT FOR PIPELINE teams; SELECT team FROM teams WHERE id = {id}"))
+    };
+    assert_eq!(team_of_order(4), json!([1]));
+    project.run(&server.mirror("default.moved", ""));
+    assert_eq!(team_of_order(5), json!([7]));
 }

@@ -63,7 +63,7 @@ impl<D: Dialect> Follower<D> {
                 self.due_corrections(&info, &mut corrections, bound).await?;
             }
             let replaces = known.is_some_and(|known| known.phase == Phase::Stale);
-            let table = TableState { name: name.clone(), phase: Phase::Stale, info: Arc::clone(&info) };
+            let table = TableState::new(name.clone(), Phase::Stale, Arc::clone(&info));
             copies.insert(name.clone(), Copy { table, corrections, has_begun: false, replaces });
             tasks.push(Task { name, info, after });
         }

@@ -90,9 +90,9 @@ impl<D: Dialect> Follower<D> {
             splits,
         };
         // A table that the pattern no longer matches misses its changes, which matters if it matches again.
-        let unmatched = this.tables.values().filter(|table| !(this.filter)(&table.name) && table.phase != Phase::Stale);
+        let unmatched = this.tables.values().filter(|table| !(this.filter)(&table.name) && !table.is_set_aside);
         for table in unmatched.cloned().collect::<Vec<_>>() {
-            this.put(TableState { phase: Phase::Stale, ..table }, Vec::new()).await?;
+            this.put(table.set_aside(), Vec::new()).await?;
         }
         if skips_snapshot {
             this.start_at_the_end().await?;
@@ -105,7 +105,7 @@ impl<D: Dialect> Follower<D> {
         self.hub.publish(&wanted).await?;
         let mut advance = Advance::new();
         for (name, info) in self.server.dialect.describe(&wanted).await? {
-            let table = TableState { name, phase: Phase::Followed, info: Arc::new(info) };
+            let table = TableState::new(name, Phase::Followed, Arc::new(info));
             advance.extend(self.splits.of_table(&table)?);
             self.tables.insert(table.name.clone(), table);
         }
@@ -203,9 +203,12 @@ impl<D: Dialect> Follower<D> {
     async fn note_drop(&mut self, table: TableState<D::Info>) -> Result<()> {
         let changes = if table.phase == Phase::Gone { Vec::new() } else { vec![TableChange::DropTable] };
         // The rows of a stale table must still go if another takes its name.
-        let phase = if table.phase == Phase::Stale { Phase::Stale } else { Phase::Gone };
-        let is_news = phase != table.phase || table.info.stamp().is_none();
-        if is_news { self.put(TableState { phase, ..table }, changes).await } else { Ok(()) }
+        let is_news = !(table.phase == Phase::Gone || table.is_set_aside) || table.info.stamp().is_none();
+        let table = match table.phase {
+            Phase::Stale => table.set_aside(),
+            _ => TableState { phase: Phase::Gone, ..table },
+        };
+        if is_news { self.put(table, changes).await } else { Ok(()) }
     }
 
     /// Sends a table's new state, with what that means for its rows.
