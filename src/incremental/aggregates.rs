@@ -1,12 +1,15 @@
 //! Lowers aggregates and windows.
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc};
 
 use arrow::datatypes::DataType;
 use datafusion::{
     common::{DFSchema, NullEquality},
     functions_aggregate::count::count,
-    logical_expr::{Aggregate, Expr, ExprSchemable, JoinType, Window, expr::AggregateFunction, lit},
+    logical_expr::{
+        Aggregate, Expr, ExprFunctionExt, ExprSchemable, JoinType, Window, expr::AggregateFunction, lit,
+        utils::disjunction,
+    },
 };
 use freshet_api::{Error, Result};
 
@@ -67,28 +70,58 @@ impl Lowering {
         Ok(Lowered { names: [key_names, groups.names].concat(), ..groups })
     }
 
-    /// The names are those of the calls' results. Each DISTINCT call is a plain one over its own distinct values.
+    /// The names are those of the calls' results. Each DISTINCT call is a plain one over the distinct values.
     fn mergeable(&mut self, input: Arc<Node>, keys: &[String], calls: Vec<Call>) -> Result<Lowered> {
-        let (distinct, plain): (Vec<_>, Vec<_>) =
+        let (mut distinct, plain): (Vec<_>, Vec<_>) =
             calls.into_iter().enumerate().partition(|(_, call)| call.function.params.distinct);
-        let first = self.last_number() + 1;
-        let mut groups = self.merge(Arc::clone(&input), keys, plain.into_iter().map(|(_, call)| call).collect())?;
-        for (position, mut call) in distinct {
-            let params = &mut call.function.params;
-            let argument = params.args.swap_remove(0);
-            let argument = params.filter.take().into_iter().fold(argument, |value, filter| when(*filter, value, None));
-            let pairs = self.project(Arc::clone(&input), plans::named(keys).chain([argument]).collect())?;
-            let Lowered { node, names } = self.renamed(pairs.node, &pairs.names)?;
-            params.args = plans::named(&names[keys.len()..]).collect();
-            let (values, own_keys) = (self.distinct(node, names.clone())?, &names[..keys.len()]);
-            let own = self.merge(values, own_keys, vec![call])?;
-            let on = keys.iter().cloned().zip(own_keys.iter().cloned()).collect();
+        let (first, (mut positions, plain)): (_, (Vec<_>, _)) = (self.last_number() + 1, plain.into_iter().unzip());
+        let mut groups = self.merge(Arc::clone(&input), keys, plain)?;
+        while let Some(arguments) = distinct.first().map(|(_, call)| call.function.params.args.clone()) {
+            let (own_positions, alike): (Vec<_>, _) =
+                distinct.extract_if(.., |(_, call)| call.function.params.args == arguments).unzip();
+            let (own, own_keys) = self.over_distinct_values(Arc::clone(&input), keys, alike)?;
+            let on = keys.iter().cloned().zip(own_keys).collect();
             let all = Join::every_pair(&groups.node, &own.node, JoinType::Inner);
             groups.node = self.join(Join { on, nulls: NullEquality::NullEqualsNull, ..all });
-            groups.names.splice(position..position, own.names);
+            groups.names.extend(own.names);
+            positions.extend(own_positions);
         }
         self.families.extend((first..=self.last_number()).map(|id| (id, first)));
-        Ok(groups)
+        let names: BTreeMap<_, _> = positions.into_iter().zip(groups.names).collect();
+        Ok(Lowered { names: names.into_values().collect(), ..groups })
+    }
+
+    /// Calls on the same argument share its values, each of which counts its rows for each filter. Also gives the names
+    /// that `keys` have in the result.
+    fn over_distinct_values(
+        &mut self,
+        input: Arc<Node>,
+        keys: &[String],
+        mut calls: Vec<Call>,
+    ) -> Result<(Lowered, Vec<String>)> {
+        let mut filters: Vec<_> =
+            calls.iter_mut().map(|call| call.function.params.filter.take().map(|own| *own)).collect();
+        // The argument may fail on the rows that no call takes.
+        let taken = filters.iter().cloned().collect::<Option<Vec<_>>>().and_then(disjunction);
+        let argument = calls[0].function.params.args[0].clone();
+        let argument = taken.into_iter().fold(argument, |value, taken| when(taken, value, None));
+        if calls.len() == 1 {
+            filters.clear();
+        }
+        let values = plans::named(keys).chain([argument]).chain(filters.iter().flatten().cloned());
+        let rows = self.project(input, values.collect())?;
+        let Lowered { node, mut names } = self.renamed(rows.node, &rows.names)?;
+        let (conditions, empty) = (names.split_off(keys.len() + 1), plans::nothing(&node.columns)?);
+        let counts = plans::named(&conditions)
+            .map(|condition| Call::new(count(lit(1i64)).filter(condition).build().map_err(explain)?, empty.schema()));
+        let values = self.merge(node, &names, counts.collect::<Result<_>>()?)?;
+        let filtered = calls.iter_mut().zip(&filters).filter(|(_, filter)| filter.is_some());
+        for ((call, _), rows) in filtered.zip(plans::named(&values.names)) {
+            call.function.params.filter = Some(Box::new(rows.gt(lit(0i64))));
+        }
+        let argument: Vec<_> = plans::named(&names.split_off(keys.len())).collect();
+        calls.iter_mut().for_each(|call| call.function.params.args = argument.clone());
+        Ok((self.merge(values.node, &names, calls)?, names))
     }
 
     fn merge(&mut self, mut input: Arc<Node>, keys: &[String], calls: Vec<Call>) -> Result<Lowered> {

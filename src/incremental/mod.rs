@@ -14,6 +14,7 @@ mod indexes;
 mod joins;
 mod lower;
 mod merge;
+mod narrow;
 pub mod plans;
 mod runner;
 mod source;

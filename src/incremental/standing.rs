@@ -14,6 +14,7 @@ use super::{
     facts::{highest_rank, ranking},
     lower::{Lowered, Lowering},
     merge::Merge,
+    narrow::narrow_scans,
     plans::{self, column},
 };
 use crate::query::explain;
@@ -48,7 +49,7 @@ impl Standing {
         keeping: Keeping,
     ) -> Result<Self> {
         let mut lowering = Lowering::standing(natures.clone(), keeping.can_expire);
-        let Lowered { node, names } = lowering.plan(plan)?;
+        let Lowered { node, names } = lowering.plan(&narrow_scans(plan.clone()).map_err(explain)?)?;
         let at = |key: &[usize], names: &[String]| key.iter().map(|index| names[*index].clone()).collect::<Vec<_>>();
         let doubtful = key.filter(|key| !node.is_unique_by(&at(key, &names), &natures));
         let own = plans::nothing(&node.columns)?;

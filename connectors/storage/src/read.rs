@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use arrow::{
     array::{ArrayRef, RecordBatch, UInt64Array},
-    datatypes::Fields,
+    datatypes::{DataType, Fields},
 };
 use freshet_api::{Error, Result, source::CHUNK_RECORDS, types};
 use futures::{Stream, TryStreamExt};
@@ -17,6 +17,7 @@ use parquet::{
     },
     errors::ParquetError,
     file::{metadata::PageIndexPolicy, page_index::column_index::ColumnIndexMetaData},
+    schema::types::SchemaDescriptor,
 };
 use roaring::RoaringBitmap;
 
@@ -104,6 +105,22 @@ pub fn damaged(path: &str, cause: impl std::fmt::Display) -> Error {
     Error::new(format!("the data file `{path}` is damaged: {cause}")).hint("restore it from a backup")
 }
 
+/// The leaves of the `stored` columns that are `wanted`. Of a row, just its wanted fields, unless it has none of them.
+fn projection(schema: &SchemaDescriptor, stored: &Fields, wanted: &Fields) -> ProjectionMask {
+    let is_wanted = |leaf: &usize| {
+        let root = &stored[schema.get_column_root_idx(*leaf)];
+        types::find(wanted, root.name()).is_some_and(|(_, column)| match (root.data_type(), column.data_type()) {
+            (DataType::Struct(stored), DataType::Struct(wanted)) => {
+                let is_named = |name: &String| types::find(wanted, name).is_some();
+                schema.column(*leaf).path().parts().get(1).is_none_or(is_named)
+                    || !stored.iter().any(|field| is_named(field.name()))
+            }
+            _ => true,
+        })
+    };
+    ProjectionMask::leaves(schema, (0..schema.num_columns()).filter(is_wanted))
+}
+
 impl Reader {
     pub async fn open(file: StoredFile) -> Result<Self> {
         Self::load(file, PageIndexPolicy::Skip).await
@@ -175,9 +192,7 @@ impl Reader {
         let Self { path, file, metadata } = self;
         let builder = ParquetRecordBatchStreamBuilder::new_with_metadata(file, metadata);
         let selection = selection.ok_or_else(|| damaged(&path, "it has fewer rows than its deletion vector"))?;
-        let present =
-            columns.iter().filter_map(|column| Some(types::find(builder.schema().fields(), column.name())?.0));
-        let mask = ProjectionMask::roots(builder.parquet_schema(), present);
+        let mask = projection(builder.parquet_schema(), builder.schema().fields(), columns);
         let groups = builder.metadata().row_groups().iter();
         let widest_row = groups.map(|group| group.total_byte_size() / group.num_rows().max(1)).max();
         let batch_size = (BATCH_BYTES / widest_row.unwrap_or(1).max(1) as usize).clamp(1, CHUNK_RECORDS);

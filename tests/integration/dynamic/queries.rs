@@ -5,7 +5,7 @@ use crate::support::Dice;
 pub const TABLES: [&str; 3] = ["l", "r", "m"];
 
 /// `$a` and `$b` stand for relations.
-const SHAPES: [&str; 43] = [
+const SHAPES: [&str; 45] = [
     "SELECT k, v + 1 AS v, s FROM $a a WHERE v > 1 OR s = 'x'",
     "SELECT v AS k, coalesce(k, 0) AS v, upper(s) AS s FROM $a a",
     "SELECT k, v, s FROM $a a UNION ALL SELECT k, v, s FROM $b b",
@@ -37,6 +37,8 @@ const SHAPES: [&str; 43] = [
     "SELECT count(*) AS k, min(v) AS v, s FROM $a a GROUP BY s HAVING count(v) > 1",
     "SELECT count(v) AS k, CAST(sum(v) FILTER (WHERE k > 1) AS BIGINT) AS v, min(s) AS s FROM $a a",
     "SELECT count(DISTINCT k) AS k, count(*) + count(DISTINCT v) FILTER (WHERE k > 0) AS v, s FROM $a a GROUP BY s",
+    "SELECT count(DISTINCT v) FILTER (WHERE k > 1) + 10 * count(DISTINCT k) + 100 * count(DISTINCT v) AS k, CAST(sum(DISTINCT v) FILTER (WHERE k < 3) AS BIGINT) AS v, s FROM $a a GROUP BY s",
+    "SELECT count(DISTINCT v % 3) FILTER (WHERE v > 0) AS k, count(*) + count(DISTINCT v % 3) FILTER (WHERE v > 2) AS v, 'y' AS s FROM $a a",
     "SELECT count(DISTINCT s) AS k, CAST(sum(DISTINCT v) AS BIGINT) AS v, 'y' AS s FROM $a a",
     "SELECT k % 2 AS k, CAST(floor(avg(v) * 8) AS BIGINT) AS v, s FROM $a a GROUP BY k % 2, s",
     "SELECT k, bit_or(v) AS v, string_agg(s, '' ORDER BY s) AS s FROM $a a GROUP BY k",

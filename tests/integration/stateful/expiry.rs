@@ -44,6 +44,7 @@ fn a_group_lives_while_it_gets_rows_and_an_idle_one_starts_again() {
         ("regrouped", grouped("sum(v) AS total, count(DISTINCT v) AS kinds, median(v) AS middle")),
         ("merged", grouped("sum(v) AS total, count(DISTINCT v) AS kinds, min(v) AS least")),
         ("counted", grouped("count(DISTINCT v) AS kinds")),
+        ("shared", grouped("count(DISTINCT v) AS kinds, count(DISTINCT v) FILTER (WHERE v <> 9) AS others")),
         (
             "ranked",
             "SELECT k, v FROM (SELECT *, ROW_NUMBER() OVER (PARTITION BY k ORDER BY v DESC) AS n FROM src.app.a) WHERE n = 1"
@@ -70,6 +71,7 @@ fn a_group_lives_while_it_gets_rows_and_an_idle_one_starts_again() {
         assert_eq!(rows(name, "total, kinds"), json!([[1, total + 9, 2], [2, 1, 1], [2, 5, 1]]), "{}", live.log());
     }
     assert_eq!(rows("counted", "kinds"), json!([[1, 2], [2, 1], [2, 1]]));
+    assert_eq!(rows("shared", "kinds, others"), json!([[1, 2, 1], [2, 1, 1], [2, 1, 1]]));
     assert_eq!(rows("ranked", "v"), json!([[1, 9], [2, 1], [2, 5]]));
 }
 

@@ -78,7 +78,11 @@ fn rows_that_may_be_of_others_are_never_replaced() {
     assert_mentions(&project.fails("ALTER PIPELINE t RESNAPSHOT"), &["which rows of the sink"]);
     project.run("INSERT INTO s VALUES (1, 4)");
     assert_eq!(project.column("WAIT FOR PIPELINE t; SELECT total FROM t ORDER BY 1"), json!([1, 2, 5]));
+    // It must not see the table between the two, nor be halted while it tidies up.
+    std::thread::sleep(std::time::Duration::from_secs(1));
+    live.signal("STOP");
     project.run("ALTER TABLE s DROP COLUMN v; ALTER TABLE s ADD COLUMN v INT");
+    live.signal("CONT");
     live.says("which rows of the sink");
     assert_eq!(project.count("t"), 3);
 }
