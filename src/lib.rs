@@ -22,6 +22,7 @@
 mod catalog;
 #[doc(hidden)]
 pub mod cli;
+mod cluster;
 mod dynamic;
 mod engine;
 mod incremental;

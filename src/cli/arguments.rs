@@ -59,6 +59,9 @@ pub enum Command {
     },
     /// Runs all that the warehouse has registered, and serves SQL, the API and the console
     Serve(crate::server::Options),
+    /// Runs a process of a cluster, to which warehouses send their refreshes
+    #[command(subcommand)]
+    Cluster(Member),
     /// Shows what pipeline files would do, and writes nothing
     Check {
         #[arg(required = true, value_name = "FILE")]
@@ -68,6 +71,14 @@ pub enum Command {
     Options,
     /// Prints a shell's completions
     Completions { shell: clap_complete::Shell },
+}
+
+#[derive(Subcommand)]
+pub enum Member {
+    /// Divides refreshes into tasks, and hands them to the executors
+    Scheduler(crate::cluster::scheduler::Options),
+    /// Runs tasks, within --memory-limit
+    Executor(crate::cluster::executor::Options),
 }
 
 fn setting(text: &str) -> Result<(String, String), String> {

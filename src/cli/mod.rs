@@ -16,12 +16,12 @@ use freshet_api::{Error, Result};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use self::{
-    arguments::{Arguments, Command},
+    arguments::{Arguments, Command, Member},
     output::Format,
     remote::Remote,
 };
 use crate::{
-    Config, Engine, Script, Session,
+    Config, Engine, Script, Session, cluster,
     query::STACK_SIZE,
     server::{self, Daemon},
 };
@@ -81,6 +81,7 @@ async fn run(arguments: Arguments) -> Result<()> {
             }
         }
         Command::Serve(options) => return serve(config, &settings, options).await,
+        Command::Cluster(member) => return join_cluster(member, memory_limit).await,
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Arguments::command(), "freshet", &mut script);
@@ -126,6 +127,29 @@ async fn serve(config: Config, settings: &[(String, String)], options: server::O
         () = daemon.drain() => Ok(()),
         () = signals.next() => Err(stopped_at_once()),
     }
+}
+
+async fn join_cluster(member: Member, memory: usize) -> Result<()> {
+    let mut signals = Signals::new()?;
+    let options = match member {
+        Member::Executor(options) => options,
+        Member::Scheduler(options) => {
+            return tokio::select! {
+                outcome = cluster::scheduler::run(options) => outcome,
+                () = signals.next() => Ok(()),
+            };
+        }
+    };
+    let mut executor = std::pin::pin!(cluster::executor::run(options, memory));
+    tokio::select! {
+        biased;
+        () = signals.next() => {}
+        outcome = &mut executor => {
+            return outcome.and(Err(Error::new("the scheduler has given this executor up").hint("start it again")));
+        }
+    }
+    // It has seen the signal too, and takes its leave. Others take over its tasks.
+    tokio::time::timeout(std::time::Duration::from_secs(2), executor).await.unwrap_or(Ok(()))
 }
 
 fn stopped_at_once() -> Error {

@@ -175,7 +175,12 @@ impl Scope {
 
 /// Where the state of the ledger's entry with this key lies.
 pub fn state_store(table: &Table, key: &str) -> Store {
-    Arc::new(PrefixStore::new(Arc::clone(table.store()), format!("{REFRESH_FOLDER}/state/{}", digest(key))))
+    Arc::new(PrefixStore::new(Arc::clone(table.store()), state_folder(key)))
+}
+
+/// Within its table.
+pub fn state_folder(key: &str) -> String {
+    format!("{REFRESH_FOLDER}/state/{}", digest(key))
 }
 
 pub async fn lock(table: &Table, key: &str, is_shared: bool) -> Result<File> {

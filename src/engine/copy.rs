@@ -18,7 +18,7 @@ use super::{
     resolve::Relation,
     select::{Reading, netting_recipe, start},
     session::Report,
-    staging::{conform, reads_other_version, whole_files},
+    staging::{reads_other_version, whole_files},
 };
 use crate::{
     catalog::TableRef,
@@ -28,7 +28,7 @@ use crate::{
         recipe::{Recipe, check_targets, new_table_columns},
         supervisor::count,
     },
-    query::{Planned, Planner, relabel},
+    query::{Planned, Planner, conform, relabel},
 };
 
 impl Session {

@@ -5,13 +5,13 @@ use freshet_api::{
     Error, Result,
     change::{ChangeRows, Matching, check_key},
     sink::{Outcome, StagedFile, Writer},
-    types::{Zone, convert},
+    types::Zone,
 };
 use freshet_storage::{Compression, write::FileWriter};
 use freshet_table::{DataFile, Doom, Doomed, Finder, Listed, Merger, Table, Transaction, Upkeep, only_adds};
 
 use super::{Session, resolve::Relation};
-use crate::catalog::TableRef;
+use crate::{catalog::TableRef, query::conform};
 
 pub(super) struct Staging {
     table: Table,
@@ -25,13 +25,6 @@ pub(super) struct Staging {
     merger: Option<Merger>,
     files: Vec<StagedFile>,
     upkeep: Upkeep,
-}
-
-const NOTHING_CHANGED: &str = "nothing has changed; mend the value, or if it is to be rounded, CAST it";
-
-/// `rows` with exactly `columns`, by name.
-pub(super) fn conform(rows: &RecordBatch, columns: &Fields, zone: &Zone) -> Result<RecordBatch> {
-    convert::batch(rows, columns, zone).map_err(|why| Error::new(why).hint(NOTHING_CHANGED))
 }
 
 pub(super) fn whole_files(files: &[DataFile]) -> Doomed {

@@ -17,7 +17,6 @@ use super::{
     fill::Feed,
     resolve::Relation,
     select::{Reading, start},
-    staging::conform,
     system::{numbers, table, texts},
 };
 use crate::{
@@ -26,7 +25,7 @@ use crate::{
         options::{Behavior, ReadOptions},
         supervisor::presence,
     },
-    query::{Planned, relabel},
+    query::{Planned, conform, relabel},
 };
 
 /// Rows are first summed up in this many buckets, so that equal tables take no memory for their rows.

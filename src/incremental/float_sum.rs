@@ -8,7 +8,7 @@ use arrow::{
 };
 use datafusion::{
     common::{Result, ScalarValue, exec_datafusion_err},
-    logical_expr::{Accumulator, AggregateUDF, ColumnarValue, Expr, Volatility, create_udaf, create_udf},
+    logical_expr::{Accumulator, AggregateUDF, ColumnarValue, Expr, ScalarUDF, Volatility, create_udaf, create_udf},
 };
 use num_bigint::{BigInt, Sign};
 
@@ -122,11 +122,23 @@ pub fn of_floats() -> AggregateUDF {
     FUNCTION.clone()
 }
 
+fn sum_of_sums() -> AggregateUDF {
+    function("exact_sum_of_sums", vec![DataType::Binary, DataType::Int64])
+}
+
 pub fn of_sums(sum: Expr, weight: Expr) -> Expr {
-    function("exact_sum_of_sums", vec![DataType::Binary, DataType::Int64]).call(vec![sum, weight])
+    sum_of_sums().call(vec![sum, weight])
+}
+
+pub fn aggregates() -> [AggregateUDF; 2] {
+    [of_floats(), sum_of_sums()]
 }
 
 pub fn rounded(sum: Expr) -> Expr {
+    rounding().call(vec![sum])
+}
+
+pub fn rounding() -> ScalarUDF {
     let round = |arguments: &[ColumnarValue]| {
         let one = |encoded| {
             let mut sum = Sum::default();
@@ -137,7 +149,6 @@ pub fn rounded(sum: Expr) -> Expr {
         Ok(ColumnarValue::Array(Arc::new(floats.collect::<Result<Float64Array>>()?)))
     };
     create_udf("rounded", vec![DataType::Binary], DataType::Float64, Volatility::Immutable, Arc::new(round))
-        .call(vec![sum])
 }
 
 #[cfg(test)]

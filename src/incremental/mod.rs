@@ -8,7 +8,7 @@ mod display;
 mod evaluate;
 mod expiry;
 mod facts;
-mod float_sum;
+pub mod float_sum;
 mod groups;
 mod indexes;
 mod joins;
@@ -39,7 +39,7 @@ pub use self::{
     runner::Runner,
     source::{MANY_ROWS, Source, source_label},
     standing::{Keeping, Standing},
-    state::{State, StateFiles},
+    state::{State, StateFiles, state_layout},
 };
 
 pub struct Node {

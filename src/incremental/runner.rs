@@ -20,13 +20,16 @@ use datafusion::{
     logical_expr::LogicalPlan,
     physical_plan::{ExecutionPlan, execute_stream, stream::RecordBatchStreamAdapter, streaming::PartitionStream},
 };
-use freshet_api::{Result, types};
+use freshet_api::{Error, Result, sink::StagedFile, types};
 use freshet_table::Batches;
 use futures::{StreamExt, TryStreamExt};
 use parking_lot::Mutex;
 
 use super::{plans, weights};
-use crate::query::{explain, name_failures};
+use crate::{
+    cluster::{Destination, Remote},
+    query::{explain, name_failures},
+};
 
 pub struct Runner {
     pub(super) session: SessionState,
@@ -38,6 +41,8 @@ pub struct Runner {
     pub parallelism: usize,
     /// Whether an error is to say which expression has failed.
     pub names_failures: bool,
+    /// Where plans run, if not here.
+    pub cluster: Option<Remote>,
 }
 
 fn rows_scanned(plan: &Arc<dyn ExecutionPlan>) -> u64 {
@@ -59,6 +64,7 @@ impl Runner {
             read_outside_plans: Arc::default(),
             parallelism,
             names_failures: false,
+            cluster: None,
         }
     }
 
@@ -69,10 +75,21 @@ impl Runner {
 
     /// The rows that were decoded from the sources, and from copies of them.
     pub fn rows_read(&self) -> u64 {
-        self.read_outside_plans.load(Ordering::Relaxed) + self.started.lock().iter().map(rows_scanned).sum::<u64>()
+        self.read_outside_plans.load(Ordering::Relaxed)
+            + self.started.lock().iter().map(rows_scanned).sum::<u64>()
+            + self.cluster.as_ref().map_or(0, Remote::rows_read)
+    }
+
+    /// Has the cluster write the rows of `plan`.
+    pub async fn write_there(&self, plan: &LogicalPlan, to: Destination) -> Result<Vec<StagedFile>> {
+        let cluster = self.cluster.as_ref().ok_or_else(|| Error::internal("a write without its cluster"))?;
+        cluster.write(plan, &self.session, to).await
     }
 
     pub async fn stream(&self, plan: &LogicalPlan) -> Result<Batches> {
+        if let Some(cluster) = &self.cluster {
+            return cluster.rows(plan, &self.session).await;
+        }
         let named =
             self.names_failures.then(|| name_failures(plan.clone(), &self.session)).transpose().map_err(explain)?;
         let plan = named.as_ref().unwrap_or(plan);

@@ -15,7 +15,10 @@ use super::{
     runner::{Opener, streamed},
     weights,
 };
-use crate::scan::{Keys, Lookup, StoredScan, candidates};
+use crate::{
+    cluster::{Files, Part},
+    scan::{Keys, Lookup, StoredScan, candidates},
+};
 
 /// Reading fewer rows than this costs a refresh next to nothing.
 pub const MANY_ROWS: u64 = 100_000;
@@ -90,6 +93,11 @@ impl Source {
             return Ok(None);
         }
         let (removes, table) = (slices.iter().any(|(_, weight)| *weight < 0), Arc::new(self.table.clone()));
+        if runner.cluster.is_some() {
+            let parts = slices.into_iter().map(|(slice, weight)| Part::of(&table, slice, Some(weight))).collect();
+            let files = Files { columns: plans::with_weight(columns), ..Files::of(&table, &scan.columns, parts) };
+            return Ok(Some(Change { rows: Relation::Planned(files.into_plan()?), removes }));
+        }
         let piece = |slices: &[(Slice, i64)]| -> Opener {
             let (slices, table, read) = (slices.to_vec(), Arc::clone(&table), Arc::clone(&runner.read_outside_plans));
             let columns = scan.columns.clone();
@@ -154,6 +162,12 @@ impl Source {
         };
         let files = scan.files(&mut table, runner).await?;
         let lookup = Lookup::new(&keys, columns, runner.parallelism)?.counting(&runner.read_outside_plans);
+        if runner.cluster.is_some() {
+            let files =
+                Files::live(&table, &scan.columns, &files, &lookup.candidates(&table, &files, &scan.columns)).await?;
+            let found = Files { columns: columns.clone(), keys: Some(keys), ..files }.into_plan()?;
+            return runner.hold(&found).await.map(Relation::Held);
+        }
         let found = lookup.in_table(table, files, &scan.columns).await?.map_ok(|found| found.rows);
         runner.collect(found.boxed(), columns).await.map(Relation::Held)
     }

@@ -14,9 +14,13 @@ use arrow::{
     datatypes::Fields,
 };
 use datafusion::logical_expr::{LogicalPlan, Sort};
-use freshet_api::{Error, Result, sink::Writer};
+use freshet_api::{
+    Error, Result,
+    sink::{StagedFile, Writer},
+};
 use freshet_storage::{
     Compression, Store,
+    address::Address,
     read::{Pick, Reader},
     write::{FileWriter, Layout},
 };
@@ -31,7 +35,10 @@ use super::{
     runner::{Opener, streamed},
     weights,
 };
-use crate::scan::{Keys, Lookup};
+use crate::{
+    cluster::{Destination, Files, Part, Shape},
+    scan::{Keys, Lookup},
+};
 
 const PAGE_ROWS: usize = 1024;
 const WRITER_MEMORY: usize = 16 << 20;
@@ -60,11 +67,17 @@ pub struct StateFiles(pub(super) BTreeMap<usize, Vec<Run>>);
 pub struct State {
     /// Holds nothing else.
     pub store: Store,
+    /// That of `store`, if executors are to reach it.
+    pub shared_at: Option<Address>,
     pub files: StateFiles,
     /// The span of time that new runs belong to. Those of two are never merged, so that each can expire.
     pub epoch: u64,
     /// If so, a change may remove rows that it has forgotten.
     pub has_expired: bool,
+}
+
+pub fn state_layout(store: Store) -> Layout {
+    Layout { page_rows: PAGE_ROWS, ..Layout::new(store, Arc::new(Plain), Compression::SNAPPY) }
 }
 
 fn sortable<'a>(node: &'a Node, keys: &'a [String]) -> impl Iterator<Item = usize> + 'a {
@@ -103,7 +116,7 @@ impl StateFiles {
 
 impl State {
     pub fn new(store: Store, files: StateFiles) -> Self {
-        Self { store, files, epoch: 0, has_expired: false }
+        Self { store, shared_at: None, files, epoch: 0, has_expired: false }
     }
 
     pub(super) fn runs(&self, node: &Node) -> &[Run] {
@@ -115,14 +128,18 @@ impl State {
     }
 
     async fn write(&self, mut batches: Batches, columns: &Fields) -> Result<Run> {
-        let (store, compression) = (Arc::clone(&self.store), Compression::SNAPPY);
-        let layout = Layout { page_rows: PAGE_ROWS, ..Layout::new(store, Arc::new(Plain), compression) };
-        let mut writer = FileWriter::new(layout, WRITER_MEMORY);
+        let mut writer = FileWriter::new(state_layout(Arc::clone(&self.store)), WRITER_MEMORY);
         while let Some(rows) = batches.try_next().await? {
             writer.write(weights::recast(&rows, columns)?).await?;
         }
-        let files = writer.finish().await?.into_iter();
-        Ok(files.map(|file| File { path: file.path, size: file.size, rows: file.rows, epoch: self.epoch }).collect())
+        Ok(self.run_of(writer.finish().await?))
+    }
+
+    fn run_of(&self, files: Vec<StagedFile>) -> Run {
+        files
+            .into_iter()
+            .map(|file| File { path: file.path, size: file.size, rows: file.rows, epoch: self.epoch })
+            .collect()
     }
 
     /// Stores all of a node's rows.
@@ -138,7 +155,13 @@ impl State {
         if !order.is_empty() {
             plan = LogicalPlan::Sort(Sort { expr: order, input: Arc::new(plan), fetch: None });
         }
-        let run = self.write(runner.stream(&plan).await?, &plans::with_weight(&node.columns)).await?;
+        let columns = plans::with_weight(&node.columns);
+        let run = match self.shared_at.clone() {
+            Some(address) => {
+                self.run_of(runner.write_there(&plan, Destination { address, columns, shape: Shape::State }).await?)
+            }
+            None => self.write(runner.stream(&plan).await?, &columns).await?,
+        };
         self.files.0.insert(node.id, vec![run]);
         Ok(())
     }
@@ -199,6 +222,11 @@ impl State {
     pub(super) fn plain_rows(&self, node: &Node) -> Result<Option<LogicalPlan>> {
         let ([run], false) = (self.runs(node), self.has_expired) else { return Ok(None) };
         let (store, run, columns) = (Arc::clone(&self.store), run.clone(), plans::with_weight(&node.columns));
+        if let Some(address) = self.shared_at.clone() {
+            let parts = run.into_iter().map(|file| Part::whole(file.path, file.size, file.rows)).collect();
+            return plans::project(Files::plain(address, &columns, parts).into_plan()?, plans::each(&node.columns))
+                .map(Some);
+        }
         let own = columns.clone();
         let open: Opener = Arc::new(move || read(&store, run.clone(), &own));
         plans::project(streamed(&columns, vec![open])?, plans::each(&node.columns)).map(Some)

@@ -10,7 +10,7 @@ use async_trait::async_trait;
 use datafusion::{
     catalog::{Session, TableProvider},
     common::{Result, ScalarValue, internal_err},
-    logical_expr::{ColumnarValue, Expr, TableProviderFilterPushDown, TableType, Volatility, create_udf},
+    logical_expr::{ColumnarValue, Expr, ScalarUDF, TableProviderFilterPushDown, TableType, Volatility, create_udf},
     physical_plan::ExecutionPlan,
 };
 use freshet_api::types;
@@ -23,7 +23,17 @@ pub fn call(
     volatility: Volatility,
     body: impl Fn(&[ArrayRef]) -> Result<ArrayRef> + Send + Sync + 'static,
 ) -> Expr {
-    let (arguments, takes): (Vec<_>, Vec<_>) = arguments.into_iter().unzip();
+    let (arguments, takes) = arguments.into_iter().unzip();
+    function(name, takes, returns, volatility, body).call(arguments)
+}
+
+pub fn function(
+    name: &str,
+    takes: Vec<DataType>,
+    returns: DataType,
+    volatility: Volatility,
+    body: impl Fn(&[ArrayRef]) -> Result<ArrayRef> + Send + Sync + 'static,
+) -> ScalarUDF {
     let body = move |values: &[ColumnarValue]| {
         let result = body(&ColumnarValue::values_to_arrays(values)?)?;
         Ok(match values.iter().all(|value| matches!(value, ColumnarValue::Scalar(_))) {
@@ -31,7 +41,7 @@ pub fn call(
             false => ColumnarValue::Array(result),
         })
     };
-    create_udf(name, takes, returns, volatility, Arc::new(body)).call(arguments)
+    create_udf(name, takes, returns, volatility, Arc::new(body))
 }
 
 /// A table to plan over, whose rows come another way.

@@ -1,8 +1,9 @@
 //! Queries, planned by DataFusion with Flink's names, types and functions.
 
 mod blame;
+mod conform;
 mod errors;
-mod functions;
+pub mod functions;
 pub mod inline;
 mod membership;
 mod multisets;
@@ -19,10 +20,7 @@ use std::sync::{
     atomic::{AtomicUsize, Ordering},
 };
 
-use arrow::{
-    array::RecordBatch,
-    datatypes::{DataType, Field, Fields},
-};
+use arrow::datatypes::{DataType, Field, Fields};
 use datafusion::{
     catalog::TableProvider,
     common::{
@@ -47,7 +45,13 @@ use freshet_api::{
 use parking_lot::Mutex;
 
 use self::errors::explain_in;
-pub use self::{blame::name_failures, errors::explain, functions::extremes};
+pub use self::{
+    blame::name_failures,
+    conform::{as_stored, conform, relabel},
+    errors::explain,
+    functions::extremes,
+    windows::window_function,
+};
 use crate::sql::{Expression, Query, Spellings, View};
 
 /// For each thread. Planning recurses through an expression, which may be as long as a statement.
@@ -90,13 +94,6 @@ impl Planned {
         };
         Self { columns: schema.iter().map(column).collect(), plan }
     }
-}
-
-/// `rows` under the names of `columns`, with the types that they turned out to have.
-pub fn relabel<'a>(rows: &RecordBatch, names: impl IntoIterator<Item = &'a String>) -> Result<RecordBatch> {
-    let column = |(name, values): (&String, &arrow::array::ArrayRef)| types::nullable(name, values.data_type().clone());
-    let columns = names.into_iter().zip(rows.columns()).map(column).collect();
-    Ok(types::batch(&columns, rows.columns().to_vec(), rows.num_rows())?)
 }
 
 impl Planner {

@@ -11,7 +11,7 @@ use arrow::{
 use datafusion::{
     common::{Column, DFSchema, Result, ScalarValue, plan_datafusion_err, plan_err},
     logical_expr::{
-        Expr, ExprSchemable, LogicalPlan, LogicalPlanBuilder, Volatility, cast, lit,
+        Expr, ExprSchemable, LogicalPlan, LogicalPlanBuilder, ScalarUDF, Volatility, cast, lit,
         planner::{PlannedRelation, RelationPlanner, RelationPlannerContext, RelationPlanning},
     },
     sql::sqlparser::ast::{FunctionArg, FunctionArgExpr, TableFactor},
@@ -85,17 +85,17 @@ fn floor(time: i64, step: i64, offset: i64) -> i64 {
     time.saturating_sub(time.saturating_sub(offset).rem_euclid(step))
 }
 
-fn start_of(time: Expr, size: i64, offset: i64) -> Expr {
+fn start_of(size: i64, offset: i64) -> ScalarUDF {
     let floors = move |times: &[ArrayRef]| {
         let times = times[0].as_primitive::<TimestampMicrosecondType>();
         Ok(Arc::new(times.unary::<_, TimestampMicrosecondType>(|time| floor(time, size, offset))) as ArrayRef)
     };
     let name = format!("window_start_{size}_{offset}");
-    inline::call(&name, vec![(time, types::TIMESTAMP)], types::TIMESTAMP, Volatility::Immutable, floors)
+    inline::function(&name, vec![types::TIMESTAMP], types::TIMESTAMP, Volatility::Immutable, floors)
 }
 
 /// For each time, the moments `step` apart in the range that `span` gives.
-fn series(name: String, time: Expr, step: i64, span: impl Fn(i64) -> [i64; 2] + Send + Sync + 'static) -> Expr {
+fn series(name: String, step: i64, span: impl Fn(i64) -> [i64; 2] + Send + Sync + 'static) -> ScalarUDF {
     let element = types::nullable("item", types::TIMESTAMP);
     let returns = DataType::List(Arc::clone(&element));
     let lists = move |times: &[ArrayRef]| {
@@ -109,7 +109,28 @@ fn series(name: String, time: Expr, step: i64, span: impl Fn(i64) -> [i64; 2] + 
         let moments = Arc::new(TimestampMicrosecondArray::from(moments));
         Ok(Arc::new(ListArray::try_new(Arc::clone(&element), offsets, moments, times.nulls().cloned())?) as ArrayRef)
     };
-    inline::call(&name, vec![(time, types::TIMESTAMP)], returns, Volatility::Immutable, lists)
+    inline::function(&name, vec![types::TIMESTAMP], returns, Volatility::Immutable, lists)
+}
+
+fn hop_starts(step: i64, size: i64, offset: i64) -> ScalarUDF {
+    let first = move |time: i64| floor(time.saturating_sub(size), step, offset).saturating_add(step);
+    series(format!("hop_{step}_{size}_{offset}"), step, move |time| [first(time), time])
+}
+
+fn cumulate_ends(step: i64, size: i64, offset: i64) -> ScalarUDF {
+    let end = move |time, length| floor(time, length, offset).saturating_add(length);
+    series(format!("cumulate_{step}_{size}_{offset}"), step, move |time| [end(time, step), end(time, size)])
+}
+
+/// A function that computes the bounds of windows, from its name, which says all about it.
+pub fn window_function(name: &str) -> Option<ScalarUDF> {
+    let (kind, lengths) = name.strip_prefix("window_").unwrap_or(name).split_once('_')?;
+    match (kind, &lengths.split('_').map(|length| length.parse().ok()).collect::<Option<Vec<i64>>>()?[..]) {
+        ("start", &[size @ 1.., offset]) => Some(start_of(size, offset)),
+        ("hop", &[step @ 1.., size @ 1.., offset]) => Some(hop_starts(step, size, offset)),
+        ("cumulate", &[step @ 1.., size @ 1.., offset]) => Some(cumulate_ends(step, size, offset)),
+        _ => None,
+    }
 }
 
 /// The type of `window_time`.
@@ -144,20 +165,15 @@ fn plan(function: &str, rows: LogicalPlan, time: Expr, lengths: &[i64], names: [
         return plan_err!("the size of CUMULATE must be a multiple of its step");
     }
     let (offset, time_type) = (offset.first().copied().unwrap_or_default(), time_type(function, &time, rows.schema())?);
-    let (time, name) = (cast(time, types::TIMESTAMP), format!("{}_{step}_{size}_{offset}", function.to_lowercase()));
     let (bound, start, end) = match function {
-        "TUMBLE" => (start_of(time, size, offset), column(BOUND), column(BOUND) + interval(size)),
-        "HOP" => {
-            let first = move |time: i64| floor(time.saturating_sub(size), step, offset).saturating_add(step);
-            let starts = series(name, time, step, move |time| [first(time), time]);
-            (starts, column(BOUND), column(BOUND) + interval(size))
-        }
+        "TUMBLE" => (start_of(size, offset), column(BOUND), column(BOUND) + interval(size)),
+        "HOP" => (hop_starts(step, size, offset), column(BOUND), column(BOUND) + interval(size)),
         _ => {
-            let end = move |time, length| floor(time, length, offset).saturating_add(length);
-            let ends = series(name, time, step, move |time| [end(time, step), end(time, size)]);
-            (ends, start_of(column(BOUND) - interval(step), size, offset), column(BOUND))
+            let start = start_of(size, offset).call(vec![column(BOUND) - interval(step)]);
+            (cumulate_ends(step, size, offset), start, column(BOUND))
         }
     };
+    let bound = bound.call(vec![cast(time, types::TIMESTAMP)]);
     let kept: Vec<_> = rows.schema().columns().into_iter().map(Expr::Column).collect();
     let table = rows.schema().iter().next().and_then(|(table, _)| table.cloned());
     let mut plan = LogicalPlanBuilder::from(rows).project(kept.iter().cloned().chain([bound.alias(BOUND)]))?;

@@ -24,6 +24,15 @@ impl Keys {
         (!names.is_empty()).then(|| names.iter().map(column).collect::<Result<_>>().map(Self)).transpose()
     }
 
+    /// A column for each of `rows`, which has some.
+    pub fn from_rows(rows: &RecordBatch) -> Self {
+        Self(rows.schema_ref().fields().iter().map(|field| field.name().clone()).zip(rows.columns().to_vec()).collect())
+    }
+
+    pub fn to_rows(&self) -> Result<RecordBatch> {
+        Ok(RecordBatch::try_from_iter(self.0.iter().cloned())?)
+    }
+
     pub fn is_empty(&self) -> bool {
         self.0.iter().all(|(_, values)| values.is_empty())
     }
@@ -64,7 +73,7 @@ impl Keys {
         if !self.0.iter().map(|(name, _)| name).eq(other.0.iter().map(|(name, _)| name)) {
             return Ok(false);
         }
-        let rows = RecordBatch::try_from_iter(other.0.iter().cloned())?;
+        let rows = other.to_rows()?;
         Ok(self.select(&rows)?.num_rows() == rows.num_rows())
     }
 

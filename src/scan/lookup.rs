@@ -18,6 +18,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::{
     keys::{Keys, Matcher, may_hold},
+    pages::remove_runs,
     pruning::FileBounds,
 };
 use crate::incremental::weights::recast;
@@ -63,19 +64,22 @@ impl Lookup {
         Self { decoded: Arc::clone(counter), ..self }
     }
 
+    /// Removes from `rows` the pages that hold none of the keys.
+    pub fn rule_out(&self, reader: &Reader, stored: &Fields, rows: &mut RoaringBitmap) {
+        for (index, values) in &self.matcher.ordered {
+            let Some((bounds, lengths)) = reader.bounds(stored[*index].name()) else { continue };
+            remove_runs(rows, &lengths, &may_hold(values, &bounds).unwrap_or_default());
+        }
+    }
+
+    pub fn matches_among(&self, rows: &RecordBatch) -> Result<RecordBatch> {
+        Ok(filter_record_batch(rows, &self.matcher.matches(rows)?)?)
+    }
+
     /// The rows of a file that are to be read, in pieces.
     fn narrow(&self, reader: &Reader, stored: &Fields, pick: &Pick) -> Vec<Arc<RoaringBitmap>> {
         let mut rows = pick.rows(reader.row_count());
-        for (index, values) in &self.matcher.ordered {
-            let Some((bounds, sizes)) = reader.bounds(stored[*index].name()) else { continue };
-            let mut start = 0;
-            for (size, may_hold) in sizes.into_iter().zip(may_hold(values, &bounds).unwrap_or_default()) {
-                if !may_hold {
-                    rows.remove_range(start..start + size as u32);
-                }
-                start += size as u32;
-            }
-        }
+        self.rule_out(reader, stored, &mut rows);
         let size = rows.len().div_ceil(self.parallelism as u64).clamp(*PIECE_ROWS.start(), *PIECE_ROWS.end());
         let mut pieces = Vec::new();
         while !rows.is_empty() {
@@ -130,14 +134,20 @@ impl Lookup {
         Ok(self.pieces(table, files, stored).await?.iter().map(|piece| piece.numbers.len()).sum())
     }
 
-    async fn pieces(&self, table: &Table, files: &[DataFile], stored: &Fields) -> Result<Vec<Piece>> {
-        let (mut passes, mut pieces) = (vec![true; files.len()], Vec::new());
+    /// For each file, whether the table's log allows that it holds one of the keys.
+    pub fn candidates(&self, table: &Table, files: &[DataFile], stored: &Fields) -> Vec<bool> {
+        let mut passes = vec![true; files.len()];
         let (columns, partition_by) = (types::relaxed(table.columns()), table.columns_in_log());
         let bounds = FileBounds::new(&columns, partition_by, files);
         for (index, values) in &self.matcher.ordered {
             let own = bounds.of(stored[*index].name()).and_then(|bounds| may_hold(values, &bounds));
             passes.iter_mut().zip(own.unwrap_or_default()).for_each(|(passes, own)| *passes &= own);
         }
+        passes
+    }
+
+    async fn pieces(&self, table: &Table, files: &[DataFile], stored: &Fields) -> Result<Vec<Piece>> {
+        let (passes, mut pieces) = (self.candidates(table, files, stored), Vec::new());
         for (index, file) in files.iter().enumerate() {
             if !passes[index] {
                 continue;

@@ -3,6 +3,7 @@
 mod keys;
 mod lookup;
 mod netted;
+mod pages;
 mod pruning;
 mod source;
 mod stored;
@@ -11,6 +12,7 @@ pub use self::{
     keys::{Keys, canonical},
     lookup::Lookup,
     netted::netted_table,
+    pages::PageFilter,
     pruning::candidates,
     source::source_table,
     stored::StoredScan,

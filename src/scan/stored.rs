@@ -29,7 +29,10 @@ use freshet_table::{DataFile, Kind, Table};
 use object_store::ObjectMeta;
 
 use super::pruning::candidates;
-use crate::sql::ast::Modify;
+use crate::{
+    cluster::{Cluster, Files},
+    sql::ast::Modify,
+};
 
 /// Reads a block of a Hudi log as a file of its own, and an Iceberg file under its fields' present names.
 #[derive(Debug)]
@@ -131,11 +134,20 @@ impl TableProvider for StoredScan {
         filters: &[Expr],
         limit: Option<usize>,
     ) -> datafusion::common::Result<Arc<dyn ExecutionPlan>> {
+        let wanted = projection.cloned().unwrap_or_else(|| (0..self.columns.len()).collect());
+        let candidates = candidates(session, &self.table, &self.files, filters);
+        if let Some(cluster) = session.config().get_extension::<Cluster>() {
+            let columns = wanted.into_iter().map(|index| Arc::clone(&self.columns[index])).collect();
+            let leaf = async {
+                let files = Files::live(&self.table, &columns, &self.files, &candidates).await?;
+                Files { filters: filters.to_vec(), ..files }.leaf(&cluster, session.config().target_partitions()).await
+            };
+            return leaf.await.map_err(|error| DataFusionError::External(error.into()));
+        }
         let id: String = self.table.name().bytes().map(|byte| format!("{byte:02x}")).collect();
         let url = ObjectStoreUrl::parse(format!("table://{id}"))?;
         session.runtime_env().register_object_store(url.as_ref(), Arc::clone(self.table.store()));
-        let (candidates, mut files) = (candidates(session, &self.table, &self.files, filters), Vec::new());
-        let (mut rows, mut bytes) = (Some(0), 0);
+        let (mut files, mut rows, mut bytes) = (Vec::new(), Some(0), 0);
         for (number, file) in self.files.iter().enumerate() {
             if candidates[number] {
                 rows = rows.zip(file.row_count()).map(|(sum, own)| sum + own.saturating_sub(file.deleted_count()));
@@ -143,7 +155,6 @@ impl TableProvider for StoredScan {
                 files.push(self.to_scan(number, file).await.map_err(|error| DataFusionError::External(error.into()))?);
             }
         }
-        let wanted = projection.cloned().unwrap_or_else(|| (0..self.columns.len()).collect());
         let in_layout = wanted.into_iter().map(|index| self.layout.table_schema().index_of(self.columns[index].name()));
         // Other writers' files have bounds for floats, which leave out NaN.
         let is_float =

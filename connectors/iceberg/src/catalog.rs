@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use freshet_api::{Error, Options, Result};
-use freshet_storage::{Store, place::Place, s3};
+use freshet_storage::{address::Address, s3};
 use freshet_table::Definition;
 use http::{Method, StatusCode};
 use serde_json::{Value, json};
@@ -116,7 +116,7 @@ impl Catalog {
     }
 
     /// For files that are no Iceberg table.
-    pub async fn open_location(&self, location: &str) -> Result<(Place, Store)> {
+    pub async fn open_location(&self, location: &str) -> Result<Address> {
         self.open(location, None).await
     }
 
@@ -128,8 +128,8 @@ impl Catalog {
     async fn found(&self, route: Vec<String>, reply: &Value) -> Result<Found> {
         let about = |error: Error| error.context(format_args!("table `{}.{}`", route[1], route[3]));
         let metadata = Metadata::of(reply).map_err(about)?;
-        let (place, store) = self.open(&metadata.stored.location, Some((&route, reply))).await.map_err(about)?;
-        Ok(Found { place, store, rest: Arc::clone(&self.rest), route, metadata })
+        let address = self.open(&metadata.stored.location, Some((&route, reply))).await.map_err(about)?;
+        Ok(Found { store: address.open().map_err(about)?, address, rest: Arc::clone(&self.rest), route, metadata })
     }
 
     pub async fn load(&self, namespace: &str, name: &str) -> Result<Option<Found>> {

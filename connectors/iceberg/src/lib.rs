@@ -22,7 +22,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 pub use catalog::{Catalog, check};
 use freshet_api::{Error, Result};
-use freshet_storage::{Store, place::Place, style::Style};
+use freshet_storage::{Store, address::Address, place::Place, style::Style};
 use freshet_table::{DataFile, Edit, Format, Head, Limits, Location, Table, Transaction};
 use object_store::prefix::PrefixStore;
 pub use options::{DLF_OPTIONS, ICEBERG_OPTIONS, Signing};
@@ -32,7 +32,7 @@ use self::{field_ids::FieldIds, files::Cache, metadata::Metadata, rest::Rest};
 
 /// A table that a catalog has, before its files are opened.
 pub struct Found {
-    pub place: Place,
+    pub address: Address,
     pub store: Store,
     rest: Arc<Rest>,
     route: Vec<String>,
@@ -46,7 +46,7 @@ impl Found {
     }
 
     pub fn into_table(self, location: &Location) -> Result<Table> {
-        let Self { place, rest, route, metadata, .. } = self;
+        let Self { address: Address { place, .. }, rest, route, metadata, .. } = self;
         let home =
             Arc::new(Home { rest, route, place, store: Arc::clone(&location.store), name: location.name.clone() });
         let ids = Arc::new(Mutex::new(FieldIds::new(&metadata)));

@@ -7,7 +7,7 @@ use std::{
 
 use async_trait::async_trait;
 use freshet_api::{Error, Options, Result, options::Entry};
-use freshet_storage::{Store, place::Place, s3};
+use freshet_storage::{address::Address, place::Place, s3};
 use object_store::{CredentialProvider, aws::AwsCredential};
 use serde_json::Value;
 use tokio::sync::Mutex;
@@ -69,7 +69,7 @@ impl CredentialProvider for VendedKeys {
 
 impl Catalog {
     /// Opens a location that the catalog has named. `table` is the route and the reply that it came with, if any.
-    pub(crate) async fn open(&self, location: &str, table: Option<(&[String], &Value)>) -> Result<(Place, Store)> {
+    pub(crate) async fn open(&self, location: &str, table: Option<(&[String], &Value)>) -> Result<Address> {
         let is_usable = |place: &Place| place.folder().is_none_or(std::path::Path::is_absolute);
         let place = Place::parse(location).ok().filter(is_usable).ok_or_else(|| {
             Error::new(format!("the location `{location}` is not supported"))
@@ -108,6 +108,6 @@ impl Catalog {
                 settings.with_keys(Arc::new(VendedKeys { rest: Arc::clone(&self.rest), route: route.into(), current }));
         }
         Place::check_endpoint(location, &settings)?;
-        place.open(&settings).map(|store| (place, store))
+        Ok(Address { place, s3: settings })
     }
 }

@@ -1,6 +1,7 @@
 //! What the table formats share: stores on disk and S3, Parquet data files, and finding rows by key. Internal: nothing
 //! here is a stable API.
 
+pub mod address;
 pub mod avro;
 pub mod collapse;
 pub mod digest;

@@ -4,10 +4,11 @@ use std::{fmt, path::PathBuf, sync::Arc};
 
 use freshet_api::{Error, Result};
 use object_store::prefix::PrefixStore;
+use serde::{Deserialize, Serialize};
 
 use crate::{Store, durable::DurableStore, exact_path, s3};
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Place {
     Folder(PathBuf),
     /// The prefix has no slash at either end.

@@ -38,7 +38,7 @@ pub use leases::{Lease, Turn};
 pub use manifest::{Layers, app_id};
 pub use merge::Merger;
 pub use policy::{OPTIONS, Policy, WRITE_MODE};
-pub use read::Batches;
+pub use read::{Batches, completed};
 pub use removal::{Doom, Doomed, Finder, Listed};
 pub use sink::TableSink;
 pub use stats::of_file as file_stats;

@@ -1,6 +1,6 @@
 //! Reads a table's rows outside of any query.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use arrow::{array::RecordBatch, datatypes::Fields};
 use freshet_api::{
@@ -24,6 +24,32 @@ pub fn has_wide_integer(rows: &RecordBatch, path: &ColumnPath) -> bool {
         widen::find_wide_integers(rows.column(index), &mut path[..1].to_vec(), &mut found);
     }
     found.contains(path)
+}
+
+/// The rows of one file of `table` with exactly `columns`, all nullable, given its [`Table::values_in_log`].
+pub fn completed(
+    batches: Batches,
+    values: &BTreeMap<String, Option<String>>,
+    columns: &Fields,
+    table: &str,
+) -> Result<Batches> {
+    let (columns, utc, name) = (types::relaxed(columns), Zone::utc()?, table.to_owned());
+    let partition: Vec<_> = values
+        .iter()
+        .filter_map(|(name, value)| Some((types::find(&columns, name)?.1.clone(), value.clone())))
+        .collect();
+    let complete = move |rows: RecordBatch| {
+        let (mut fields, mut arrays) = (Vec::new(), Vec::new());
+        for (field, value) in &partition {
+            fields.push(field.clone());
+            arrays.push(partition::parse(value.as_deref(), field.data_type(), rows.num_rows())?);
+        }
+        fields.extend(rows.schema_ref().fields().iter().cloned());
+        arrays.extend(rows.columns().iter().cloned());
+        convert::batch(&types::batch(&fields.into(), arrays, rows.num_rows())?, &columns, &utc)
+            .map_err(|why| Error::new(format!("a stored row of `{name}` does not fit its columns: {why}")))
+    };
+    Ok(batches.and_then(move |rows| std::future::ready(complete(rows))).boxed())
 }
 
 impl Table {
@@ -67,24 +93,13 @@ impl Table {
 
     /// As [`Table::rows`], with the slice's file open.
     pub fn rows_in(&self, reader: Reader, slice: &Slice, columns: &Fields, skipped: u64) -> Result<Batches> {
-        let Slice { file, pick } = slice;
-        let (columns, utc, name) = (types::relaxed(columns), Zone::utc()?, self.name().to_owned());
-        let partition: Vec<_> = (file.partition_values.iter().filter(|_| self.format.is_none()))
-            .filter_map(|(name, value)| Some((types::find(&columns, name)?.1.clone(), value.clone())))
-            .collect();
-        let batches = reader.rows(&columns, pick, skipped)?;
-        let complete = move |rows: RecordBatch| {
-            let (mut fields, mut arrays) = (Vec::new(), Vec::new());
-            for (field, value) in &partition {
-                fields.push(field.clone());
-                arrays.push(partition::parse(value.as_deref(), field.data_type(), rows.num_rows())?);
-            }
-            fields.extend(rows.schema_ref().fields().iter().cloned());
-            arrays.extend(rows.columns().iter().cloned());
-            convert::batch(&types::batch(&fields.into(), arrays, rows.num_rows())?, &columns, &utc)
-                .map_err(|why| Error::new(format!("a stored row of `{name}` does not fit its columns: {why}")))
-        };
-        Ok(batches.and_then(move |rows| std::future::ready(complete(rows))).boxed())
+        let batches = reader.rows(&types::relaxed(columns), &slice.pick, skipped)?;
+        completed(batches.boxed(), &self.values_in_log(&slice.file), columns, self.name())
+    }
+
+    /// The values of a file's partition that it does not hold itself.
+    pub fn values_in_log(&self, file: &DataFile) -> BTreeMap<String, Option<String>> {
+        if self.format.is_none() { file.partition_values.clone() } else { BTreeMap::new() }
     }
 
     pub(crate) async fn holds_wide_integers(&mut self, path: &ColumnPath) -> Result<bool> {

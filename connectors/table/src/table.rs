@@ -8,7 +8,7 @@ use std::{
 
 use arrow::datatypes::Fields;
 use freshet_api::{Error, Options, Result, options::Entry};
-use freshet_storage::{Store, s3::LEAST_PART, stored_file::FieldNames, write::Layout};
+use freshet_storage::{Store, address::Address, s3::LEAST_PART, stored_file::FieldNames, write::Layout};
 use object_store::ObjectMeta;
 use parquet::basic::Compression;
 use roaring::RoaringBitmap;
@@ -88,6 +88,8 @@ impl Definition {
 #[derive(Clone)]
 pub struct Location {
     pub store: Store,
+    /// By which another process opens `store`.
+    pub address: Address,
     /// A folder on this machine, for the key index and for the leases of those who read the table.
     pub folder: PathBuf,
     /// Whether the table's own files are elsewhere.
@@ -163,6 +165,15 @@ impl Table {
 
     pub fn store(&self) -> &Store {
         &self.location.store
+    }
+
+    pub fn address(&self) -> &Address {
+        &self.location.address
+    }
+
+    /// In a format whose files know their fields by id.
+    pub fn field_names(&self) -> Option<&FieldNames> {
+        self.field_names.as_ref()
     }
 
     pub fn folder(&self) -> &std::path::Path {

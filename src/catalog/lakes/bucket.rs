@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use async_trait::async_trait;
 use freshet_api::{Error, Result};
-use freshet_storage::{network::wait, place::Place, remove_all, s3, save, store_error};
+use freshet_storage::{address::Address, network::wait, place::Place, remove_all, s3, save, store_error};
 use freshet_table::{Definition, Kind, Table};
 use futures::{StreamExt, TryStreamExt};
 use object_store::ListResult;
@@ -33,7 +33,7 @@ impl Bucket {
     }
 
     fn site_at(&self, place: Place) -> Result<Site> {
-        Ok(Site { store: place.open(&self.settings)?, place })
+        Site::at(Address { place, s3: self.settings.clone() })
     }
 
     fn site(&self, name: &TableRef) -> Result<Site> {
@@ -41,7 +41,7 @@ impl Bucket {
     }
 
     fn list(&self, place: Place) -> Result<ListResult> {
-        let Site { place, store } = self.site_at(place)?;
+        let Site { place, store, .. } = self.site_at(place)?;
         wait(async move {
             store.list_with_delimiter(None).await.map_err(|cause| store_error(format_args!("list `{place}`"), &cause))
         })

@@ -7,7 +7,7 @@ use std::{
 
 use async_trait::async_trait;
 use freshet_api::{Error, Result};
-use freshet_storage::{durable, place::Place, s3};
+use freshet_storage::{address::Address, durable, place::Place, s3};
 use freshet_table::{Definition, Kind, Table};
 
 use super::{
@@ -48,8 +48,7 @@ impl Disk {
     }
 
     pub fn site(&self, name: &TableRef) -> Result<Site> {
-        let place = Place::Folder(self.path(name));
-        Ok(Site { store: place.open(&s3::Settings::default())?, place })
+        Site::at(Address { place: Place::Folder(self.path(name)), s3: s3::Settings::default() })
     }
 }
 

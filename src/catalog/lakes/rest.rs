@@ -21,7 +21,7 @@ const HUDI_TABLE: &str = "freshet.hudi.";
 pub struct Rest(Arc<Catalog>);
 
 fn site_of(found: &Found) -> Site {
-    Site { place: found.place.clone(), store: Arc::clone(&found.store) }
+    Site { place: found.address.place.clone(), store: Arc::clone(&found.store), s3: found.address.s3.clone() }
 }
 
 fn table_of(found: Found, name: &TableRef, around: &Surroundings) -> Result<Table> {
@@ -38,7 +38,7 @@ impl Rest {
     }
 
     async fn site_at(&self, location: &str) -> Result<Site> {
-        self.0.open_location(location).await.map(|(place, store)| Site { place, store })
+        self.0.open_location(location).await.and_then(Site::at)
     }
 
     async fn hudi_site(&self, name: &TableRef) -> Result<Option<Site>> {

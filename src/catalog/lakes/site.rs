@@ -7,7 +7,9 @@ use std::{
 };
 
 use freshet_api::{Error, Result};
-use freshet_storage::{Store, digest, durable, list_all, place::Place, remove_all, s3, save, store_error};
+use freshet_storage::{
+    Store, address::Address, digest, durable, list_all, place::Place, remove_all, s3, save, store_error,
+};
 use freshet_table::{Definition, Kind, Location, Recent, Table};
 use futures::{StreamExt, TryStreamExt};
 use object_store::ObjectStoreExt;
@@ -46,9 +48,14 @@ pub fn kind_on_disk(folder: &Path) -> Option<Kind> {
 pub struct Site {
     pub place: Place,
     pub store: Store,
+    pub s3: s3::Settings,
 }
 
 impl Site {
+    pub fn at(Address { place, s3 }: Address) -> Result<Self> {
+        Ok(Self { store: place.open(&s3)?, place, s3 })
+    }
+
     /// `own` is the folder of the table that takes our files, if the table is on this machine.
     pub fn location(&self, name: &TableRef, own: &str, around: &Surroundings) -> Location {
         let folder = match (self.place.folder(), &around.scratch) {
@@ -59,7 +66,8 @@ impl Site {
         };
         let (store, is_remote) = (around.layered(Arc::clone(&self.store)), self.place.folder().is_none());
         let recent = around.recent.clone().filter(|_| !is_remote || around.scratch.is_some());
-        Location { store, folder, is_remote, name: name.to_string(), recent }
+        let address = Address { place: self.place.clone(), s3: self.s3.clone() };
+        Location { store, address, folder, is_remote, name: name.to_string(), recent }
     }
 
     async fn has(&self, path: &str) -> Result<bool> {

@@ -71,10 +71,11 @@ impl Session {
         let built_in = [SERVERLESS, LOCAL].map(|name| (name.to_owned(), Options::default()));
         let row = |(name, options): (String, Options)| {
             let size = self.shared.resources.size(&options)?;
-            Ok([name, size.parallelism.to_string(), show_size(size.memory)].map(Some))
+            let scheduler = size.cluster.map(|cluster| cluster.scheduler.to_string());
+            Ok([Some(name), Some(size.parallelism.to_string()), Some(show_size(size.memory)), scheduler])
         };
         let rows =
             built_in.into_iter().chain(self.warehouse.store.resources()?).map(row).collect::<Result<Vec<_>>>()?;
-        Ok(Rows::of_text(["name", "parallelism", "memory"], rows))
+        Ok(Rows::of_text(["name", "parallelism", "memory", "scheduler"], rows))
     }
 }

@@ -31,3 +31,7 @@ pub fn all(zone: &Zone, each_chunk: bool) -> Vec<ScalarUDF> {
     ];
     groups.into_iter().flatten().map(ScalarUDF::from).collect()
 }
+
+pub fn is_ours(function: &ScalarUDF) -> bool {
+    function.inner().is::<function::Function>()
+}

@@ -151,7 +151,7 @@ fn show_lists_tables_runs_and_warehouses() {
         "CREATE WAREHOUSE w WITH (parallelism = 3, memory = '64 MiB'); CREATE TABLE l (id INT); INSERT INTO l VALUES (1);
          CREATE DYNAMIC TABLE t WITH (computing_resource = w) AS SELECT id FROM l; REFRESH DYNAMIC TABLE t; REFRESH DYNAMIC TABLE t",
     );
-    assert_eq!(project.rows("SHOW WAREHOUSES")[2], json!(["w", "3", "64 MiB"]));
+    assert_eq!(project.rows("SHOW WAREHOUSES")[2], json!(["w", "3", "64 MiB", null]));
     let tables = json!([["t", "incremental", null, null, "manual", null, null, null, "w"]]);
     assert_eq!(project.rows("SHOW DYNAMIC TABLES")[0].as_array().unwrap()[..9], tables[0].as_array().unwrap()[..]);
     let runs = project.rows("SHOW DYNAMIC TABLE REFRESH HISTORY WHERE name = 't' LIMIT 1");

@@ -1,6 +1,7 @@
 //! S3 and the stores that speak its protocol: their options and credentials.
 
 mod bucket;
+mod sent;
 
 use std::{
     collections::HashMap,
@@ -14,6 +15,7 @@ use object_store::{
     aws::{AmazonS3Builder, AwsCredential, AwsCredentialProvider},
 };
 
+pub(crate) use self::sent::SentSettings;
 use crate::{Store, network, store_error};
 
 /// S3 refuses a smaller part of an upload, but for the last.
@@ -78,6 +80,7 @@ pub struct Settings {
     region: Option<String>,
     is_path_style: Option<bool>,
     credentials: Credentials,
+    is_from_client: bool,
     buckets: Arc<Mutex<HashMap<String, Store>>>,
 }
 
@@ -137,6 +140,7 @@ impl Settings {
                 None if uses_role => Credentials::Role,
                 None => Credentials::Missing,
             },
+            is_from_client,
             buckets: Arc::default(),
         })
     }

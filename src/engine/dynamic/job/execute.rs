@@ -6,33 +6,28 @@ use freshet_api::{
     sink::{StagedFile, Writer},
     types::Zone,
 };
-use freshet_storage::{Compression, partition, write::FileWriter};
-use freshet_table::{Batches, Table};
-use futures::{StreamExt, TryStreamExt};
+use freshet_storage::{COMPRESSION, Compression, partition, write::FileWriter};
+use freshet_table::Table;
+use futures::TryStreamExt;
 
 use super::{Job, Target, decide::Decision};
 use crate::{
+    cluster::{Destination, Remote, Shape},
     dynamic::{
         commit::{Idle, Removal, Update},
         ledger::Ledger,
         modes::Mode,
-        scope::{Partitioning, Scope, state_store},
+        scope::{Partitioning, Scope, state_folder, state_store},
     },
-    engine::{show::spec_of, staging::conform},
-    incremental::{Evaluation, Runner, State, weights},
-    query::relabel,
+    engine::show::spec_of,
+    incremental::{Evaluation, Relation, Runner, State, weights},
+    query::as_stored,
 };
 
 /// What is to become of the scope's rows.
 struct Output {
-    added: Option<Batches>,
+    added: Option<Relation>,
     removal: Removal,
-}
-
-/// A query's rows as the table stores them. Further columns are left out.
-fn stored(rows: &RecordBatch, columns: &Fields, zone: &Zone) -> Result<RecordBatch> {
-    let own = rows.project(&(0..columns.len()).collect::<Vec<_>>())?;
-    conform(&relabel(&own, columns.iter().map(|column| column.name()))?, columns, zone)
 }
 
 impl Job {
@@ -44,6 +39,9 @@ impl Job {
         decision: &Decision,
     ) -> Result<Option<Update>> {
         let mut runner = Runner::new(decision.bound.planner.context.state());
+        if let Some(cluster) = &self.request.resource.cluster {
+            runner.cluster = Some(Remote::connect(cluster).await?);
+        }
         let update = self.compute_with(&mut runner, table, ledger, decision).await;
         self.run.rows_read += runner.rows_read();
         update
@@ -59,28 +57,27 @@ impl Job {
         let Decision { bound, root, sources, .. } = decision;
         let (earlier, zone) = (ledger.entry(&self.key).filter(|_| decision.reason.is_none()), self.zone()?);
         let files = earlier.map(|entry| entry.state.clone()).unwrap_or_default();
-        let (state, is_list) =
-            (State::new(state_store(table, &self.key), files), self.request.target == Target::PartitionList);
+        let shared_at = runner.cluster.as_ref().map(|_| table.address().join(&state_folder(&self.key)));
+        let state = State { shared_at, ..State::new(state_store(table, &self.key), files) };
+        let is_list = self.request.target == Target::PartitionList;
         let whole = |rows| Output { added: Some(rows), removal: if is_list { Removal::Nothing } else { Removal::All } };
-        let (mut evaluation, output) = match (root, earlier) {
-            (None, _) => (None, whole(runner.stream(&decision.optimized).await?)),
+        let (runner, mut evaluation, output) = match (root, earlier) {
+            (None, _) => (&*runner, None, whole(Relation::Planned(decision.optimized.clone()))),
             (Some(root), None) => {
                 let evaluation = Evaluation::from_scratch(root, sources, state, runner).await?;
-                let rows = evaluation.result(root).await?.stream(evaluation.runner).await?;
-                (Some(evaluation), whole(rows))
+                let rows = evaluation.result(root).await?;
+                (evaluation.runner, Some(evaluation), whole(rows))
             }
             (Some(root), Some(_)) => {
                 let mut evaluation = Evaluation::resume(root, sources, state, runner);
                 let (change, runner) = (evaluation.change(root).await?, evaluation.runner);
                 let output = match change {
-                    _ if is_list => whole(evaluation.result(root).await?.stream(runner).await?),
+                    _ if is_list => whole(evaluation.result(root).await?),
                     None => Output { added: None, removal: Removal::Nothing },
-                    Some(change) if !change.removes => {
-                        Output { added: Some(change.rows.stream(runner).await?), removal: Removal::Nothing }
-                    }
+                    Some(change) if !change.removes => Output { added: Some(change.rows), removal: Removal::Nothing },
                     Some(change) => netted(change.rows.hold(runner).await?, &bound.columns, &zone)?,
                 };
-                (Some(evaluation), output)
+                (runner, Some(evaluation), output)
             }
         };
         let compression = freshet_storage::compression(&spec_of(&table.definition()).options)?;
@@ -90,7 +87,7 @@ impl Job {
                 None => Ok(()),
             }
         };
-        let (state, files) = futures::join!(state, self.take(output.added, table, &bound.columns, compression));
+        let (state, files) = futures::join!(state, self.take(output.added, runner, table, &bound.columns, compression));
         let (mut entry, files) = (decision.entry.clone(), state.and(files)?);
         if let Some((mut evaluation, root)) = evaluation.zip(root.as_ref()) {
             evaluation.settle_indexes(self.definition.settings()?.indexing).await?;
@@ -126,18 +123,20 @@ impl Job {
     /// Writes the rows, or for the list of partitions, notes them.
     async fn take(
         &mut self,
-        rows: Option<Batches>,
+        rows: Option<Relation>,
+        runner: &Runner,
         table: &Table,
         columns: &Fields,
         compression: Compression,
     ) -> Result<Vec<StagedFile>> {
-        let Some(mut rows) = rows else { return Ok(Vec::new()) };
+        let Some(rows) = rows else { return Ok(Vec::new()) };
         let definition = freshet_table::Definition { columns: columns.clone(), ..table.definition() };
         let (partitioning, zone) = (Partitioning::of(&definition), self.zone()?);
         if self.request.target == Target::PartitionList {
             self.listed.clear();
+            let mut rows = rows.stream(runner).await?;
             while let Some(batch) = rows.try_next().await? {
-                let batch = stored(&batch, &partitioning.0.clone().into(), &zone)?;
+                let batch = as_stored(&batch, &partitioning.0.clone().into(), &zone)?;
                 for row in 0..batch.num_rows() {
                     let values = batch.columns().iter().map(|values| partition::text(values, row));
                     self.listed.push(Scope(values.collect::<Result<_>>()?));
@@ -145,13 +144,23 @@ impl Job {
             }
             return Ok(Vec::new());
         }
-        let mut writer = FileWriter::new(table.layout(compression), self.session.shared.supervisor.memory.per_writer());
-        while let Some(batch) = rows.try_next().await? {
-            if batch.num_rows() > 0 {
-                writer.write(stored(&batch, columns, &zone)?).await?;
+        let files = if runner.cluster.is_some() {
+            let compression = definition.parsed_options().text(&COMPRESSION)?;
+            let shape =
+                Shape::Table { partition_by: definition.partition_by, zone: zone.name.to_string(), compression };
+            let to = Destination { address: table.address().clone(), columns: columns.clone(), shape };
+            runner.write_there(&rows.plan()?, to).await?
+        } else {
+            let memory = self.session.shared.supervisor.memory.per_writer();
+            let (mut writer, mut rows) =
+                (FileWriter::new(table.layout(compression), memory), rows.stream(runner).await?);
+            while let Some(batch) = rows.try_next().await? {
+                if batch.num_rows() > 0 {
+                    writer.write(as_stored(&batch, columns, &zone)?).await?;
+                }
             }
-        }
-        let files = writer.finish().await?;
+            writer.finish().await?
+        };
         for file in &files {
             let own = partitioning.scope_of_file(&file.partition)?;
             if !self.scope.contains(&own) {
@@ -168,10 +177,10 @@ impl Job {
 
 /// Rows are compared as they are stored, since that is how the removed ones are found.
 fn netted(change: RecordBatch, columns: &Fields, zone: &Zone) -> Result<Output> {
-    let side = |change: &RecordBatch, weight| stored(&weights::side(change, weight)?, columns, zone);
+    let side = |change: &RecordBatch, weight| as_stored(&weights::side(change, weight)?, columns, zone);
     let change = weights::net(change)?;
     let change = weights::difference(&side(&change, 1)?, &side(&change, -1)?)?;
     let (added, removed) = (weights::side(&change, 1)?, weights::side(&change, -1)?);
     let removal = if removed.num_rows() == 0 { Removal::Nothing } else { Removal::Rows(removed) };
-    Ok(Output { added: Some(futures::stream::iter([Ok(added)]).boxed()), removal })
+    Ok(Output { added: (added.num_rows() > 0).then_some(Relation::Held(added)), removal })
 }

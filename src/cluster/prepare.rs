@@ -1,0 +1,146 @@
+//! Turns a plan into one that can be sent, and that stays right when Ballista cuts it into stages and tasks.
+
+use std::sync::Arc;
+
+use arrow::array::RecordBatch;
+use datafusion::{
+    common::tree_node::{Transformed, TransformedResult, TreeNode, TreeNodeRecursion},
+    execution::{SessionState, SessionStateBuilder},
+    logical_expr::{Expr, LogicalPlan, expr_rewriter::NamePreserver},
+    physical_plan::{
+        ExecutionPlan, ExecutionPlanProperties, PhysicalExpr, empty::EmptyExec, placeholder_row::PlaceholderRowExec,
+        recursive_query::RecursiveQueryExec, repartition::RepartitionExec, sorts::sort::SortExec,
+    },
+    physical_planner::DefaultPhysicalPlanner,
+};
+use datafusion_proto::bytes::{
+    physical_plan_from_bytes_with_extension_codec, physical_plan_to_bytes_with_extension_codec,
+};
+use freshet_api::{Error, Result, source::CHUNK_RECORDS};
+
+use super::{
+    Cluster, LARGEST_MESSAGE,
+    chore::{Chore, ChoreExec, Kind, Volume},
+    codec::Codec,
+    joins::{self, PartitionJoins},
+    process, windows,
+    wire::{Columns, pack},
+};
+use crate::query::explain;
+
+pub type Plan = Arc<dyn ExecutionPlan>;
+
+/// Ballista runs tasks on threads with a small stack.
+const DEEPEST_EXPRESSION: usize = 500;
+
+pub fn refusal(what: impl std::fmt::Display) -> Error {
+    Error::new(format!("a cluster cannot run {what}")).hint("refresh the table on a warehouse of this machine")
+}
+
+/// Two sessions like `session`: one that only plans, and one whose rules then optimize that plan.
+pub fn sessions(session: &SessionState, cluster: &Cluster) -> (SessionState, SessionState) {
+    let config = session.config().clone().with_extension(Arc::new(cluster.clone()));
+    // Such a filter is shared in memory between a join and its scan.
+    let config = config.set_bool("datafusion.optimizer.enable_dynamic_filter_pushdown", false);
+    let mut rules = session.physical_optimizers().to_vec();
+    let selection = rules.iter().position(|rule| rule.name() == "join_selection");
+    rules.insert(selection.map_or(0, |index| index + 1), Arc::new(PartitionJoins));
+    let with = |rules| {
+        let builder = SessionStateBuilder::new_from_existing(session.clone()).with_config(config.clone());
+        builder.with_physical_optimizer_rules(rules).build()
+    };
+    (with(Vec::new()), with(rules))
+}
+
+/// Rewrites each part of each expression, and keeps the names of the columns.
+pub fn rewrite(
+    plan: LogicalPlan,
+    mut part: impl FnMut(Expr) -> datafusion::common::Result<Transformed<Expr>>,
+) -> Result<LogicalPlan> {
+    let node = |node: LogicalPlan| {
+        let names = NamePreserver::new(&node);
+        node.map_expressions(|whole| {
+            let name = names.save(&whole);
+            Ok(whole.transform_up(&mut part)?.update_data(|whole| name.restore(whole)))
+        })
+    };
+    plan.transform_up(node).data().map_err(explain)
+}
+
+pub fn reads_files(plan: &Plan) -> bool {
+    plan.is::<ChoreExec>() || plan.children().into_iter().any(reads_files)
+}
+
+/// The leaves whose rows only this process can give.
+pub fn local_leaves(plan: &Plan) -> Result<Vec<Plan>> {
+    if plan.is::<RecursiveQueryExec>() {
+        return Err(refusal("WITH RECURSIVE"));
+    } else if plan.is::<ChoreExec>() || plan.is::<EmptyExec>() || plan.is::<PlaceholderRowExec>() {
+        return Ok(Vec::new());
+    } else if plan.children().is_empty() {
+        return Ok(vec![Arc::clone(plan)]);
+    }
+    Ok(plan.children().into_iter().map(local_leaves).collect::<Result<Vec<_>>>()?.concat())
+}
+
+/// A leaf that carries `batches`, which `local` has given.
+pub fn carrying(local: &Plan, batches: &[RecordBatch], partitions: usize) -> Result<Plan> {
+    let (mut pieces, mut volume) = (Vec::new(), Volume::default());
+    for rows in batches {
+        for start in (0..rows.num_rows()).step_by(CHUNK_RECORDS) {
+            pieces.push(pack(&rows.slice(start, CHUNK_RECORDS.min(rows.num_rows() - start)))?);
+        }
+        volume.rows += rows.num_rows() as u64;
+    }
+    volume.bytes = pieces.iter().map(|piece| piece.len() as u64).sum();
+    let tasks = (volume.rows as usize / 100_000).clamp(1, partitions);
+    let groups: Vec<_> = pieces.chunks(pieces.len().div_ceil(tasks).max(1)).map(<[_]>::to_vec).collect();
+    Chore { columns: Columns(local.schema().fields().clone()), kind: Kind::Unpack }.over(&groups, volume)
+}
+
+pub fn optimize(plan: Plan, session: &SessionState) -> Result<Plan> {
+    DefaultPhysicalPlanner::default().optimize_physical_plan(plan, session, |_, _| {}).map_err(explain)
+}
+
+/// For a plan that has been optimized.
+pub fn settle(plan: Plan) -> Result<Plan> {
+    let node = |node: Plan| match node.output_ordering().cloned() {
+        // A shuffle promises no order, even that of a single input.
+        Some(order) if node.is::<RepartitionExec>() => {
+            Ok(Transformed::yes(Arc::new(SortExec::new(order, node).with_preserve_partitioning(true)) as _))
+        }
+        _ => joins::settle(node),
+    };
+    plan.transform_up(node).data().map_err(explain)
+}
+
+fn depth(expression: &Arc<dyn PhysicalExpr>) -> usize {
+    1 + expression.children().into_iter().map(depth).max().unwrap_or_default()
+}
+
+fn check(plan: &Plan) -> Result<()> {
+    let mut deepest = 0;
+    let measured = plan.apply_expressions(&mut |expression| {
+        deepest = deepest.max(depth(expression));
+        Ok(TreeNodeRecursion::Continue)
+    });
+    measured.map_err(explain)?;
+    if deepest > DEEPEST_EXPRESSION {
+        return Err(refusal(format_args!("an expression that is more than {DEEPEST_EXPRESSION} operators deep")));
+    }
+    windows::check_direction(plan)?;
+    plan.children().into_iter().try_for_each(check)
+}
+
+/// Also decodes it, so that what cannot travel is refused here.
+pub fn encode(plan: &Plan, session: &SessionState) -> Result<Vec<u8>> {
+    check(plan)?;
+    let codec = Codec::in_zone(session.config_options().execution.time_zone.clone().unwrap_or("UTC".into()));
+    let refused = |cause: datafusion::error::DataFusionError| refusal(format_args!("this query: {}", cause.message()));
+    let bytes = physical_plan_to_bytes_with_extension_codec(Arc::clone(plan), &codec).map_err(refused)?;
+    if bytes.len() > LARGEST_MESSAGE as usize / 2 {
+        return Err(refusal("a query that takes more than 1 GiB of rows from outside the lake's tables"));
+    }
+    physical_plan_from_bytes_with_extension_codec(&bytes, &process::built_ins().task_ctx(), &codec).map_err(refused)?;
+    Ok(bytes.into())
+}
