@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from bench import (
     clicks,
+    cluster,
     commits,
     databases,
     idle,
@@ -184,6 +185,7 @@ CASES = {
     "refresh-growth": Case(
         "one change on 10 x the TPC-H data (slow; only when named)", {"freshet"}, refresh.growth, False
     ),
+    "cluster": Case("TPC-H joins on one and on two executors (slow; only when named)", {"freshet"}, cluster.run, False),
     "nexmark": Case(
         "Nexmark's queries from Kafka, against Flink SQL (slow; only when named)",
         {"freshet", "flink"},

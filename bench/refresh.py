@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from decimal import Decimal
+from pathlib import Path
 from typing import Any
 
 import polars
@@ -50,7 +51,7 @@ def _comparable(rows: Sequence[tuple[Any, ...]]) -> list[tuple[Any, ...]]:
     return sorted(plain, key=lambda row: [(cell is None, cell) for cell in row])
 
 
-def _require_same(table: str, expected: Sequence[tuple[Any, ...]]) -> None:
+def require_same(table: str, expected: Sequence[tuple[Any, ...]]) -> None:
     """The engines round a quotient of decimals to different numbers of digits."""
     query = QueryBuilder().register("t", DeltaTable(_WAREHOUSE / "default" / table)).execute("SELECT * FROM t")
     found, wanted = _comparable(polars.DataFrame(query.read_all()).rows()), _comparable(expected)
@@ -62,6 +63,26 @@ def _require_same(table: str, expected: Sequence[tuple[Any, ...]]) -> None:
         raise BenchError(f"{table} has {len(found)} rows, {found[:2]}.., and DuckDB {len(wanted)}, {wanted[:2]}..")
 
 
+def execute(binary: Path, sql: str) -> list[dict[str, Any]]:
+    command = [str(binary), "sql", "--warehouse", str(_WAREHOUSE), "--format", "json", "--memory-limit", _MEMORY_LIMIT]
+    script = f"SET 'execution.runtime-mode' = 'batch'; {sql}"
+    done = subprocess.run(command, input=script, capture_output=True, text=True, check=False)
+    if done.returncode != 0:
+        raise BenchError(f"Freshet exited with {done.returncode}: {done.stderr}")
+    return [json.loads(line) for line in done.stdout.splitlines()]
+
+
+def load(binary: Path, workload: tpch.Workload) -> None:
+    execute(binary, f"CREATE CATALOG source WITH (type = filesystem, format = parquet, path = {literal(tpch.CATALOG)})")
+    for table in workload.tables:
+        execute(binary, f"CREATE TABLE {table} WITH ('write.mode' = 'merge-on-read') AS TABLE source.base.{table}")
+
+
+def create(binary: Path, workload: tpch.Workload, name: str, mode: str, query: str) -> None:
+    columns = ", ".join(f"c{index}" for index, _ in enumerate(workload.duck.sql(query).columns))
+    execute(binary, f"CREATE DYNAMIC TABLE {name} ({columns}) WITH (auto_refresh_mode = {mode}) AS {query}")
+
+
 class _Trial:
     """Keeps two dynamic tables for each query, one in each mode, and checks both against DuckDB after each refresh."""
 
@@ -71,25 +92,14 @@ class _Trial:
         self._queries = {number: query for number, query in tpch.queries().items() if number in numbers}
 
     def _freshet(self, sql: str) -> list[dict[str, Any]]:
-        command = [str(self._binary), "sql", "--warehouse", str(_WAREHOUSE), "--format", "json"]
-        command += ["--memory-limit", _MEMORY_LIMIT]
-        script = f"SET 'execution.runtime-mode' = 'batch'; {sql}"
-        done = subprocess.run(command, input=script, capture_output=True, text=True, check=False)
-        if done.returncode != 0:
-            raise BenchError(f"Freshet exited with {done.returncode}: {done.stderr}")
-        return [json.loads(line) for line in done.stdout.splitlines()]
+        return execute(self._binary, sql)
 
     def _load(self) -> None:
-        self._freshet(
-            f"CREATE CATALOG source WITH (type = filesystem, format = parquet, path = {literal(tpch.CATALOG)})"
-        )
-        for table in self._workload.tables:
-            self._freshet(f"CREATE TABLE {table} WITH ('write.mode' = 'merge-on-read') AS TABLE source.base.{table}")
+        load(self._binary, self._workload)
         for number, query in self._queries.items():
-            columns = ", ".join(f"c{index}" for index, _ in enumerate(self._workload.duck.sql(query).columns))
             for mode in ("auto", "full"):
-                create = f"CREATE DYNAMIC TABLE {mode}{number} ({columns}) WITH (auto_refresh_mode = {mode}) AS {query}"
-                [first] = self._freshet(f"{create}; REFRESH DYNAMIC TABLE {mode}{number}")
+                create(self._binary, self._workload, f"{mode}{number}", mode, query)
+                [first] = self._freshet(f"REFRESH DYNAMIC TABLE {mode}{number}")
                 progress(f"Q{number}, {mode}, first refresh: {first['duration_ms']} ms")
 
     def _time(self, number: int) -> _Timing:
@@ -101,7 +111,7 @@ class _Trial:
         self._workload.duck.execute(f"COPY ({self._queries[number]}) TO {result}")
         duckdb = time.monotonic() - began
         for mode in ("auto", "full"):
-            _require_same(f"{mode}{number}", self._workload.duck.sql(f"FROM {result}").fetchall())
+            require_same(f"{mode}{number}", self._workload.duck.sql(f"FROM {result}").fetchall())
         # A duration is given in whole milliseconds, rounded down.
         ours, whole = ((each["duration_ms"] + 0.5) / 1000 for each in (run, full))
         timing = _Timing(run["mode"] == "incremental", run["rows_read"], ours, process, whole, duckdb)

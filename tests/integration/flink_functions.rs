@@ -13,7 +13,10 @@ use std::fs;
 use freshet::{Config, Engine, Error, Script, Session};
 use serde_json::Value;
 
-use crate::support::{Project, repository};
+use crate::{
+    cluster::Cluster,
+    support::{Project, repository},
+};
 
 const ERROR: &str = "ERROR";
 
@@ -133,8 +136,42 @@ async fn compare(name: &str) {
     assert!(failures.is_empty(), "{}", failures.join("\n"));
 }
 
+/// Stores the answers to all cases of each expression, once from here and once from an executor.
+async fn compare_on_a_cluster(names: &[&str]) {
+    let (project, cluster, mut compared) = (Project::new(), Cluster::start(1), 0);
+    let mut session = Engine::open(Config::new(project.path("warehouse"))).unwrap().session();
+    run(&mut session, &project, &cluster.use_it(1)).await.unwrap();
+    for name in names {
+        let text = fs::read_to_string(repository().join(format!("tests/flink/{name}.cases"))).unwrap();
+        for group in groups(&text) {
+            let Some((cases, columns @ 1..)) = trials(&group).pop() else { continue };
+            let (query, mut answers) = (query(group.expression, &cases, columns), Vec::new());
+            let create = format!(
+                "SET table.local-time-zone = {}; DROP DYNAMIC TABLE IF EXISTS t;
+                 CREATE DYNAMIC TABLE t (answer) WITH (auto_refresh_mode = full) AS {query}",
+                group.zone
+            );
+            for place in ["local", "far"] {
+                let refresh = format!("{create}; REFRESH DYNAMIC TABLE t WITH (computing_resource = {place})");
+                answers.push(match run(&mut session, &project, &refresh).await {
+                    Ok(_) => Ok(run(&mut session, &project, "SELECT * FROM t").await.unwrap()),
+                    Err(error) => Err(error.to_string()),
+                });
+            }
+            assert_eq!(answers[0], answers[1], "{query}");
+            compared += usize::from(answers[0].is_ok());
+        }
+    }
+    assert!(compared > 100, "{compared}");
+}
+
 macro_rules! files {
     ($($name:ident),*) => {
+        #[tokio::test(flavor = "multi_thread")]
+        async fn executors_give_the_same_answers() {
+            compare_on_a_cluster(&[$(stringify!($name)),*]).await;
+        }
+
         $(
             #[tokio::test(flavor = "multi_thread")]
             async fn $name() {

@@ -5,7 +5,10 @@
 use freshet::{Config, Engine, Error, Script, Session};
 use sqllogictest::{AsyncDB, DBOutput, DefaultColumnType, Runner};
 
-use crate::support::{CATALOG, Project, repository};
+use crate::{
+    cluster::Cluster,
+    support::{CATALOG, Project, repository},
+};
 
 struct Connection {
     project: Project,
@@ -41,12 +44,12 @@ impl AsyncDB for Connection {
     async fn shutdown(&mut self) {}
 }
 
-async fn run_file(name: &str) {
+async fn run_file(name: &str, first: &str) {
     let mut runner = Runner::new(|| async {
         let project = Project::new();
         let mut connection =
             Connection { session: Engine::open(Config::new(project.path("warehouse")))?.session(), project };
-        connection.run(CATALOG).await.map(|_| connection)
+        connection.run(&format!("{CATALOG} {first}")).await.map(|_| connection)
     });
     let mut failures = Vec::new();
     for record in sqllogictest::parse_file(repository().join(format!("tests/sql/{name}.slt"))).unwrap() {
@@ -55,12 +58,18 @@ async fn run_file(name: &str) {
     assert!(failures.is_empty(), "{}", failures.join("\n"));
 }
 
+#[tokio::test(flavor = "multi_thread")]
+async fn incremental_on_a_cluster() {
+    let cluster = Cluster::start(2);
+    run_file("incremental", &cluster.use_it(3)).await;
+}
+
 macro_rules! files {
     ($($name:ident),*) => {
         $(
             #[tokio::test(flavor = "multi_thread")]
             async fn $name() {
-                run_file(stringify!($name)).await;
+                run_file(stringify!($name), "").await;
             }
         )*
 

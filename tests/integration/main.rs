@@ -1,6 +1,7 @@
 //! Freshet from outside. The tests that need a server or Python are ignored unless `scripts/test` runs them.
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 
+mod cluster;
 mod command_line;
 mod csv;
 mod daemon;

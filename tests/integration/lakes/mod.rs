@@ -20,6 +20,7 @@ macro_rules! in_lakes {
 }
 
 mod catalogs;
+mod cluster;
 mod formats;
 mod hudi;
 mod iceberg;
