@@ -70,7 +70,7 @@ fn the_tasks_of_a_killed_executor_go_to_another() {
     assert!(!refresh.log().contains("sent again"), "{}", refresh.log());
     cluster.scheduler.says("has left; the cluster has 1");
     assert_eq!(census(&project), json!([ROWS, ROWS]));
-    project.run("VERIFY DYNAMIC TABLE t");
+    project.run("VERIFY TABLE t");
 }
 
 #[test]
