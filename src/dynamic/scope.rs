@@ -5,7 +5,7 @@ use std::{
     fs::{self, File, TryLockError},
     path::Path,
     sync::Arc,
-    time::Duration,
+    time::{Duration, Instant, SystemTime},
 };
 
 use arrow::{
@@ -20,10 +20,11 @@ use freshet_api::{
     Error, Result,
     types::{self, Zone, convert},
 };
-use freshet_storage::{Store, partition};
+use freshet_storage::{Store, network, partition};
 use freshet_table::{Definition, REFRESH_FOLDER, Table};
 use object_store::prefix::PrefixStore;
 use serde::{Deserialize, Serialize};
+use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
     pipeline::note::digest,
@@ -33,6 +34,12 @@ use crate::{
     },
     sql::ast::{PartitionColumn, quote_string},
 };
+
+const HEARTBEAT: Duration = Duration::from_secs(1);
+/// The holder of a lock who has been silent for this long is paused, and is not waited for.
+const SILENCE: Duration = Duration::from_secs(10);
+/// For a new holder to give its first sign.
+const FIRST_SIGN: Duration = Duration::from_millis(200);
 
 /// Each value is spelled as we write it in the log. The whole table has none.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -164,7 +171,7 @@ impl Scope {
     }
 
     /// Waits until no refresh of an overlapping scope runs, in any process, and keeps them out.
-    pub async fn lock(&self, table: &Table) -> Result<Vec<File>> {
+    pub async fn lock(&self, table: &Table) -> Result<Vec<Lock>> {
         let mut locks = Vec::new();
         for depth in 0..=self.0.len() {
             locks.push(lock(table, &Self(self.0[..depth].to_vec()).key(), depth < self.0.len()).await?);
@@ -183,18 +190,45 @@ pub fn state_folder(key: &str) -> String {
     format!("{REFRESH_FOLDER}/state/{}", digest(key))
 }
 
-pub async fn lock(table: &Table, key: &str, is_shared: bool) -> Result<File> {
+/// It only saves work, since a commit checks what it rests on.
+pub struct Lock {
+    file: Arc<File>,
+    _heartbeat: Option<AbortOnDropHandle<()>>,
+}
+
+impl Drop for Lock {
+    fn drop(&mut self) {
+        let _ = self.file.unlock();
+    }
+}
+
+pub async fn lock(table: &Table, key: &str, is_shared: bool) -> Result<Lock> {
     let own = table.folder().join(REFRESH_FOLDER);
     let path = own.join("locks").join(digest(key));
     let failed = |cause| Error::io(format_args!("lock `{}`", path.display()), &cause);
     // The table's own folder is not made, so that a dropped table stays gone.
     [&own, &own.join("locks")].map(Path::new).iter().for_each(|folder| drop(fs::create_dir(folder)));
-    let file = File::options().append(true).create(true).open(&path).map_err(failed)?;
+    let (file, since) =
+        (Arc::new(File::options().append(true).create(true).open(&path).map_err(failed)?), Instant::now());
+    let is_silent = || {
+        let age = file.metadata().and_then(|about| about.modified()).ok().and_then(|at| at.elapsed().ok());
+        since.elapsed() > FIRST_SIGN && age.is_some_and(|age| age > SILENCE)
+    };
     loop {
         match if is_shared { file.try_lock_shared() } else { file.try_lock() } {
-            Ok(()) => return Ok(file),
+            Ok(()) => break,
+            Err(TryLockError::WouldBlock) if is_silent() => return Ok(Lock { file, _heartbeat: None }),
             Err(TryLockError::WouldBlock) => tokio::time::sleep(Duration::from_millis(5)).await,
             Err(TryLockError::Error(cause)) => return Err(failed(cause)),
         }
     }
+    let (beating, _) = (Arc::clone(&file), file.set_modified(SystemTime::now()));
+    // On threads that no refresh keeps busy.
+    let heartbeat = network::runtime()?.spawn(async move {
+        loop {
+            tokio::time::sleep(HEARTBEAT).await;
+            let _ = beating.set_modified(SystemTime::now());
+        }
+    });
+    Ok(Lock { file, _heartbeat: Some(AbortOnDropHandle::new(heartbeat)) })
 }

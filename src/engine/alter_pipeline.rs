@@ -77,7 +77,7 @@ impl Session {
             _ if presence::is_held(&self.warehouse, &entry.name) && self.has_one_writer(entry).await? => {
                 self.suspend(&entry.name).await?;
                 let outcome = match self.put_request(entry, action).await {
-                    Ok(Some(Goal::Replay)) => self.run_again(entry, Some(Goal::Replay)).await,
+                    Ok(Some(Goal::Replay)) => self.run_again(entry, Some(Goal::Replay), false).await,
                     other => other.map(drop),
                 };
                 return outcome.and(self.resume(&self.pipeline_named(name)?).await);
@@ -93,7 +93,7 @@ impl Session {
         {
             return self.leave_to_others(entry).await;
         }
-        self.run_again(entry, goal).await
+        self.run_again(entry, goal, true).await
     }
 
     async fn resume(&self, entry: &PipelineEntry) -> Result<()> {
@@ -106,7 +106,7 @@ impl Session {
         }
         let _lock = presence::hold_lock(&self.warehouse, &entry.name)?;
         self.warehouse.store.set_pipeline_suspended(&entry.name, false)?;
-        self.run_again(entry, None).await
+        self.run_again(entry, None, false).await
     }
 
     /// Whether nothing can be committed beside the pipeline while it runs.
@@ -188,7 +188,7 @@ impl Session {
     }
 
     /// Runs a pipeline by the statement that last started it.
-    async fn run_again(&self, entry: &PipelineEntry, goal: Option<Goal>) -> Result<()> {
+    async fn run_again(&self, entry: &PipelineEntry, goal: Option<Goal>, has_request: bool) -> Result<()> {
         if entry.statement.is_none() && goal != Some(Goal::Replay) {
             tracing::warn!(
                 "the statement of the pipeline `{}` is not on record, so this takes effect when it next runs",
@@ -201,7 +201,7 @@ impl Session {
         if goal != Some(Goal::Replay) {
             self.shared.supervisor.stop_pipeline(&entry.name).await;
         }
-        session.fill(Fill { goal, ..fill }, &place).await.map(drop).map_err(|error| place.locate(error))
+        session.fill(Fill { goal, has_request, ..fill }, &place).await.map(drop).map_err(|error| place.locate(error))
     }
 
     /// It runs beside the pipeline itself, if that is running: whichever commits second starts again.

@@ -46,6 +46,8 @@ pub(super) struct Fill {
     pub is_unattended: bool,
     /// Whether its statement has returned, so that it can wait as long as it takes.
     pub is_in_background: bool,
+    /// Whether it is run to carry out an `ALTER PIPELINE`, which a daemon that is idle would not notice.
+    pub has_request: bool,
 }
 
 #[derive(Clone)]
@@ -156,6 +158,7 @@ impl Session {
             epoch: None,
             is_unattended: false,
             is_in_background: false,
+            has_request: false,
         })
     }
 
@@ -189,6 +192,7 @@ impl Session {
             epoch: None,
             is_unattended: false,
             is_in_background: false,
+            has_request: false,
         })
     }
 

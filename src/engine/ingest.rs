@@ -16,6 +16,7 @@ use super::{
     fill::{Attempt, Fill, Target},
     follow::origin_of,
     keys::settle_keys,
+    roles::{check_shareable, check_unshared},
     session::Report,
     sinks::Earlier,
 };
@@ -28,7 +29,7 @@ use crate::{
         recipe::{Recipe, Stage},
         sample::{columns_for_query, stage_for_following},
         supervisor::{
-            Activity, Errand, Goal, Pipeline, Ticket,
+            Activity, Errand, Goal, Pipeline, Role, Ticket,
             presence::{RUNNING, STOPPED},
         },
         transform::Transform,
@@ -68,6 +69,7 @@ impl Session {
             .hint("write AS SELECT * FROM, or DROP TABLE it to start anew")
             .at(fill.name.span())
         })?;
+        check_unshared(fill, &target, &feeds)?;
         Box::pin(self.ingest_stateful((fill, query), target, feeds, (entry, earlier))).await
     }
 
@@ -91,7 +93,11 @@ impl Session {
             self.warehouse.store.put_pipeline(&entry)?;
             return Ok(Attempt::Done(Some(report.into_rows())));
         }
-        let Some(ticket) = self.ticket(fill, &entry, recipe.input.origin.holder())? else {
+        let role = match recipe.input.options.is_shared {
+            true => Role::Peer,
+            false => self.candidacy((fill, &target, &entry), &definition, feeds.has_database()),
+        };
+        let Some(ticket) = self.ticket(fill, &entry, recipe.input.origin.holder(), role)? else {
             return Ok(Attempt::Done(None));
         };
         let goal = ticket.goal;
@@ -113,8 +119,14 @@ impl Session {
         self.after_start(fill, goal, run).await
     }
 
-    /// `None` for a pipeline that stays suspended. `holder` is that of its basis.
-    pub(super) fn ticket(&self, fill: &Fill, entry: &PipelineEntry, holder: Option<String>) -> Result<Option<Ticket>> {
+    /// `None` for a pipeline that stays suspended. `holder` is that of its basis, and `role` is for a daemon.
+    pub(super) fn ticket(
+        &self,
+        fill: &Fill,
+        entry: &PipelineEntry,
+        holder: Option<String>,
+        role: Role,
+    ) -> Result<Option<Ticket>> {
         let goal = fill.goal.unwrap_or(if self.shared.live { Goal::Follow } else { Goal::CatchUp });
         if goal != Goal::Replay && self.warns_of_suspension(&entry.name)? {
             let entry = PipelineEntry { state: STOPPED.into(), ..entry.clone() };
@@ -132,6 +144,7 @@ impl Session {
             is_resumed: fill.epoch.is_some(),
             basis: if goal == Goal::Follow { self.basis(fill, holder)? } else { Default::default() },
             activity: Arc::new(Activity::new(&entry.name)),
+            role: if self.shared.is_daemon && goal == Goal::Follow { role } else { Role::Independent },
         }))
     }
 
@@ -234,8 +247,11 @@ impl Session {
         {
             return Ok(None);
         }
+        // Before the source is asked for its key, which may take a record that has yet to come.
+        check_shareable(fill, target, &recipe)?;
         inspect(&input.origin, name).await?;
         settle_keys(&mut recipe, fill, target, &mut definition.source_key).await?;
+        check_shareable(fill, target, &recipe)?;
         let (key, changing) = (recipe.keys.table.clone(), format!("the rows of `{}` can change", input.origin.name));
         recipe.keys.table = target.matching_key(fill, &key, recipe.is_change_stream().then_some(&*changing))?;
         // Where the source cannot tell which rows of the sink a change replaces, internal tables keep them.
@@ -329,6 +345,9 @@ fn report(fill: &Fill, entry: &PipelineEntry, target: &Target, planned: &Statele
         (true, false) => "upsert by key",
         (true, true) => "add and remove whole rows",
     };
+    if recipe.input.options.is_shared {
+        report.add("assignment", "partitions are shared through a consumer group");
+    }
     let transform = if stage.transform.is_some() { " > transform" } else { "" };
     report.add(
         "dataflow",

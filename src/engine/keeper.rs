@@ -1,5 +1,5 @@
 //! Keeps a live engine in step with the catalog, which other processes change too. Any live engine stops what has been
-//! suspended or dropped. A daemon also runs whatever is registered and runs nowhere else.
+//! suspended or dropped. A daemon also runs whatever is registered, unless a process that is no daemon does.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -78,8 +78,9 @@ impl Session {
                 let (now, adopts) =
                     (self.warehouse.store.revisions()?, self.shared.keeper.adopts.load(Ordering::Relaxed));
                 let is_due = looked.elapsed() > FULL_LOOK;
-                let is_free = |name: &String| !presence::is_held(&self.warehouse, name);
-                if now.pipelines != seen.pipelines || is_due || left_to_others.iter().any(is_free) {
+                let is_any_free = self.shared.supervisor.has_yielded.swap(false, Ordering::Relaxed)
+                    || left_to_others.iter().any(|name| self.can_adopt(name));
+                if now.pipelines != seen.pipelines || is_due || is_any_free {
                     looked = Instant::now();
                     self.stop_unwanted()?;
                     left_to_others = if adopts { self.adopt_pipelines()? } else { Vec::new() };
@@ -157,6 +158,12 @@ impl Session {
         });
     }
 
+    /// Beside another daemon, this one stands by or takes a share.
+    fn can_adopt(&self, name: &str) -> bool {
+        let is_here = self.shared.supervisor.started(name).is_some_and(|own| !own.is_done());
+        !presence::is_held(&self.warehouse, name) || (!is_here && presence::is_served(&self.warehouse, name))
+    }
+
     /// Returns the names of those that something else holds for now.
     fn adopt_pipelines(&self) -> Result<Vec<String>> {
         let (supervisor, store, mut held) = (&self.shared.supervisor, &self.warehouse.store, Vec::new());
@@ -176,7 +183,7 @@ impl Session {
             if errands.contains_key(&Errand::Start(key)) {
                 continue;
             }
-            if presence::is_held(&self.warehouse, &entry.name) {
+            if !self.can_adopt(&entry.name) {
                 held.push(entry.name);
                 continue;
             }

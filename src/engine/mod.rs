@@ -23,6 +23,7 @@ mod overwrite;
 mod pipeline_file;
 mod reference;
 mod resolve;
+mod roles;
 mod rows;
 mod select;
 mod session;
@@ -125,6 +126,8 @@ struct Shared {
     triggers: dynamic::Triggers,
     /// By their keys, the tables whose statement waits for its source.
     awaited_tables: Mutex<HashMap<String, launch::Awaited>>,
+    /// By their names, the posts of the statements whose pipelines must all run on one daemon.
+    statement_posts: Mutex<HashMap<String, Arc<freshet_table::Post>>>,
 }
 
 impl Engine {
@@ -136,8 +139,19 @@ impl Engine {
         let supervisor = Supervisor::new(config.memory_limit);
         let query_memory: Arc<dyn MemoryPool> = Arc::new(FairSpillPool::new(supervisor.memory.for_queries()));
         let resources = Resources::new(&query_memory, supervisor.memory.for_queries());
-        let (Config { live, is_daemon, .. }, (keeper, triggers, awaited_tables)) = (config, Default::default());
-        let shared = Shared { live, is_daemon, keeper, supervisor, query_memory, resources, triggers, awaited_tables };
+        let (Config { live, is_daemon, .. }, (keeper, triggers, awaited_tables, statement_posts)) =
+            (config, Default::default());
+        let shared = Shared {
+            live,
+            is_daemon,
+            keeper,
+            supervisor,
+            query_memory,
+            resources,
+            triggers,
+            awaited_tables,
+            statement_posts,
+        };
         Ok(Self { shared: Arc::new(shared), warehouse })
     }
 

@@ -1,6 +1,6 @@
 //! The system tables. Counts and positions are read from the sinks, so they are those of the last commit.
 
-use std::sync::Arc;
+use std::sync::{Arc, atomic::Ordering};
 
 use arrow::array::{ArrayRef, Int64Array, RecordBatch, StringArray, TimestampMicrosecondArray};
 use freshet_api::{Error, Result, error::some_of, progress::Progress, types};
@@ -84,7 +84,12 @@ pub(super) fn table<const N: usize>(columns: [(&str, ArrayRef); N]) -> Result<Re
 impl Session {
     /// With a `tally`, its table is not opened, and it has no positions.
     pub(super) async fn pipeline_status(&self, entry: PipelineEntry, tally: Option<Tally>) -> Status {
-        let (state, error) = presence::state(&self.warehouse, &entry);
+        let own = self.shared.supervisor.started(&entry.name).filter(|own| own.is_going_on());
+        let stands_by = own.is_some_and(|own| own.activity.is_standby.load(Ordering::Relaxed));
+        let (state, error) = match presence::state(&self.warehouse, &entry) {
+            (presence::RUNNING | presence::RETRYING, _) if stands_by => (presence::STANDBY, None),
+            other => other,
+        };
         let mut status = Status { state, error: error.map(String::from), entry, progress: Vec::new(), tally };
         // One damaged table must not hide the others.
         if tally.is_none()

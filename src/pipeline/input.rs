@@ -317,13 +317,17 @@ impl Input {
             pipeline: self.pipeline.clone(),
             is_sole: self.origin.members.len() == 1 && self.origin.merges != Merges::Catalogs,
             needs_total_order: self.origin_columns().is_empty(),
+            share: None,
             read_ahead: self.read_ahead,
         }
     }
 
     /// Starts reading. Dropping the stream stops the readers.
     pub fn events(&self, progress: Arc<Progress>, start: Start, follow: bool) -> Events {
-        let request = self.request(progress, start, follow);
+        self.read(&self.request(progress, start, follow))
+    }
+
+    pub fn read(&self, request: &ReadRequest) -> Events {
         let members = self.origin.members.iter().enumerate().map(|(index, member)| {
             let (outlet, mut receiver) = Outlet::channel(EVENTS_AHEAD);
             let reader = tokio::spawn(Arc::clone(&member.source).read(request.clone(), outlet));

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use arrow::datatypes::Fields;
 use freshet_api::{
     Error, Result,
-    progress::Advance,
+    progress::{Advance, SplitId},
     sink::{Checkpoint, ColumnEdits, Outcome, Restored, Sink},
     source::Lag,
     types,
@@ -34,9 +34,18 @@ pub struct Note {
     pub halts: Vec<Halted>,
     #[serde(default)]
     pub resnapshot: Option<Resnapshot>,
+    /// What the members of a group have last said of their shares, each under its first split.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub shares: BTreeMap<SplitId, ShareNote>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct ShareNote {
+    pub lag: Option<Lag>,
+    pub committed_at_micros: i64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Halted {
     pub position: String,
     /// The user wants it rejected.

@@ -27,6 +27,11 @@ pub const ERRORS_MODE: OptionSpec = OptionSpec::new(
     "errors.mode",
     "`reject` sets each bad record aside in `<table>__rejected`, and `fail` stops at it. By default a change stream or a table with a key stops, and others reject.",
 );
+pub const ASSIGNMENT: OptionSpec = OptionSpec::with_default(
+    "scan.assignment",
+    "manual",
+    "With `group`, the daemons that append a Kafka source to one table share its partitions through a consumer group. With `manual`, one reads them all and the others stand by.",
+);
 const ORIGIN_COLUMNS: OptionSpec = OptionSpec::with_default(
     "merge.origin-columns",
     "true",
@@ -51,6 +56,7 @@ pub const SAMPLE_SIZE: OptionSpec = OptionSpec::with_default(
 /// How records are read. These may also stand on a catalog, a declared source or a hint.
 pub const READING: &[&OptionSpec] = &[
     &ERRORS_MODE,
+    &ASSIGNMENT,
     &ORIGIN_COLUMNS,
     &BEHAVIOR,
     &WIDEN_TO_STRING,
@@ -96,6 +102,8 @@ pub struct ReadOptions {
     /// What the format's own options say about bad records, and about the tables of a stream.
     pub ignores_errors: bool,
     pub picks_tables: bool,
+    /// Whether live processes share the source out among themselves.
+    pub is_shared: bool,
     pub behavior: Behavior,
     pub origin_columns: bool,
     pub widen_to_string: bool,
@@ -110,6 +118,8 @@ impl ReadOptions {
             error_mode: options.optional(&ERRORS_MODE, |text| units::choice(text, &modes))?,
             ignores_errors: Format::ignores_errors(options),
             picks_tables: Format::picks_tables(options),
+            is_shared: options
+                .required(&ASSIGNMENT, |text| units::choice(text, &[("manual", false), ("group", true)]))?,
             behavior: options.required(&BEHAVIOR, |text| units::choice(text, &BEHAVIORS))?,
             origin_columns: options.required(&ORIGIN_COLUMNS, units::flag)?,
             widen_to_string: options.required(&WIDEN_TO_STRING, units::flag)?,

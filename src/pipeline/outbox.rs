@@ -2,8 +2,11 @@
 //!
 //! They ride in the commit's note as numbered letters, and are delivered after it and again at every start.
 //! The number fences each delivery, so that a crash in between neither loses nor repeats one.
+//!
+//! Daemons with warehouses of their own may write one table. Only the warehouse that staged a letter's rows can
+//! deliver them, so the others pass that letter on from commit to commit.
 
-use std::sync::Arc;
+use std::{collections::HashSet, sync::Arc, time::Duration};
 
 use arrow::array::{ArrayRef, RecordBatch, StringArray, TimestampMicrosecondArray};
 use freshet_api::{
@@ -22,10 +25,17 @@ use object_store::ObjectStoreExt;
 use serde::{Deserialize, Serialize};
 
 use super::rejected::{self, RowId};
-use crate::catalog::{history::SchemaChange, pipelines::PipelineEntry, warehouse::Warehouse};
+use crate::{
+    catalog::{history::SchemaChange, pipelines::PipelineEntry, warehouse::Warehouse},
+    dynamic::now_micros,
+};
 
 const WRITER_MEMORY: usize = 4 << 20;
 const INDEX_MEMORY: usize = 64 << 20;
+/// How long a letter waits for the warehouse that has its rows.
+const ROWS_PASSED_ON: Duration = freshet_table::ORPHAN_AGE;
+/// How long the members of a group have to copy each other's schema history.
+const HISTORY_PASSED_ON: Duration = Duration::from_secs(600);
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Letters {
@@ -33,10 +43,32 @@ pub struct Letters {
     number: i64,
     /// Files in the folder of the table of rejected records.
     rejected: Vec<StagedFile>,
-    changes: Vec<SchemaChange>,
+    pub changes: Vec<SchemaChange>,
     /// Rejected rows that are in the table now.
     #[serde(default)]
     replayed: Vec<RowId>,
+    /// The id of the table that has those.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    replayed_from: Option<String>,
+    #[serde(default)]
+    sealed_at_micros: i64,
+    /// Those of earlier commits that are passed on, oldest first.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    earlier: Vec<Letters>,
+}
+
+impl Letters {
+    fn has_rows(&self) -> bool {
+        !self.rejected.is_empty() || !self.replayed.is_empty()
+    }
+
+    fn is_empty(&self) -> bool {
+        !self.has_rows() && self.changes.is_empty()
+    }
+
+    fn with_earlier(&self) -> impl Iterator<Item = &Self> {
+        self.earlier.iter().chain([self])
+    }
 }
 
 pub struct Outbox {
@@ -47,6 +79,10 @@ pub struct Outbox {
     writer: FileWriter,
     pub changes: Vec<SchemaChange>,
     pub replayed: Vec<RowId>,
+    /// The number of the last letter whose history this warehouse has.
+    heard: i64,
+    /// The numbers of the letters whose rows have been delivered here since the last seal.
+    delivered: HashSet<i64>,
     rejected_table: Option<Table>,
     upkeep: Option<Upkeep>,
 }
@@ -63,6 +99,8 @@ impl Outbox {
             writer: FileWriter::new(layout, WRITER_MEMORY),
             changes: Vec::new(),
             replayed: Vec::new(),
+            heard: 0,
+            delivered: HashSet::new(),
             rejected_table: None,
             upkeep: None,
         })
@@ -83,41 +121,80 @@ impl Outbox {
         self.writer.write(types::batch(&rejected::columns(), arrays, faults.len())?).await
     }
 
-    /// The letters for the next commit, given those of the last, which must have been delivered.
-    pub async fn seal(&mut self, last: &Letters) -> Result<Letters> {
+    /// Takes what has come since the last call, which is yet to be sealed.
+    pub async fn collect(&mut self) -> Result<Letters> {
         let (rejected, changes) = (self.writer.finish().await?, std::mem::take(&mut self.changes));
         let replayed = std::mem::take(&mut self.replayed);
-        let number = last.number + i64::from(!rejected.is_empty() || !changes.is_empty() || !replayed.is_empty());
-        Ok(Letters { number, rejected, changes, replayed })
+        let replayed_from = if replayed.is_empty() { None } else { self.rejected_table_id().await? };
+        Ok(Letters { rejected, changes, replayed, replayed_from, ..Letters::default() })
+    }
+
+    /// Numbers `letters` for the commit after the one that has `last`, which must have been through [`Self::deliver`].
+    pub fn seal(&mut self, letters: Letters, last: &Letters, is_shared: bool) -> Letters {
+        let now = now_micros();
+        self.delivered.retain(|number| last.with_earlier().any(|own| own.number == *number));
+        let rest = |own: &Letters| {
+            let age = Duration::from_micros((now - own.sealed_at_micros).max(0) as u64);
+            let mut rest = Letters { earlier: Vec::new(), ..own.clone() };
+            if self.delivered.contains(&own.number) || age > ROWS_PASSED_ON {
+                (rest.rejected, rest.replayed) = Default::default();
+            }
+            if !is_shared || age > HISTORY_PASSED_ON {
+                rest.changes.clear();
+            }
+            Some(rest).filter(|rest| !rest.is_empty())
+        };
+        let (number, earlier) = (last.number + i64::from(!letters.is_empty()), last.with_earlier().filter_map(rest));
+        Letters { number, sealed_at_micros: now, earlier: earlier.collect(), ..letters }
+    }
+
+    /// Removes the files of letters whose commit was refused.
+    pub async fn withdraw(&self, letters: &Letters) {
+        let paths: Vec<_> = letters.rejected.iter().map(|file| file.path.clone()).collect();
+        if let Ok(store) = self.warehouse.files(&self.pipeline.sink.rejected()) {
+            let _ = freshet_storage::remove_all(&store, paths).await;
+        }
     }
 
     pub async fn deliver(&mut self, letters: &Letters) -> Result<()> {
         self.deliver_history(letters)?;
-        if letters.rejected.is_empty() && letters.replayed.is_empty() {
-            Ok(())
-        } else {
-            self.deliver_rejected(letters).await
+        self.heard = letters.number;
+        for own in letters.earlier.iter().chain([letters]) {
+            if own.has_rows() && !self.delivered.contains(&own.number) && self.has_rows_of(own).await? {
+                self.deliver_rejected(own).await?;
+                self.delivered.insert(own.number);
+            }
         }
+        Ok(())
     }
 
     pub fn deliver_history(&self, letters: &Letters) -> Result<()> {
-        if letters.changes.is_empty() {
-            return Ok(());
+        for own in letters.with_earlier().filter(|own| own.number > self.heard && !own.changes.is_empty()) {
+            let (delivery, pipeline) = (format!("{}:{}", self.sender, own.number), &self.pipeline);
+            self.warehouse.store.add_history(Some(&delivery), &pipeline.sink, Some(&pipeline.name), &own.changes)?;
         }
-        let (delivery, pipeline) = (format!("{}:{}", self.sender, letters.number), &self.pipeline);
-        self.warehouse.store.add_history(Some(&delivery), &pipeline.sink, Some(&pipeline.name), &letters.changes)
+        Ok(())
     }
 
-    async fn deliver_rejected(&mut self, letters: &Letters) -> Result<()> {
+    async fn rejected_table_id(&self) -> Result<Option<String>> {
+        let stored = self.warehouse.open_table(&self.pipeline.sink.rejected()).await?;
+        Ok(stored.and_then(|stored| Some(stored.table?.id().into())))
+    }
+
+    /// If not, they are in another warehouse, or were delivered and compacted, or the user has dropped the table.
+    async fn has_rows_of(&self, letters: &Letters) -> Result<bool> {
         let name = self.pipeline.sink.rejected();
         let store = self.warehouse.files(&name)?;
         for file in &letters.rejected {
             match store.head(&exact_path(&file.path)?).await {
-                // They were delivered and compacted, or the user has dropped the table.
-                Err(object_store::Error::NotFound { .. }) => return Ok(()),
+                Err(object_store::Error::NotFound { .. }) => return Ok(false),
                 found => drop(found.map_err(|cause| store_error(format_args!("read `{name}`"), &cause))?),
             }
         }
+        Ok(letters.replayed_from.is_none() || letters.replayed_from == self.rejected_table_id().await?)
+    }
+
+    async fn deliver_rejected(&mut self, letters: &Letters) -> Result<()> {
         let app_id = format!("freshet:rejected:{}", self.sender);
         loop {
             let Some(table) = self.open_rejected_table().await? else { continue };

@@ -71,6 +71,7 @@ impl Stateful {
             note: note.stamped()?,
         };
         if self.sink.commit(checkpoint).await? == Outcome::Fenced {
+            self.activity.count_fenced();
             return Err(Break::Fenced);
         }
         self.activity.commits.record(started.elapsed());

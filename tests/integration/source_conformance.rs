@@ -36,6 +36,7 @@ async fn read(source: &Arc<dyn Source>, mut progress: Progress) -> (Vec<(i64, Pr
         declared_columns: Vec::new(),
         declared_key: Vec::new(),
         metadata_keys: Vec::new(),
+        share: None,
         read_ahead: 1 << 20,
     };
     let rules = Rules::open(Limits::from_options(&Options::default()).unwrap(), Zone::parse("UTC").unwrap());

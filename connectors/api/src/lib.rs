@@ -4,6 +4,7 @@
 
 pub mod change;
 pub mod error;
+pub mod group;
 pub mod options;
 pub mod progress;
 pub mod shape;

@@ -21,7 +21,7 @@ use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Result,
+    Error, Result,
     change::{ChangeRows, Matching},
     progress::{Advance, Progress},
     types::{self, ColumnPath},
@@ -66,6 +66,15 @@ pub trait Sink: Send + Sync {
     fn clear(&mut self, rows: RowFilter);
 
     async fn commit(&mut self, checkpoint: Checkpoint) -> Result<Outcome>;
+
+    /// Commits appended rows for one of several processes that share the pipeline. Unless it is committed, its files
+    /// stay, to be offered again after a [`Sink::restore`] or withdrawn. Only one of the processes `does_upkeep`.
+    async fn offer(&mut self, _checkpoint: Checkpoint, _does_upkeep: bool) -> Result<Offer> {
+        Err(Error::internal("a sink with one writer is shared"))
+    }
+
+    /// Removes files that were offered and not committed.
+    async fn withdraw(&mut self, _files: &[StagedFile]) {}
 
     /// Durably moves positions that nothing else has changed with, without a commit. It is fenced like one.
     async fn bookmark(&mut self, _advance: &Advance) -> Result<Outcome> {
@@ -162,6 +171,15 @@ pub enum Outcome {
     Committed,
     /// Someone else moved the pipeline or changed the table's schema first. Nothing was committed.
     Fenced,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Offer {
+    Committed,
+    /// Someone else moved the pipeline or changed the table's schema first.
+    Overtaken,
+    /// The table cannot take these files.
+    Refused,
 }
 
 /// A durable data file that no commit names yet.

@@ -26,6 +26,7 @@ use tokio::sync::mpsc;
 use crate::{
     Error, OptionSpec, Options, Result,
     change::Changes,
+    group::{Membership, Splits},
     options::units,
     progress::{Advance, Position, Progress},
     shape::Shape,
@@ -176,6 +177,16 @@ pub trait Source: Send + Sync {
     /// The tables that it covers now.
     async fn tables(&self) -> Result<Vec<TableName>>;
 
+    /// Whether several processes can share it out, through [`Source::join`].
+    fn has_groups(&self) -> bool {
+        false
+    }
+
+    /// Joins those who run `pipeline` into one table. `mark` tells that table from any other with such a pipeline.
+    fn join(self: Arc<Self>, _pipeline: &str, _mark: &str) -> Result<Box<dyn Membership>> {
+        Err(Error::internal("a source without groups is shared"))
+    }
+
     /// Sends events until the read's end, or until `outlet` closes.
     async fn read(self: Arc<Self>, request: ReadRequest, outlet: Outlet) -> Result<()>;
 
@@ -239,6 +250,9 @@ pub struct ReadRequest {
     pub is_sole: bool,
     /// Whether the rows of different tables can replace each other, and so must keep their order.
     pub needs_total_order: bool,
+    /// For a member of a group, the only splits that it reads. With [`Start::Configured`], its first event still says
+    /// where all splits start, so that the first commit of any member settles that.
+    pub share: Option<Splits>,
     /// About how many bytes the source may fetch ahead.
     pub read_ahead: usize,
 }

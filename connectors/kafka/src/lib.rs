@@ -3,6 +3,7 @@
 mod chunk;
 mod cluster;
 mod formats;
+mod group;
 mod link;
 mod lookout;
 mod native;
@@ -20,6 +21,7 @@ use async_trait::async_trait;
 use freshet_api::{
     Error, OptionSpec, Options, Result,
     error::some_of,
+    group::Membership,
     progress::{Advance, Position},
     source::{Catalog, Connector, Outlet, ReadRequest, Rejected, Revived, Source, TableFilter, TableName},
 };
@@ -89,6 +91,10 @@ fn table_name(topic: &str) -> TableName {
     TableName { database: DATABASE.into(), table: topic.into() }
 }
 
+fn default_group(pipeline: &str) -> String {
+    format!("freshet-{pipeline}")
+}
+
 struct KafkaCatalog(Arc<Cluster>);
 
 #[async_trait]
@@ -141,6 +147,17 @@ impl Source for KafkaSource {
         Ok(matched)
     }
 
+    fn has_groups(&self) -> bool {
+        !self.cluster.settings.bounded
+    }
+
+    fn join(self: Arc<Self>, pipeline: &str, mark: &str) -> Result<Box<dyn Membership>> {
+        // In a group with anyone who writes another table, each would get only some of the partitions.
+        let stem = self.cluster.settings.properties.group.clone().unwrap_or_else(|| default_group(pipeline));
+        let name = format!("{stem}-members-{mark}");
+        Ok(Box::new(group::Member::join(Arc::clone(&self.cluster), Arc::clone(&self.filter), name)?))
+    }
+
     async fn read(self: Arc<Self>, request: ReadRequest, outlet: Outlet) -> Result<()> {
         let mut rested = None;
         loop {
@@ -166,7 +183,7 @@ impl Source for KafkaSource {
     }
 
     async fn acknowledge(self: Arc<Self>, pipeline: &str, committed: &Advance) -> Result<()> {
-        let (group, committed) = (format!("freshet-{pipeline}"), committed.clone());
+        let (group, committed) = (default_group(pipeline), committed.clone());
         spawn_blocking(move || self.cluster.commit_group_offsets(&group, &committed)).await?
     }
 }

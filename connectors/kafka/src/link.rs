@@ -49,9 +49,11 @@ impl ConsumerContext for Complaints {}
 pub type Client = BaseConsumer<Complaints>;
 
 pub fn connect(config: &ClientConfig) -> Result<Client> {
-    config.create_with_context(Complaints::default()).map_err(|cause| {
-        Error::new(format!("cannot set up the Kafka client: {cause}")).hint("check the 'properties.*' options")
-    })
+    config.create_with_context(Complaints::default()).map_err(unusable)
+}
+
+pub fn unusable(cause: KafkaError) -> Error {
+    Error::new(format!("cannot set up the Kafka client: {cause}")).hint("check the 'properties.*' options")
 }
 
 pub type Offsets = HashMap<Partition, i64>;

@@ -23,6 +23,8 @@ const LOOK_EVERY: Duration = Duration::from_millis(250);
 pub struct Sleeper {
     pub filter: TableFilter,
     pub ends: BTreeMap<Partition, Offset>,
+    /// How many more partitions its topics have, which other members of its group read.
+    pub others: usize,
     pub discovery_interval: Duration,
 }
 
@@ -98,7 +100,7 @@ fn wake_for_topics(link: &Link, watched: &mut Vec<Watched>) -> Result<()> {
         let is_same = |(partition, end): (&Partition, &Offset)| {
             ids.get(&partition.topic).is_some_and(|id| !is_recreated(end.topic_id, *id))
         };
-        partitions == sleeper.ends.len() && sleeper.ends.iter().all(is_same)
+        partitions == sleeper.ends.len() + sleeper.others && sleeper.ends.iter().all(is_same)
     });
     Ok(())
 }

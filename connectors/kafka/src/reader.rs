@@ -1,7 +1,7 @@
-//! The read loop. Partitions are assigned by hand, so no consumer group has a say in what is read.
+//! The read loop. Partitions are assigned by hand, so no consumer group has a say in where reading starts.
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::{BTreeMap, HashMap, HashSet},
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -54,6 +54,8 @@ struct Reader<'a> {
     /// The positions of partitions that are not assigned.
     stored: HashMap<Partition, Offset>,
     cursors: BTreeMap<Partition, Cursor>,
+    /// The partitions that are left to other members of the group.
+    others: HashSet<Partition>,
     start: Start,
     chunk: Option<(ChunkBuilder<'a>, Instant)>,
     last_complaint: Option<String>,
@@ -110,6 +112,7 @@ pub fn read(
         follow: request.follow && !cluster.settings.bounded,
         stored,
         cursors: BTreeMap::new(),
+        others: HashSet::new(),
         start,
         chunk: None,
         last_complaint: None,
@@ -138,8 +141,9 @@ pub fn read(
         if assignment == Assignment::Quiet {
             cluster.set_resting(true);
             let (filter, discovery_interval) = (Arc::clone(filter), cluster.settings.discovery_interval);
-            let Reader { cluster_id, decoder, stored, .. } = reader;
-            return Ok(Some((Sleeper { filter, ends, discovery_interval }, Place { cluster_id, decoder, stored })));
+            let Reader { cluster_id, decoder, stored, others, .. } = reader;
+            let sleeper = Sleeper { filter, ends, others: others.len(), discovery_interval };
+            return Ok(Some((sleeper, Place { cluster_id, decoder, stored })));
         }
         outlet.pause_blocking(Duration::from_millis(200).max(started.elapsed().min(STALL) / 25));
     }
@@ -201,12 +205,13 @@ impl<'a> Reader<'a> {
     /// Deleting a topic is routine under a pattern, and nothing tells whether it had more records.
     fn report_deleted_topics(&self) -> Result<()> {
         let is_gone = |partition: &Partition| {
-            (self.filter)(&table_name(&partition.topic)) && !self.cursors.contains_key(partition)
+            let exists = self.cursors.contains_key(partition) || self.others.contains(partition);
+            (self.filter)(&table_name(&partition.topic)) && !exists
         };
         for (partition, stored) in self.stored.iter().filter(|(partition, _)| is_gone(partition)) {
             let message =
                 format!("{partition} was deleted, with any records that it had from offset {} on", stored.next);
-            if self.cursors.is_empty() {
+            if self.cursors.is_empty() && self.others.is_empty() {
                 return Err(Error::transient(message).hint("there is no other topic to read"));
             }
             tracing::warn!("{message}");
@@ -247,12 +252,22 @@ impl<'a> Reader<'a> {
             .collect();
         let ends = self.cluster.offsets(&partitions, rdkafka::Offset::End)?;
         self.cluster.first_ends.lock().get_or_insert_with(|| ends.clone());
-        let new: Vec<_> = partitions.into_iter().filter(|partition| !self.cursors.contains_key(partition)).collect();
+        let is_others = |partition: &&Partition| {
+            self.request.share.as_ref().is_some_and(|share| !share.contains(&partition.split(&self.cluster_id)))
+        };
+        self.others = partitions.iter().filter(is_others).cloned().collect();
+        // Another member's partition has a cursor just long enough to report where it starts.
+        let is_new = |partition: &Partition| match self.others.contains(partition) {
+            true => self.start == Start::Configured && !self.stored.contains_key(partition),
+            false => !self.cursors.contains_key(partition),
+        };
+        let new: Vec<_> = partitions.into_iter().filter(is_new).collect();
         for (partition, cursor) in &mut self.cursors {
             cursor.end = ends.get(partition).copied().unwrap_or(cursor.end);
         }
         self.assign(consumer, new, &ids, &ends)?;
         self.flush()?;
+        self.cursors.retain(|partition, _| !self.others.contains(partition));
         self.report_lag();
         Ok(Assignment::Sound)
     }
@@ -292,7 +307,8 @@ impl<'a> Reader<'a> {
             let reported = stored.filter(|stored| stored.topic_id == id).map(|stored| stored.next);
             cursors.push((partition, Cursor { topic: Arc::clone(topic), next, reported, end: extent.end }));
         }
-        let due = cursors.iter().filter(|(_, cursor)| self.follow || cursor.next < cursor.end);
+        let own = cursors.iter().filter(|(partition, _)| !self.others.contains(partition));
+        let due = own.filter(|(_, cursor)| self.follow || cursor.next < cursor.end);
         let list = link::list(due.map(|(partition, cursor)| (partition, rdkafka::Offset::Offset(cursor.next))))?;
         if list.count() > 0 {
             consumer.incremental_assign(&list).map_err(Error::internal)?;
@@ -396,7 +412,8 @@ impl<'a> Reader<'a> {
     }
 
     fn report_lag(&self) {
-        let behind = self.cursors.values().map(|cursor| (cursor.end - cursor.next).max(0) as u64).sum();
+        let own = self.cursors.iter().filter(|(partition, _)| !self.others.contains(partition));
+        let behind = own.map(|(_, cursor)| (cursor.end - cursor.next).max(0) as u64).sum();
         self.outlet.send_blocking(Event::Lag(Lag::Records(behind)));
     }
 }

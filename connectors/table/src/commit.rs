@@ -13,7 +13,7 @@ use parquet::basic::Compression;
 use crate::{
     Definition, Doomed, Finder,
     edit::{Edit, Plan},
-    rewrite::Rewriter,
+    rewrite::{Rewriter, Rewritten},
     table::Table,
 };
 
@@ -95,17 +95,30 @@ pub struct Fence<'a> {
 
 impl Table {
     /// After an error, the commit may or may not have landed, so its files must stay.
-    pub async fn commit(&mut self, mut change: Transaction<'_>) -> Result<Outcome> {
-        let (mut rewriter, given_turn) =
-            (Rewriter::new(change.columns, change.edits, change.compression), self.turn.clone());
+    pub async fn commit(&mut self, change: Transaction<'_>) -> Result<Outcome> {
+        let mut rewritten = Rewritten::default();
+        let outcome = self.commit_with(change, &mut rewritten).await?;
+        self.discard_paths(&rewritten.paths).await;
+        Ok(outcome)
+    }
+
+    /// Uses what an earlier commit has `rewritten`. If it is fenced, it leaves its own copies there.
+    pub(crate) async fn commit_with(
+        &mut self,
+        mut change: Transaction<'_>,
+        rewritten: &mut Rewritten,
+    ) -> Result<Outcome> {
+        // After an error they may be part of the table, and so are forgotten.
+        let (mut done, given_turn) = (std::mem::take(rewritten), self.turn.clone());
+        let mut rewriter = Rewriter::new(change.columns, change.edits, change.compression, &mut done);
         let landed = self.try_until_landed(&mut change, &mut rewriter).await;
         self.turn = given_turn;
         let Some(edit) = landed? else {
-            self.discard_paths(&rewriter.written).await;
+            *rewritten = done;
             return Ok(Outcome::Fenced);
         };
         let added: HashSet<_> = edit.added.iter().map(|file| &file.path).collect();
-        let written = rewriter.written.iter().chain(change.files.iter().map(|file| &file.path));
+        let written = done.paths.iter().chain(change.files.iter().map(|file| &file.path));
         self.discard_paths(&written.filter(|path| !added.contains(path)).cloned().collect::<Vec<_>>()).await;
         if self.format.is_none() {
             self.checkpoint_if_due().await;

@@ -21,20 +21,31 @@ use crate::{DataFile, Slice, Table, read::has_wide_integer};
 
 const WRITER_MEMORY: usize = 16 << 20;
 
-/// Keeps its work from one try at a commit to the next.
+/// The work that is kept from one try at a commit to the next.
+#[derive(Default)]
+pub struct Rewritten {
+    /// Those that the copies were last made for.
+    columns: Fields,
+    /// By the path of the original, with the rows that were left out.
+    copies: HashMap<String, (Arc<RoaringBitmap>, Vec<StagedFile>)>,
+    /// That of each file that has been written.
+    pub paths: Vec<String>,
+}
+
 pub struct Rewriter<'a> {
     columns: &'a Fields,
     edits: &'a ColumnEdits,
     compression: Compression,
-    /// By the path of the original, with the rows that were left out.
-    copies: HashMap<String, (Arc<RoaringBitmap>, Vec<StagedFile>)>,
-    /// The path of each file that it has written.
-    pub written: Vec<String>,
+    done: &'a mut Rewritten,
 }
 
 impl<'a> Rewriter<'a> {
-    pub fn new(columns: &'a Fields, edits: &'a ColumnEdits, compression: Compression) -> Self {
-        Self { columns, edits, compression, copies: HashMap::new(), written: Vec::new() }
+    pub fn new(columns: &'a Fields, edits: &'a ColumnEdits, compression: Compression, done: &'a mut Rewritten) -> Self {
+        let earlier = std::mem::replace(&mut done.columns, columns.clone());
+        if !done.copies.is_empty() && !crate::only_adds(&earlier, columns) {
+            done.copies.clear();
+        }
+        Self { columns, edits, compression, done }
     }
 
     /// The files that take the place of `file`, which was written for `old_columns`. `None` means that someone else
@@ -46,7 +57,7 @@ impl<'a> Rewriter<'a> {
         old_columns: &Fields,
         without: Arc<RoaringBitmap>,
     ) -> Result<Option<Vec<StagedFile>>> {
-        if let Some((_, copies)) = self.copies.get(&file.path).filter(|(left_out, _)| *left_out == without) {
+        if let Some((_, copies)) = self.done.copies.get(&file.path).filter(|(left_out, _)| *left_out == without) {
             return Ok(Some(copies.clone()));
         }
         let to_double =
@@ -64,8 +75,8 @@ impl<'a> Rewriter<'a> {
             writer.write(self.backfilled(moved, &rows, &utc).map_err(unfit)?).await?;
         }
         let copies = writer.finish().await?;
-        self.written.extend(copies.iter().map(|copy| copy.path.clone()));
-        self.copies.insert(file.path.clone(), (without, copies.clone()));
+        self.done.paths.extend(copies.iter().map(|copy| copy.path.clone()));
+        self.done.copies.insert(file.path.clone(), (without, copies.clone()));
         Ok(Some(copies))
     }
 

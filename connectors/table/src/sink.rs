@@ -8,7 +8,7 @@ use freshet_api::{
     Result,
     change::ChangeRows,
     progress::{self, Advance},
-    sink::{Checkpoint, Merging, Outcome, Restored, RowFilter, Sink, Writer},
+    sink::{Checkpoint, Merging, Offer, Outcome, Restored, RowFilter, Sink, StagedFile, Writer},
     types::ColumnPath,
 };
 use freshet_storage::{partition, write::FileWriter};
@@ -18,6 +18,7 @@ use crate::{
     Fence, Finder, Merger, Table, Transaction, Upkeep, bookmark,
     manifest::{self, Layers},
     removal::Filtered,
+    rewrite::Rewritten,
 };
 
 pub struct TableSink {
@@ -31,7 +32,10 @@ pub struct TableSink {
     columns: Fields,
     merger: Option<Merger>,
     cleared: Option<Filtered>,
+    /// What a commit that was overtaken has written again for a wider type.
+    rewritten: Rewritten,
     upkeep: Upkeep,
+    does_upkeep: bool,
     options: Option<BTreeMap<String, String>>,
 }
 
@@ -40,8 +44,21 @@ impl TableSink {
     pub fn new(table: Table, pipeline: &str, compression: Compression) -> Self {
         let (columns, upkeep, layers) =
             (table.columns().clone(), Upkeep::new(table.version(), false), Layers::default());
-        let ((bookmarked, merger, cleared, options), pipeline) = (Default::default(), pipeline.into());
-        Self { table, pipeline, compression, layers, bookmarked, columns, merger, cleared, upkeep, options }
+        let ((bookmarked, merger, cleared, rewritten, options), pipeline) = (Default::default(), pipeline.into());
+        Self {
+            table,
+            pipeline,
+            compression,
+            layers,
+            bookmarked,
+            columns,
+            merger,
+            cleared,
+            rewritten,
+            upkeep,
+            does_upkeep: true,
+            options,
+        }
     }
 
     /// Gives the table these options. Where there is only one writer, that waits until this sink is it.
@@ -59,6 +76,44 @@ impl TableSink {
         }
         self.options = None;
         Ok(())
+    }
+
+    /// If it is fenced, it returns the files that were staged.
+    async fn publish(&mut self, checkpoint: Checkpoint) -> Result<Option<Vec<StagedFile>>> {
+        let Checkpoint { columns, edits, mut files, advance, note } = checkpoint;
+        let advance = std::mem::take(&mut self.bookmarked).into_iter().chain(advance).collect();
+        let (mut cleared, mut removes) = (self.cleared.take(), Vec::<&mut dyn Finder>::new());
+        removes.extend(cleared.as_mut().map(|cleared| cleared as &mut dyn Finder));
+        if let Some(merger) = self.merger.as_mut().filter(|merger| !merger.is_empty()) {
+            if *self.table.columns() != self.columns {
+                merger.spoil();
+            }
+            files.extend(merger.flush(&mut self.table, &columns).await?);
+            removes.extend(merger.reads_table().then_some(merger as &mut dyn Finder));
+        }
+        partition::warn_about(self.table.name(), &files);
+        let manifest = self.layers.write(&self.table.side_store(), &self.pipeline, advance, &note).await?;
+        let app_id = manifest::app_id(&self.pipeline);
+        let transaction = Transaction {
+            columns: &columns,
+            edits: &edits,
+            removes,
+            files: &files,
+            fence: Some(Fence { app_id: &app_id, from: self.layers.id(), to: manifest.id }),
+            compression: self.compression,
+            ..Transaction::new("STREAMING UPDATE", &self.columns)
+        };
+        if self.table.commit_with(transaction, &mut self.rewritten).await? == Outcome::Fenced {
+            manifest.discard(&self.table.side_store()).await;
+            return Ok(Some(files));
+        }
+        self.layers.push(&self.table.side_store(), manifest).await;
+        self.columns = self.table.columns().clone();
+        self.merger.iter_mut().for_each(|merger| merger.committed(&self.table));
+        if self.does_upkeep {
+            self.upkeep.after_commit(&mut self.table).await;
+        }
+        Ok(None)
     }
 }
 
@@ -110,43 +165,24 @@ impl Sink for TableSink {
     }
 
     async fn commit(&mut self, checkpoint: Checkpoint) -> Result<Outcome> {
-        let Checkpoint { columns, edits, mut files, advance, note } = checkpoint;
-        let advance = std::mem::take(&mut self.bookmarked).into_iter().chain(advance).collect();
-        let (mut cleared, mut removes) = (self.cleared.take(), Vec::<&mut dyn Finder>::new());
-        removes.extend(cleared.as_mut().map(|cleared| cleared as &mut dyn Finder));
-        if let Some(merger) = self.merger.as_mut().filter(|merger| !merger.is_empty()) {
-            if *self.table.columns() != self.columns {
-                merger.spoil();
-            }
-            files.extend(merger.flush(&mut self.table, &columns).await?);
-            removes.extend(merger.reads_table().then_some(merger as &mut dyn Finder));
+        self.does_upkeep = true;
+        let Some(files) = self.publish(checkpoint).await? else { return Ok(Outcome::Committed) };
+        self.withdraw(&files).await;
+        Ok(Outcome::Fenced)
+    }
+
+    async fn offer(&mut self, checkpoint: Checkpoint, does_upkeep: bool) -> Result<Offer> {
+        self.does_upkeep = does_upkeep;
+        if self.publish(checkpoint).await?.is_none() {
+            return Ok(Offer::Committed);
         }
-        partition::warn_about(self.table.name(), &files);
-        let manifest = self.layers.write(&self.table.side_store(), &self.pipeline, advance, &note).await?;
-        let app_id = manifest::app_id(&self.pipeline);
-        let transaction = Transaction {
-            columns: &columns,
-            edits: &edits,
-            removes,
-            files: &files,
-            fence: Some(Fence { app_id: &app_id, from: self.layers.id(), to: manifest.id }),
-            compression: self.compression,
-            ..Transaction::new("STREAMING UPDATE", &self.columns)
-        };
-        let outcome = self.table.commit(transaction).await?;
-        match outcome {
-            Outcome::Committed => {
-                self.layers.push(&self.table.side_store(), manifest).await;
-                self.columns = self.table.columns().clone();
-                self.merger.iter_mut().for_each(|merger| merger.committed(&self.table));
-                self.upkeep.after_commit(&mut self.table).await;
-            }
-            Outcome::Fenced => {
-                manifest.discard(&self.table.side_store()).await;
-                self.table.discard(&files).await;
-            }
-        }
-        Ok(outcome)
+        let has_moved = self.table.txn(&manifest::app_id(&self.pipeline)).await? != self.layers.id();
+        Ok(if has_moved || *self.table.columns() != self.columns { Offer::Overtaken } else { Offer::Refused })
+    }
+
+    async fn withdraw(&mut self, files: &[StagedFile]) {
+        self.table.discard_paths(&std::mem::take(&mut self.rewritten).paths).await;
+        self.table.discard(files).await;
     }
 
     async fn bookmark(&mut self, advance: &Advance) -> Result<Outcome> {
@@ -161,6 +197,9 @@ impl Sink for TableSink {
     }
 
     async fn settle(&mut self) {
+        if !self.does_upkeep {
+            return self.upkeep.wait().await;
+        }
         self.upkeep.settle(&mut self.table).await;
         // The next run then starts with an index that lacks little.
         if let Some(merger) = self.merger.as_mut().filter(|merger| merger.how.matching.is_keyed())

@@ -6,6 +6,7 @@ use std::{
 };
 
 use freshet_api::{Result, watch::Stamps};
+use freshet_table::Post;
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
@@ -27,6 +28,7 @@ use crate::{
 const TURNS_PER_CORE: usize = 4;
 /// In a table's folder. Its time is when a schedule last found that nothing had happened to the table or its sources.
 pub(super) const CHECKED: &str = "_dynamic/checked";
+const POST: &str = "(schedule)";
 const LONGEST_BACKOFF: Duration = Duration::from_secs(600);
 
 pub(in crate::engine) struct Triggers {
@@ -105,18 +107,62 @@ impl Session {
         }
         self.keep_watch();
         self.in_background(move |session| async move {
-            let mut failures = 0;
-            if let Some(trigger) = trigger
-                && let Err(error) = session.refresh_and_cascade(&definition, trigger).await
-            {
-                tracing::warn!("{}", error.message());
-                failures = 1;
+            if !is_first {
+                session.refresh_for(&definition, trigger).await;
+                return;
             }
-            if is_first {
-                session.keep_schedule(&definition, failures).await;
-                session.shared.triggers.scheduled.lock().remove(&definition.table_id);
+            match session.shared.is_daemon {
+                true => session.keep_schedule_or_stand_by(&definition, trigger).await,
+                false => session.keep_schedule(&definition, trigger).await,
             }
+            session.shared.triggers.scheduled.lock().remove(&definition.table_id);
         });
+    }
+
+    /// Returns `false` if it has failed.
+    async fn refresh_for(&self, definition: &DynamicTable, trigger: Option<Trigger>) -> bool {
+        let Some(trigger) = trigger else { return true };
+        let outcome = self.refresh_and_cascade(definition, trigger).await;
+        outcome.inspect_err(|error| tracing::warn!("{}", error.message())).is_ok()
+    }
+
+    /// Of the daemons that have a table, the one that holds its post keeps its schedule. Runs until it is dropped.
+    async fn keep_schedule_or_stand_by(&self, first: &DynamicTable, mut trigger: Option<Trigger>) {
+        let (name, mut post, mut stands_by) = (&first.name, None::<Post>, false);
+        loop {
+            let taken = async {
+                let own = match post.take() {
+                    Some(own) => own,
+                    None => self.open_dynamic(first).await?.post(POST),
+                };
+                post.insert(own).try_take(false, async { self.open_dynamic(first).await.map(drop) }).await
+            };
+            match taken.await {
+                Ok(Some(tenure)) => {
+                    if std::mem::take(&mut stands_by) {
+                        tracing::info!("{name}: taking over its schedule");
+                        trigger = self.overdue(first);
+                    }
+                    if tenure.keep(self.keep_schedule(first, trigger.take())).await.is_some() {
+                        return;
+                    }
+                    tracing::warn!("{name}: another daemon has taken over its schedule");
+                }
+                Ok(None) if !std::mem::replace(&mut stands_by, true) => {
+                    tracing::info!("{name}: standing by, as another daemon keeps its schedule");
+                }
+                Ok(None) => {}
+                // Its refreshes meet the same trouble and report it. Beside another daemon's they are safe.
+                Err(error) if !stands_by || !error.is_transient() => return self.keep_schedule(first, trigger).await,
+                Err(_) => {}
+            }
+            tokio::time::sleep(post.as_ref().map_or(Duration::ZERO, Post::pause)).await;
+        }
+    }
+
+    fn overdue(&self, first: &DynamicTable) -> Option<Trigger> {
+        let definition = self.current_definition(first).ok()?;
+        self.time_until_due(&definition, definition.trigger()?).ok()?.is_zero().then_some(Trigger::Schedule)
     }
 
     /// The work ends when the engine stops. A refresh that is cut short changes nothing.
@@ -160,8 +206,9 @@ impl Session {
         mark.is_some_and(|mark| mark.set_modified(SystemTime::now()).is_ok())
     }
 
-    /// Runs until the table is dropped.
-    async fn keep_schedule(&self, first: &DynamicTable, mut failures: u32) {
+    /// Refreshes it for `trigger`, if there is one, and runs until the table is dropped.
+    async fn keep_schedule(&self, first: &DynamicTable, trigger: Option<Trigger>) {
+        let mut failures = u32::from(!self.refresh_for(first, trigger).await);
         let mut last_start = Instant::now();
         if let Some(freshness @ Freshness::Every(interval)) = first.trigger()
             && let Ok(left) = self.time_until_due(first, freshness)

@@ -49,6 +49,7 @@ impl Session {
         let leaf =
             |leaf: &Option<usize>| leaf.map(Leaf::Input).or_else(|| Some(Leaf::Lookup(Box::new(dimensions.next()?))));
         let (leaves, tables) = (feeds.leaves.iter().filter_map(leaf).collect(), feeds.tables());
+        let reads_database = feeds.has_database();
         let planned = self.plan_inputs(&mut feeds, (&entry, &target, &zone), stored.as_ref(), &mut definition).await?;
 
         let lifetime = self.lifetime(&entry.name, &planned)?;
@@ -100,7 +101,8 @@ impl Session {
             [Planned { landing: Some(landing), .. }] => landing.recipe.input.origin.holder(),
             _ => None,
         };
-        let Some(ticket) = self.ticket(fill, &entry, holder)? else { return Ok(Attempt::Done(None)) };
+        let role = self.candidacy((fill, &target, &entry), &definition, reads_database);
+        let Some(ticket) = self.ticket(fill, &entry, holder, role)? else { return Ok(Attempt::Done(None)) };
         let mut internal = self.internal(&entry, target.stored.as_ref().and_then(|stored| stored.table.as_ref()));
         if is_blackhole {
             self.shared.supervisor.stop_pipeline(&entry.name).await;

@@ -4,6 +4,7 @@ mod checkpoint;
 mod idle;
 mod records;
 mod schema;
+mod share;
 mod start;
 
 use std::{
@@ -14,6 +15,7 @@ use std::{
 
 use freshet_api::{
     Error, Result,
+    group::{Ending, Share},
     progress::{Advance, SplitId},
     source::{Chunk, Event, Lag},
 };
@@ -39,7 +41,8 @@ const GRACE: Duration = Duration::from_secs(2);
 
 /// Why a run was cut short.
 pub enum Break {
-    /// Someone else committed first, or the source took back what it sent. The next run starts from the last commit.
+    /// Someone else committed first, the source took back what it sent, or the member of a group has another share or
+    /// other columns now. The next run starts from the last commit.
     Fenced,
     Failed(Error),
 }
@@ -97,11 +100,20 @@ struct Flow<'a> {
     is_inside_transaction: bool,
     pending: Pending,
     idle: idle::Idle,
+    /// `None` unless it is a member of a group.
+    sharing: Option<share::Sharing>,
 }
 
 async fn until(moment: Option<Instant>) {
     match moment {
         Some(moment) => sleep_until(moment).await,
+        None => std::future::pending().await,
+    }
+}
+
+async fn end_of(share: &mut Option<Share>) -> Ending {
+    match share {
+        Some(share) => share.ended().await,
         None => std::future::pending().await,
     }
 }
@@ -113,6 +125,7 @@ impl Flow<'_> {
         let (mut chunks, mut bytes, mut reading, mut has_ended) = (0, 0, true, false);
         let (parallelism, stop) = (self.run.memory.parallelism(), self.run.stop.clone());
         let (mut has_read_half, mut give_up_at) = (false, None);
+        let mut share = self.sharing.as_ref().map(|sharing| sharing.share.clone());
         loop {
             reading &= give_up_at.is_none() || has_read_half;
             if !reading && in_flight.is_empty() {
@@ -125,6 +138,10 @@ impl Flow<'_> {
             tokio::select! {
                 biased;
                 () = stop.cancelled(), if give_up_at.is_none() => give_up_at = Some(Instant::now() + GRACE),
+                ending = end_of(&mut share), if give_up_at.is_none() => match ending {
+                    Ending::Changed => give_up_at = Some(Instant::now()),
+                    Ending::Lost => return Err(Break::Fenced),
+                },
                 () = until(give_up_at), if reading => reading = false,
                 () = until(due) => self.checkpoint().await?,
                 () = until(look_at) => self.look_after_idle().await?,
@@ -204,10 +221,13 @@ impl Flow<'_> {
                 self.run.activity.tally.lock().iter_mut().for_each(|tally| tally.lag = self.lag());
                 // Catching up is worth a commit of its own, or the last one's lag would stand for ever.
                 let is_zero = |lag| matches!(lag, Some(Lag::Records(0) | Lag::Bytes(0)));
-                if is_zero(self.lag()) && !is_zero(self.note.lag) && self.note.committed_at_micros > 0 {
+                let stored_lag = self.sharing.as_ref().map_or(self.note.lag, share::Sharing::stored_lag);
+                if is_zero(self.lag()) && !is_zero(stored_lag) && self.note.committed_at_micros > 0 {
                     self.touch();
                 }
-                if self.lags.iter().all(|lag| is_zero(*lag)) && !std::mem::take(&mut self.note.halts).is_empty() {
+                // One member cannot tell whether the others have got past their bad records.
+                let has_all = self.sharing.is_none() && self.lags.iter().all(|lag| is_zero(*lag));
+                if has_all && !std::mem::take(&mut self.note.halts).is_empty() {
                     self.touch();
                 }
             }

@@ -5,10 +5,10 @@ use std::sync::Arc;
 use freshet_api::{
     Result,
     progress::{self, Progress},
-    source::Start,
+    source::{ReadRequest, Start},
 };
 
-use super::{Break, Flow, Pending};
+use super::{Break, Flow, Pending, share::Sharing};
 use crate::pipeline::{
     note::Note,
     outbox::Outbox,
@@ -20,10 +20,19 @@ use crate::pipeline::{
 };
 
 pub async fn run(run: &mut Run) -> Result<(), Break> {
+    // The share comes first, so that the positions have the last commit of whoever had it before.
+    let share = run.share().await?;
     let pipeline = &mut run.pipeline;
     pipeline.sink.claim().await?;
     let restored = pipeline.sink.restore().await?;
     let mut note = Note::read(restored.note)?.unwrap_or_default();
+    // A resnapshot replaces all rows in one commit, so whoever does it reads every split.
+    let sharing = share.filter(|_| note.resnapshot.is_none()).map(|share| Sharing {
+        share,
+        progress: restored.progress.clone(),
+        columns: restored.columns.clone(),
+        note: note.clone(),
+    });
     *run.activity.tally.lock() = Some((&note).into());
     let mut outbox = pipeline
         .is_durable
@@ -51,6 +60,7 @@ pub async fn run(run: &mut Run) -> Result<(), Break> {
         is_inside_transaction: false,
         pending: Pending::default(),
         idle: Default::default(),
+        sharing,
         run,
     };
     let mut wanted = Arc::new(first);
@@ -73,11 +83,11 @@ pub async fn run(run: &mut Run) -> Result<(), Break> {
     let events = match goal {
         Goal::Replay => rejected::replay(pipeline, progress).await?,
         _ if rereads => recipe.input.events(progress, Start::Beginning, false),
-        _ => recipe.input.events(
-            progress,
-            if is_new { Start::Configured } else { Start::Beginning },
-            goal == Goal::Follow,
-        ),
+        _ => {
+            let start = if is_new { Start::Configured } else { Start::Beginning };
+            let share = flow.sharing.as_ref().map(|sharing| Arc::clone(&sharing.share.splits));
+            recipe.input.read(&ReadRequest { share, ..recipe.input.request(progress, start, goal == Goal::Follow) })
+        }
     };
     let has_ended = flow.drive(events).await?;
     if rereads && has_ended {
@@ -90,7 +100,8 @@ pub async fn run(run: &mut Run) -> Result<(), Break> {
     if !flow.idle.advance.is_empty() {
         flow.bookmark().await?;
     }
-    if rereads && has_ended && goal == Goal::Follow { Err(Break::Fenced) } else { Ok(()) }
+    let goes_on = if rereads { has_ended && goal == Goal::Follow } else { flow.sharing.is_some() };
+    if goes_on { Err(Break::Fenced) } else { Ok(()) }
 }
 
 impl Flow<'_> {

@@ -1,6 +1,9 @@
 //! What a pipeline has done since it started in this process.
 
-use std::sync::{Arc, atomic::AtomicU64};
+use std::sync::{
+    Arc,
+    atomic::{AtomicBool, AtomicU64, Ordering},
+};
 
 use freshet_api::source::Lag;
 use parking_lot::Mutex;
@@ -15,6 +18,13 @@ pub struct Activity {
     pub rows_still_bad: AtomicU64,
     pub retries: Arc<AtomicU64>,
     pub commits: Timing,
+    /// Tries at a commit that another process was ahead of.
+    pub conflicts: AtomicU64,
+    /// Those of them whose rows were dropped.
+    pub fenced: AtomicU64,
+    /// How many are its share, if it is a member of a group.
+    pub partitions: Mutex<Option<u64>>,
+    pub is_standby: AtomicBool,
     /// That of its last commit, with the lag as it is now.
     pub tally: Mutex<Option<Tally>>,
 }
@@ -49,7 +59,26 @@ impl Activity {
         let (rows_read, bytes_read, rows_committed, rows_rejected, rows_still_bad, retries, tally) = Default::default();
         let commits =
             Timing::new("freshet_pipeline_commit_seconds", "How long its commits took.", ("pipeline", pipeline));
-        Self { rows_read, bytes_read, rows_committed, rows_rejected, rows_still_bad, retries, commits, tally }
+        let (conflicts, fenced, partitions, is_standby) = Default::default();
+        Self {
+            rows_read,
+            bytes_read,
+            rows_committed,
+            rows_rejected,
+            rows_still_bad,
+            retries,
+            commits,
+            conflicts,
+            fenced,
+            partitions,
+            is_standby,
+            tally,
+        }
+    }
+
+    pub fn count_fenced(&self) {
+        self.conflicts.fetch_add(1, Ordering::Relaxed);
+        self.fenced.fetch_add(1, Ordering::Relaxed);
     }
 
     /// For a part of the pipeline, whose reading counts as the whole's, and whose commits do not.

@@ -4,6 +4,7 @@ mod activity;
 pub mod presence;
 mod retries;
 mod run;
+mod standby;
 
 use std::{
     collections::HashMap,
@@ -22,6 +23,7 @@ pub use self::{
     activity::{Activity, Tally},
     retries::{Backoff, Retries},
     run::{Basis, Goal, Pipeline, Run, count},
+    standby::{Candidacy, Role},
 };
 use super::memory::Memory;
 use crate::catalog::{pipelines::PipelineEntry, warehouse::Warehouse};
@@ -34,6 +36,7 @@ pub struct Ticket {
     pub is_resumed: bool,
     pub basis: Basis,
     pub activity: Arc<Activity>,
+    pub role: Role,
 }
 
 /// A pipeline that has been started here, and may have ended since.
@@ -80,14 +83,16 @@ pub struct Supervisor {
     /// Each with the epoch of its entry, if it has one, and a token that is cancelled when it is to end or has ended.
     errands: Mutex<HashMap<Errand, (Option<i64>, CancellationToken)>>,
     failures: Arc<AtomicUsize>,
+    /// Set when another daemon has taken a pipeline over, for which this one should then stand by.
+    pub has_yielded: Arc<AtomicBool>,
 }
 
 impl Supervisor {
     pub fn new(memory_limit: usize) -> Self {
         let (memory, tasks) = (Arc::new(Memory::new(memory_limit)), TaskTracker::new());
         tasks.close();
-        let (stop, home, started, errands, failures) = Default::default();
-        Self { memory, stop, home, tasks, started, errands, failures }
+        let (stop, home, started, errands, failures, has_yielded) = Default::default();
+        Self { memory, stop, home, tasks, started, errands, failures, has_yielded }
     }
 
     pub fn threads(&self) -> Handle {
@@ -103,8 +108,8 @@ impl Supervisor {
     /// is waited for. `run` is given what stops it.
     pub async fn start<Work: Future<Output = Result<()>> + Send + 'static>(
         &self,
-        warehouse: &Warehouse,
-        Ticket { entry, goal, is_resumed, basis, activity }: Ticket,
+        warehouse: &Arc<Warehouse>,
+        Ticket { entry, goal, is_resumed, basis, activity, role }: Ticket,
         run: impl FnOnce(CancellationToken) -> Work,
     ) -> Result<()> {
         let (name, store) = (entry.name.clone(), &warehouse.store);
@@ -122,9 +127,21 @@ impl Supervisor {
         }
         let (stop, done) = (self.stop.child_token(), CancellationToken::new());
         let run = Box::pin(run(stop.clone()));
+        if goal == Goal::Follow && matches!(role, Role::Independent) {
+            tracing::info!("{name}: running");
+        }
+        let (warehouse, has_yielded) = (Arc::clone(warehouse), Arc::clone(&self.has_yielded));
         let rival = self.started.lock().insert(
             name.to_lowercase(),
-            Started { entry, goal, basis, activity, stop, done: done.clone(), is_examined: Arc::default() },
+            Started {
+                entry,
+                goal,
+                basis,
+                activity: Arc::clone(&activity),
+                stop: stop.clone(),
+                done: done.clone(),
+                is_examined: Arc::default(),
+            },
         );
         let work = async move {
             let _held = (lock, done.drop_guard());
@@ -133,10 +150,15 @@ impl Supervisor {
                 rival.stop.cancel();
                 rival.done.cancelled().await;
             }
-            run.await
+            let duty = standby::Duty { warehouse: &warehouse, name: &name, activity: &activity, stop: &stop };
+            duty.perform(role, run).await.unwrap_or_else(|| {
+                tracing::warn!("{name}: another daemon has taken over");
+                stop.cancel();
+                has_yielded.store(true, Ordering::Relaxed);
+                Ok(())
+            })
         };
         if goal == Goal::Follow {
-            tracing::info!("{name}: running");
             self.in_background(work);
             return Ok(());
         }

@@ -62,7 +62,7 @@ impl Retries {
     }
 
     /// The state is only for people, so failing to store it stops nothing.
-    fn set_state(&self, state: &str, error: Option<&Error>) {
+    pub(super) fn set_state(&self, state: &str, error: Option<&Error>) {
         let error = error.map(Error::to_string);
         if let Err(error) = self.warehouse.store.set_pipeline_state(&self.name, state, error.as_deref()) {
             tracing::warn!("{}: {}", self.name, error.message());

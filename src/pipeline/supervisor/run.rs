@@ -5,7 +5,12 @@ use std::{
     time::Duration,
 };
 
-use freshet_api::{Result, progress::Advance, sink::Sink};
+use freshet_api::{
+    Result,
+    group::{Membership, Share},
+    progress::Advance,
+    sink::Sink,
+};
 use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
 
@@ -13,9 +18,9 @@ use super::{Activity, Retries};
 use crate::{
     catalog::{pipelines::PipelineEntry, warehouse::Warehouse},
     pipeline::{
-        flow,
-        memory::{Memory, Share},
-        note::Definition,
+        flow::{self, Break},
+        memory::{self, Memory},
+        note::{Definition, digest},
         recipe::Recipe,
     },
 };
@@ -59,24 +64,40 @@ pub enum Goal {
 
 pub struct Run {
     pub pipeline: Pipeline,
-    pub memory: Share,
+    pub memory: memory::Share,
     pub stop: CancellationToken,
     pub activity: Arc<Activity>,
     unacknowledged: Advance,
     acknowledging: Option<JoinHandle<()>>,
     pub retries: Retries,
+    /// It outlasts a flow, so that starting another moves no split.
+    membership: Option<Box<dyn Membership>>,
 }
 
 impl Run {
-    pub(super) fn new(pipeline: Pipeline, memory: Share, stop: CancellationToken, activity: Arc<Activity>) -> Self {
+    pub(super) fn new(
+        pipeline: Pipeline,
+        memory: memory::Share,
+        stop: CancellationToken,
+        activity: Arc<Activity>,
+    ) -> Self {
         let retries = Retries::new(&pipeline.warehouse, &pipeline.entry.name, &activity);
-        Self { pipeline, memory, stop, activity, unacknowledged: Advance::new(), acknowledging: None, retries }
+        Self {
+            pipeline,
+            memory,
+            stop,
+            activity,
+            unacknowledged: Advance::new(),
+            acknowledging: None,
+            retries,
+            membership: None,
+        }
     }
 
     /// Runs a pipeline on behalf of another, which has `whole` for its activity.
     pub fn as_part(
         pipeline: Pipeline,
-        memory: Share,
+        memory: memory::Share,
         stop: CancellationToken,
         whole: &Activity,
     ) -> impl Future<Output = Result<()>> + use<> {
@@ -90,6 +111,23 @@ impl Run {
         let activity = Arc::new(Activity::new(&pipeline.entry.name));
         let mut run = Self::new(pipeline, memory.share(), stop, activity);
         run.until_done().await.map(|()| run.activity)
+    }
+
+    /// What it is to read as a member of its group, which it joins if need be. `None` stands for the whole source.
+    pub async fn share(&mut self) -> Result<Option<Share>> {
+        let Pipeline { entry, recipe, sink, goal, .. } = &mut self.pipeline;
+        let is_member = recipe.input.options.is_shared && *goal == Goal::Follow;
+        let Some(member) = recipe.input.origin.members.first().filter(|_| is_member) else { return Ok(None) };
+        if self.membership.is_none() {
+            let mark = digest(&format!("{}/{}", sink.restore().await?.table_id, entry.progress_key));
+            self.membership = Some(Arc::clone(&member.source).join(&entry.name, &mark[..12])?);
+        }
+        let share = self.membership.as_ref().map(|membership| membership.share()).transpose()?;
+        let count = share.as_ref().map_or(0, |share| share.splits.len() as u64);
+        if self.activity.partitions.lock().replace(count).unwrap_or_default() != count {
+            tracing::info!("{}: its share is {}", entry.name, self::count(count, "partition"));
+        }
+        Ok(share)
     }
 
     pub fn committed(&mut self, advance: Advance, rows: u64, rejected: u64) {
@@ -136,6 +174,12 @@ impl Run {
     async fn until_done(&mut self) -> Result<()> {
         loop {
             let outcome = flow::run(self).await;
+            // A member that cannot go on leaves its share to those who can.
+            let is_over = self.stop.is_cancelled() || !matches!(outcome, Err(Break::Fenced));
+            if let Some(membership) = self.membership.take_if(|_| is_over) {
+                *self.activity.partitions.lock() = Some(0);
+                membership.leave().await;
+            }
             if let Some(result) = self.retries.after(outcome, self.pipeline.goal, &self.stop).await {
                 return result;
             }

@@ -69,13 +69,25 @@ impl Scrape {
         let last_commit = tally.committed_at_micros.map(|at| at as f64 / 1e6);
         self.add("pipeline_last_commit_timestamp_seconds", "When it last committed.", &[name], last_commit)?;
         let Some(activity) = &pipeline.activity else { return Ok(()) };
-        let counters: [(_, _, &AtomicU64); 5] = [
+        let counters: [(_, _, &AtomicU64); 7] = [
             ("pipeline_rows_read_total", "Rows that it has read.", &activity.rows_read),
             ("pipeline_bytes_read_total", "Bytes that it has read.", &activity.bytes_read),
             ("pipeline_rows_committed_total", "Rows or changes that it has committed.", &activity.rows_committed),
             ("pipeline_rows_rejected_total", "Bad records that it has set aside.", &activity.rows_rejected),
             ("pipeline_retries_total", "Restarts after an outage.", &activity.retries),
+            (
+                "pipeline_commit_conflicts_total",
+                "Tries at a commit that another process was ahead of.",
+                &activity.conflicts,
+            ),
+            (
+                "pipeline_commits_fenced_total",
+                "Those of them whose rows were dropped, to be read again.",
+                &activity.fenced,
+            ),
         ];
+        let partitions = activity.partitions.lock().map(|count| count as f64);
+        self.add("pipeline_assigned_partitions", "Its share of its consumer group's partitions.", &[name], partitions)?;
         counters
             .into_iter()
             .try_for_each(|(metric, help, count)| self.add(metric, help, &[name], count.load(Relaxed) as f64))?;
