@@ -8,6 +8,7 @@ from bench import (
     cluster,
     commits,
     databases,
+    group,
     idle,
     kafka,
     keys,
@@ -201,6 +202,7 @@ CASES = {
     "latency": Case(
         "from Kafka's producer to a table and its aggregate (slow; only when named)", {"freshet"}, latency.run, False
     ),
+    "group": Case("three daemons on one topic, against one (slow; only when named)", {"freshet"}, group.run, False),
     "idle": Case("200 pipelines and 200 dynamic tables at rest (slow; only when named)", {"freshet"}, idle.run, False),
     "soak": Case("20 minutes of ingestion and queries (slow; only when named)", {"freshet"}, soak.run, False),
 }

@@ -74,6 +74,10 @@ class Broker:
         """With the client's default batching, as a live application has."""
         return Writer(self.address, {})
 
+    def bulk_writer(self) -> Writer:
+        """Its batches close on size, so that their shape does not depend on the machine's speed."""
+        return Writer(self.address, {"batch.size": 1_000_000, "linger.ms": 1000})
+
     def topic(self, rows: int, copies: int = 1) -> Topic:
         """A topic that holds `rows` clicks `copies` times over, one partition for each input file."""
         name = f"clicks_{rows}_x{copies}"
@@ -88,8 +92,7 @@ class Broker:
         self._loaded.add(name)
         progress(f"loading {name} into Kafka")
         self.create([name], len(files))
-        # Batches close on size, so that their shape does not depend on the machine's speed.
-        writer = Writer(self.address, {"batch.size": 1_000_000, "linger.ms": 1000})
+        writer = self.bulk_writer()
         for partition, path in list(enumerate(files)) * copies:
             with path.open("rb") as lines:
                 for line in lines:

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from bench.common import BENCH, WORK, BenchError
 
@@ -32,9 +33,9 @@ def median(runs: Sequence[Usage]) -> Usage:
     )
 
 
-def failure(program: str, status: int) -> BenchError:
-    tail = "\n".join(LOG.read_text(errors="replace").splitlines()[-20:])
-    return BenchError(f"{program} exited with {status}; {LOG} ends with:\n{tail}")
+def failure(program: str, status: int, log: Path = LOG) -> BenchError:
+    tail = "\n".join(log.read_text(errors="replace").splitlines()[-20:])
+    return BenchError(f"{program} exited with {status}; {log} ends with:\n{tail}")
 
 
 def measure(command: Sequence[str]) -> Usage:

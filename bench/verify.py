@@ -24,9 +24,9 @@ def _require_columns(where: Path | str, found: Iterable[str], wanted: Iterable[s
         raise BenchError(f"{where} lacks the columns {', '.join(sorted(missing))}")
 
 
-def count_delta(directory: Path) -> Counts:
+def count_delta(directory: Path | str, storage_options: dict[str, str] | None = None) -> Counts:
     try:
-        table = DeltaTable(directory)
+        table = DeltaTable(directory, storage_options=storage_options)
         _require_columns(directory, (field.name for field in table.schema().fields))
         query = QueryBuilder().register("t", table).execute("SELECT count(*), count(DISTINCT event_id) FROM t")
         return Counts(*polars.DataFrame(query.read_all()).row(0))
@@ -34,8 +34,8 @@ def count_delta(directory: Path) -> Counts:
         raise BenchError(f"cannot read the Delta table {directory}: {error}") from error
 
 
-def require_each_click_once(directory: Path, rows: int) -> None:
-    if (found := count_delta(directory)) != Counts(rows, rows):
+def require_each_click_once(directory: Path | str, rows: int, storage_options: dict[str, str] | None = None) -> None:
+    if (found := count_delta(directory, storage_options)) != Counts(rows, rows):
         raise BenchError(f"wrong output in {directory}: expected {rows:,} distinct rows, found {found}")
 
 

@@ -28,25 +28,26 @@ def table(name: str) -> Path:
 
 
 class Daemon:
-    def __init__(self, child: subprocess.Popen[bytes]) -> None:
+    def __init__(self, child: subprocess.Popen[bytes], log: Path) -> None:
+        self._log = log
         self._child = child
         self.process = Process(child.pid)
-        self.wait_until("it listens", lambda: _LISTENING.search(LOG.read_text(errors="replace")))
+        self.wait_until("it listens", lambda: _LISTENING.search(log.read_text(errors="replace")))
         [(self.sql_port, self._http_port)] = [
-            (int(sql), int(http)) for sql, http in _LISTENING.findall(LOG.read_text(errors="replace"))
+            (int(sql), int(http)) for sql, http in _LISTENING.findall(log.read_text(errors="replace"))
         ]
         self.wait_until("it is ready", lambda: self._request("/readyz")[0] == HTTPStatus.OK)
 
     def require_alive(self) -> None:
         if (status := self._child.poll()) is not None:
-            raise failure("freshet serve", status)
+            raise failure("freshet serve", status, self._log)
 
     def wait_until(self, what: str, holds: Callable[[], object], pause: float = 0.1) -> None:
         deadline = time.monotonic() + _PATIENCE_SECONDS
         while not holds():
             self.require_alive()
             if time.monotonic() > deadline:
-                raise BenchError(f"waited {_PATIENCE_SECONDS} s for freshet serve until {what}; see {LOG}")
+                raise BenchError(f"waited {_PATIENCE_SECONDS} s for freshet serve until {what}; see {self._log}")
             time.sleep(pause)
 
     def _request(self, path: str, body: str | None = None) -> tuple[int, str]:
@@ -57,7 +58,7 @@ class Daemon:
                 return response.status, response.read().decode()
         except (OSError, HTTPException) as error:
             self.require_alive()
-            raise BenchError(f"freshet serve did not answer {path}: {error}; see {LOG}") from error
+            raise BenchError(f"freshet serve did not answer {path}: {error}; see {self._log}") from error
 
     def _answer(self, path: str, body: str | None = None) -> str:
         status, text = self._request(path, body)
@@ -77,7 +78,7 @@ class Daemon:
         """A pipeline that has failed would cost nothing."""
         states = [pipeline["state"] for pipeline in json.loads(self._answer("/api/v1/pipelines"))]
         if states != ["running"] * pipelines:
-            raise BenchError(f"{states.count('running')} of {pipelines} pipelines are running; see {LOG}")
+            raise BenchError(f"{states.count('running')} of {pipelines} pipelines are running; see {self._log}")
 
     def verify(self, name: str) -> None:
         if (rows := self.sql(f"VERIFY TABLE {name}"))[0][0] != "ok":
@@ -85,21 +86,25 @@ class Daemon:
 
 
 @contextmanager
-def serving(binary: Path, statements: list[str]) -> Iterator[Daemon]:
-    """A ready daemon with `statements` as its one file. It must drain cleanly on the way out."""
-    _PIPELINES.mkdir()
-    (_PIPELINES / "bench.sql").write_text("".join(f"{statement};\n" for statement in statements), encoding="utf-8")
-    command = [str(binary), "serve", "--warehouse", str(_WAREHOUSE), "--pipelines", str(_PIPELINES)]
+def serving(binary: Path, statements: list[str], suffix: str = "") -> Iterator[Daemon]:
+    """A ready daemon with `statements` as its one file. It must drain cleanly on the way out.
+
+    A `suffix` gives it a warehouse, files and a log of its own.
+    """
+    warehouse, pipelines, log = (path.with_stem(path.stem + suffix) for path in (_WAREHOUSE, _PIPELINES, LOG))
+    pipelines.mkdir()
+    (pipelines / "bench.sql").write_text("".join(f"{statement};\n" for statement in statements), encoding="utf-8")
+    command = [str(binary), "serve", "--warehouse", str(warehouse), "--pipelines", str(pipelines)]
     command += ["--pg-listen", "127.0.0.1:0", "--http-listen", "127.0.0.1:0"]
     environment = {name: value for name, value in os.environ.items() if name != "FRESHET_PASSWORD"}
     with (
-        LOG.open("wb") as log,
-        subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, cwd=WORK, env=environment) as child,
+        log.open("wb") as out,
+        subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=out, stderr=out, cwd=WORK, env=environment) as child,
     ):
         try:
-            yield Daemon(child)
+            yield Daemon(child, log)
             child.terminate()
             if (status := child.wait(_PATIENCE_SECONDS)) != 0:
-                raise failure("freshet serve", status)
+                raise failure("freshet serve", status, log)
         finally:
             child.kill()
