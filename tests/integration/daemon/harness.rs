@@ -1,10 +1,12 @@
 //! A daemon on free ports, and the plainest of HTTP clients.
 
 use std::{
+    fs::File,
     io::{Read, Write},
     net::TcpStream,
+    path::Path,
     process::Command,
-    time::Duration,
+    time::{Duration, SystemTime},
 };
 
 use serde_json::{Value, json};
@@ -23,6 +25,15 @@ pub fn connect(address: &str) -> TcpStream {
     stream
 }
 
+/// Keeps a table's writers from committing, with their files staged.
+pub fn hold_up(table: &Path) -> File {
+    std::fs::create_dir_all(table.join("_leases")).unwrap();
+    let turn = File::create(table.join("_leases/turn")).unwrap();
+    turn.lock().unwrap();
+    turn.set_modified(SystemTime::now() + Duration::from_secs(3600)).unwrap();
+    turn
+}
+
 impl Project {
     /// Its pipeline files are in `files`, and clients may read `src`.
     pub fn serve_command(&self, flags: &[&str]) -> Command {
@@ -34,6 +45,11 @@ impl Project {
 
     pub fn serve(&self) -> Daemon {
         self.serve_by(&mut self.serve_command(&[]))
+    }
+
+    /// With its warehouse in the project's folder of that name.
+    pub fn serve_on(&self, warehouse: &str) -> Daemon {
+        self.serve_by(self.serve_command(&[]).env("FRESHET_WAREHOUSE", warehouse))
     }
 
     pub fn serve_by(&self, command: &mut Command) -> Daemon {
@@ -78,6 +94,23 @@ impl Daemon {
         let (status, body) = self.request(&format!("GET {path}"), &[], "");
         assert_eq!(status, 200, "{body}");
         body
+    }
+
+    /// The value of a metric that has one series, or zero while it has none.
+    pub fn metric(&self, name: &str) -> u64 {
+        let (all, start) = (self.get("/metrics"), format!("freshet_{name}{{"));
+        all.lines()
+            .find(|line| line.starts_with(&start))
+            .map_or(0, |line| line.rsplit(' ').next().unwrap().parse().unwrap())
+    }
+
+    /// Stops it at a moment when it does not hold the lock of its warehouse's catalog, which would stop the others too.
+    pub fn pause(&self, warehouse: &Path) {
+        let catalog = rusqlite::Connection::open(warehouse.join("_freshet/catalog.db")).unwrap();
+        catalog.execute_batch("BEGIN EXCLUSIVE").unwrap();
+        self.live.signal("STOP");
+        // Its threads stop a moment after the signal is sent.
+        std::thread::sleep(Duration::from_millis(200));
     }
 
     pub fn list(&self, what: &str) -> Value {

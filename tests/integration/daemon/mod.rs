@@ -7,3 +7,4 @@ mod http;
 mod lifecycle;
 mod load;
 mod protocol;
+mod standby;

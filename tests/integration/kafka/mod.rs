@@ -2,6 +2,7 @@
 
 pub mod broker;
 mod changes;
+mod group;
 mod guarantees;
 mod reading;
 mod writing;

@@ -103,6 +103,21 @@ impl Lake {
         self.project.rows(&self.script(sql))
     }
 
+    /// As the daemon with this `warehouse` sees them.
+    #[track_caller]
+    pub fn rows_in(&self, warehouse: &str, sql: &str) -> Value {
+        let mut command = self.command(&["sql", "--warehouse", warehouse, "--format", "json", "-e", sql]);
+        let outcome = Project::finish(&mut command);
+        assert_eq!(outcome.code, Some(0), "{}", outcome.err);
+        let row = |line| serde_json::from_str::<serde_json::Map<_, _>>(line).unwrap().into_values().collect::<Value>();
+        outcome.out.lines().map(row).collect()
+    }
+
+    /// Makes `sql` the pipeline file of the project's daemons.
+    pub fn deploy(&self, sql: &str) {
+        self.pipeline_file("a", &self.script(sql).replace("warehouse = 'lake'", "warehouse = '../lake'"));
+    }
+
     pub fn start(&self, sql: &str) -> Live {
         self.run("");
         self.project.start(&self.script(sql))
