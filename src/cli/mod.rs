@@ -140,16 +140,16 @@ async fn join_cluster(member: Member, memory: usize) -> Result<()> {
             };
         }
     };
-    let mut executor = std::pin::pin!(cluster::executor::run(options, memory));
-    tokio::select! {
-        biased;
-        () = signals.next() => {}
-        outcome = &mut executor => {
-            return outcome.and(Err(Error::new("the scheduler has given this executor up").hint("start it again")));
+    loop {
+        let mut executor = std::pin::pin!(cluster::executor::run(options.clone(), memory));
+        tokio::select! {
+            biased;
+            // It has seen the signal too, and takes its leave. Others take over its tasks.
+            () = signals.next() => return tokio::time::timeout(std::time::Duration::from_secs(2), executor).await.unwrap_or(Ok(())),
+            outcome = &mut executor => outcome?,
         }
+        tracing::warn!("the executor has lost its scheduler, and joins it anew");
     }
-    // It has seen the signal too, and takes its leave. Others take over its tasks.
-    tokio::time::timeout(std::time::Duration::from_secs(2), executor).await.unwrap_or(Ok(()))
 }
 
 fn stopped_at_once() -> Error {

@@ -1,10 +1,13 @@
 //! Sends a job to the scheduler, waits for it, and fetches its result from the executors.
 
-use std::time::{Duration, Instant};
+use std::{
+    collections::HashSet,
+    time::{Duration, Instant},
+};
 
 use ballista_core::{
     client::BallistaClient,
-    config::{BALLISTA_CLIENT_GRPC_MAX_MESSAGE_SIZE, BALLISTA_CLIENT_IO_RETRY_WAIT_TIME_MS, BALLISTA_JOB_NAME},
+    config::{BALLISTA_CLIENT_GRPC_MAX_MESSAGE_SIZE, BALLISTA_CLIENT_IO_RETRY_WAIT_TIME_MS},
     extension::SessionConfigHelperExt,
     serde::protobuf::{
         CancelJobParams, CleanJobDataParams, ExecuteQueryParams, GetJobMetricsParams, GetJobStatusParams, KeyValuePair,
@@ -21,7 +24,11 @@ use freshet_table::Batches;
 use futures::{StreamExt, TryStreamExt, future::BoxFuture};
 use tonic::transport::Channel;
 
-use super::{Endpoint, LARGEST_MESSAGE, chore::ROWS_READ, failure, repeatable::BROKEN_OFF};
+use super::{
+    Endpoint, LARGEST_MESSAGE,
+    chore::ROWS_READ,
+    failure::{self, BROKEN_OFF},
+};
 
 /// For the answer to one request, and for the next rows of a result.
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -34,7 +41,6 @@ pub struct Connection {
 }
 
 pub struct Submission<'a> {
-    pub name: &'static str,
     pub plan: Vec<u8>,
     pub config: &'a SessionConfig,
 }
@@ -67,6 +73,12 @@ fn unreachable(scheduler: &Endpoint, cause: &str) -> Error {
 fn lost_result(cause: impl std::fmt::Display) -> Error {
     Error::transient(format!("cannot fetch a result from an executor: {cause}"))
         .hint("nothing has changed; this machine must reach each executor at its --advertise address")
+}
+
+/// The scheduler still lists what a lost executor had finished, beside the same partition from another.
+fn has_repeats(result: &[PartitionLocation]) -> bool {
+    let partitions = result.iter().map(|location| location.partition_id.as_ref().map(|own| own.partition_id));
+    partitions.collect::<HashSet<_>>().len() < result.len()
 }
 
 async fn fetch(location: PartitionLocation) -> Result<Batches> {
@@ -131,9 +143,8 @@ impl Connection {
         }
     }
 
-    async fn submit(&self, Submission { name, plan, config }: &Submission<'_>) -> Result<Job> {
+    async fn submit(&self, Submission { plan, config }: &Submission<'_>) -> Result<Job> {
         let own = [
-            (BALLISTA_JOB_NAME, (*name).to_owned()),
             (BALLISTA_CLIENT_GRPC_MAX_MESSAGE_SIZE, LARGEST_MESSAGE.to_string()),
             (BALLISTA_CLIENT_IO_RETRY_WAIT_TIME_MS, "300".into()),
         ];
@@ -160,6 +171,9 @@ impl Connection {
             let status = reply.map_err(|status| self.failed(&status))?.into_inner().status.and_then(|job| job.status);
             job.has_ended = matches!(status, Some(Status::Successful(_) | Status::Failed(_)));
             match status {
+                Some(Status::Successful(job)) if has_repeats(&job.partition_location) => {
+                    return Err(failure::lost_executor());
+                }
                 Some(Status::Successful(job)) => return Ok(job.partition_location),
                 Some(Status::Failed(job)) => return Err(self.explain(&job.error)),
                 Some(Status::Queued(_) | Status::Running(_)) => is_known = true,

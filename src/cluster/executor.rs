@@ -4,17 +4,19 @@ use std::{
     fmt,
     net::{SocketAddr, TcpListener},
     path::PathBuf,
-    sync::Arc,
+    sync::{Arc, atomic::Ordering},
 };
 
 use async_trait::async_trait;
 use ballista_core::{
     JobId,
+    execution_plans::ShuffleReaderExec,
     serde::protobuf::{ShuffleWritePartition, TaskColumnStats},
 };
 use ballista_executor::{
     execution_engine::{DefaultExecutionEngine, ExecutionEngine, QueryStageExecutor},
     executor_process::{ExecutorProcessConfig, start_executor_process},
+    executor_server::TERMINATING,
 };
 use datafusion::{
     common::tree_node::TreeNode,
@@ -24,9 +26,9 @@ use datafusion::{
 };
 use freshet_api::{Error, Result};
 
-use super::{Endpoint, LARGEST_MESSAGE, codec::Codec, failure, process, repeatable};
+use super::{Endpoint, LARGEST_MESSAGE, codec::Codec, failure, process};
 
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 pub struct Options {
     /// The scheduler to work for, which is waited for if it is not there yet
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:50050", value_parser = Endpoint::parse)]
@@ -68,7 +70,7 @@ impl Drop for WorkFolder {
     }
 }
 
-/// Ends on SIGINT or SIGTERM, once it has told the scheduler, and when the scheduler has given it up.
+/// Ends on SIGINT or SIGTERM, once it has told the scheduler, and when it has lost the scheduler.
 pub async fn run(Options { scheduler, listen, advertise, cores, work_dir }: Options, memory: usize) -> Result<()> {
     process::show_warnings();
     let (host, [port, grpc_port]) = (process::advertised(listen, advertise)?, free_ports(listen)?);
@@ -100,6 +102,7 @@ pub async fn run(Options { scheduler, listen, advertise, cores, work_dir }: Opti
         override_physical_codec: Some(Arc::new(Codec::default())),
         ..ExecutorProcessConfig::default()
     };
+    TERMINATING.store(false, Ordering::Release);
     start_executor_process(Arc::new(config))
         .await
         .map_err(|cause| Error::new(format!("the executor has failed: {cause}")))
@@ -113,6 +116,17 @@ struct Task {
     inner: Arc<dyn QueryStageExecutor>,
     /// It would shuffle only this task's share of the rows.
     has_inner_shuffle: bool,
+    reads_shuffle: bool,
+}
+
+impl Task {
+    /// Ballista would keep what the first attempt at such a stage has finished beside all of the second, and so repeat
+    /// rows. A stage that only reads files is resumed soundly, for as long as nobody has read its result.
+    fn is_unsound_repeat(&self, context: &TaskContext) -> bool {
+        // Ballista calls a task `TID job/stage.attempt/task.attempt`.
+        let is_first = |id: String| id.rsplit('/').nth(1).is_some_and(|stage| stage.ends_with(".0"));
+        self.reads_shuffle && !context.task_id().is_some_and(is_first)
+    }
 }
 
 impl ExecutionEngine for Engine {
@@ -127,8 +141,9 @@ impl ExecutionEngine for Engine {
         config: &SessionConfig,
     ) -> datafusion::common::Result<Arc<dyn QueryStageExecutor>> {
         let has_inner_shuffle = plan.exists(|node| Ok(node.is::<RepartitionExec>()))?;
+        let reads_shuffle = plan.exists(|node| Ok(node.is::<ShuffleReaderExec>()))?;
         let inner = self.0.create_query_stage_exec(job, stage, task, partitions, plan, work_dir, config)?;
-        Ok(Arc::new(Task { inner, has_inner_shuffle }))
+        Ok(Arc::new(Task { inner, has_inner_shuffle, reads_shuffle }))
     }
 }
 
@@ -139,14 +154,13 @@ impl QueryStageExecutor for Task {
         task: usize,
         context: Arc<TaskContext>,
     ) -> datafusion::common::Result<Vec<ShuffleWritePartition>> {
-        let outcome = if self.has_inner_shuffle {
-            Err(failure::external(Error::internal("the scheduler has put a shuffle inside a task")))
-        } else if repeatable::is_forbidden_repeat(&context) {
-            Err(failure::external(Error::transient(repeatable::BROKEN_OFF)))
-        } else {
-            self.inner.execute_query_stage(task, context).await
-        };
-        outcome.map_err(failure::to_task_error)
+        if self.has_inner_shuffle {
+            let error = Error::internal("the scheduler has put a shuffle inside a task");
+            return Err(failure::to_task_error(&failure::external(error)));
+        } else if self.is_unsound_repeat(&context) {
+            return Err(failure::broken_off());
+        }
+        self.inner.execute_query_stage(task, context).await.map_err(|cause| failure::to_task_error(&cause))
     }
 
     fn collect_plan_metrics(&self) -> Vec<MetricsSet> {

@@ -61,7 +61,8 @@ impl PhysicalOptimizerRule for PartitionJoins {
 }
 
 /// Hides a join from the scheduler. That would swap its sides or change its mode, after the nodes above it have come to
-/// rely on the order and the partitions of its rows.
+/// rely on the order and the partitions of its rows. It claims to keep no order, since a sort would be pushed through
+/// an unknown node without regard to its projection.
 #[derive(Debug)]
 pub struct SettledJoin(pub Plan);
 
@@ -71,6 +72,13 @@ pub fn settle(plan: Plan) -> Result<Transformed<Plan>> {
         return Ok(Transformed::no(plan));
     }
     let mut sides: Vec<_> = plan.children().into_iter().cloned().collect();
+    // A stage of its own gives every task the same left rows, also where two runs could differ.
+    let is_shared =
+        plan.downcast_ref::<HashJoinExec>().is_none_or(|join| *join.partition_mode() == PartitionMode::CollectLeft);
+    let is_stage = |left: &Plan| left.is::<CoalescePartitionsExec>() && left.fetch().is_none();
+    if let Some(left) = sides.first_mut().filter(|left| is_shared && !is_stage(left)) {
+        *left = Arc::new(CoalescePartitionsExec::new(Arc::clone(left)));
+    }
     if needs_whole_right(&plan)
         && let Some(right) = sides.pop_if(|right| right.output_partitioning().partition_count() > 1)
     {
@@ -101,10 +109,6 @@ impl ExecutionPlan for SettledJoin {
 
     fn required_input_ordering(&self) -> Vec<Option<OrderingRequirements>> {
         self.0.required_input_ordering()
-    }
-
-    fn maintains_input_order(&self) -> Vec<bool> {
-        self.0.maintains_input_order()
     }
 
     fn apply_expressions(

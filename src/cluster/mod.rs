@@ -14,7 +14,6 @@ mod prepare;
 mod process;
 mod reading;
 mod remote;
-mod repeatable;
 pub mod scheduler;
 mod windows;
 mod wire;

@@ -2,14 +2,20 @@
 
 use std::sync::Arc;
 
-use arrow::array::RecordBatch;
+use arrow::array::{RecordBatch, RecordBatchOptions, new_null_array};
 use datafusion::{
     common::tree_node::{Transformed, TransformedResult, TreeNode, TreeNodeRecursion},
+    datasource::memory::MemorySourceConfig,
     execution::{SessionState, SessionStateBuilder},
     logical_expr::{Expr, LogicalPlan, expr_rewriter::NamePreserver},
     physical_plan::{
-        ExecutionPlan, ExecutionPlanProperties, PhysicalExpr, empty::EmptyExec, placeholder_row::PlaceholderRowExec,
-        recursive_query::RecursiveQueryExec, repartition::RepartitionExec, sorts::sort::SortExec,
+        ExecutionPlan, ExecutionPlanProperties, PhysicalExpr,
+        empty::EmptyExec,
+        limit::GlobalLimitExec,
+        placeholder_row::PlaceholderRowExec,
+        recursive_query::RecursiveQueryExec,
+        repartition::RepartitionExec,
+        sorts::{sort::SortExec, sort_preserving_merge::SortPreservingMergeExec},
     },
     physical_planner::DefaultPhysicalPlanner,
 };
@@ -102,9 +108,25 @@ pub fn optimize(plan: Plan, session: &SessionState) -> Result<Plan> {
     DefaultPhysicalPlanner::default().optimize_physical_plan(plan, session, |_, _| {}).map_err(explain)
 }
 
+/// The same as a leaf that gives no row, or one without values.
+fn in_memory(leaf: &Plan) -> datafusion::common::Result<Plan> {
+    let (schema, count) = (leaf.schema(), usize::from(leaf.is::<PlaceholderRowExec>()));
+    let columns = schema.fields().iter().map(|field| new_null_array(field.data_type(), count)).collect();
+    let options = RecordBatchOptions::new().with_row_count(Some(count));
+    let rows = RecordBatch::try_new_with_options(Arc::clone(&schema), columns, &options)?;
+    let partitions = vec![vec![rows]; leaf.output_partitioning().partition_count()];
+    Ok(MemorySourceConfig::try_new_exec(&partitions, schema, None)?)
+}
+
 /// For a plan that has been optimized.
 pub fn settle(plan: Plan) -> Result<Plan> {
     let node = |node: Plan| match node.output_ordering().cloned() {
+        // In a union, only some tasks would get such a leaf, and the scheduler could not add up their metrics.
+        _ if node.is::<EmptyExec>() || node.is::<PlaceholderRowExec>() => in_memory(&node).map(Transformed::yes),
+        // The scheduler optimizes a stage again unless it ends in a merge, and would drop the order that OFFSET counts in.
+        Some(order) if node.is::<GlobalLimitExec>() => {
+            Ok(Transformed::yes(Arc::new(SortPreservingMergeExec::new(order, node)) as _))
+        }
         // A shuffle promises no order, even that of a single input.
         Some(order) if node.is::<RepartitionExec>() => {
             Ok(Transformed::yes(Arc::new(SortExec::new(order, node).with_preserve_partitioning(true)) as _))

@@ -33,7 +33,7 @@ use super::{
     client::{Connection, Submission},
     failure::SHARED_DISK,
     prepare::{self, Plan},
-    repeatable, windows,
+    windows,
     wire::{Columns, from_json},
     writing::Writing,
 };
@@ -163,8 +163,7 @@ impl Remote {
     }
 
     async fn run(&self, plan: &Plan, session: &SessionState) -> Result<Vec<RecordBatch>> {
-        let (name, plan) = (repeatable::job_name(plan), prepare::encode(plan, session)?);
-        let submission = Submission { name, plan, config: session.config() };
+        let submission = Submission { plan: prepare::encode(plan, session)?, config: session.config() };
         let (rows, read) = self.connection.run(&submission, |batches| collect(batches, session).boxed()).await?;
         self.rows_read.fetch_add(read, Ordering::Relaxed);
         Ok(rows)

@@ -1,5 +1,7 @@
 //! Puts the result of a refresh into its table.
 
+use std::sync::Arc;
+
 use arrow::{array::RecordBatch, datatypes::Fields};
 use async_trait::async_trait;
 use datafusion::common::HashMap;
@@ -116,7 +118,7 @@ impl Update {
     pub async fn commit(&self, table: &mut Table) -> Result<Option<(Ledger, u64)>> {
         let (based_on, lock) = (table.columns().clone(), scope::lock(table, COMMIT_LOCK, false).await?);
         let mut fenced_at = None;
-        let (ledger, removed, unused) = loop {
+        let (ledger, removed, garbage) = loop {
             let mut ledger = Ledger::read(table).await?;
             let is_stale = Self::basis(&ledger, &self.key, &self.entry.scope) != self.based_on;
             if is_stale || *table.columns() != based_on || fenced_at == Some(table.version()) {
@@ -127,6 +129,12 @@ impl Update {
             match &*self.key {
                 PARTITION_LIST => ledger.set(self.key.clone(), Some(self.entry.clone())),
                 _ => unused = ledger.replace(self.entry.clone(), self.columns != based_on),
+            }
+            // Found before the commit, since what comes after it may be a successor's.
+            let (own, mut garbage) = ((self.key.clone(), self.entry.state.clone()), Vec::new());
+            for (key, files) in unused.into_iter().map(|key| (key, StateFiles::default())).chain([own]) {
+                let store = state_store(table, &key);
+                garbage.push((State::new(Arc::clone(&store), files).strays().await, store));
             }
             let (removed, version) = (found.count, table.version());
             let change = Transaction {
@@ -144,14 +152,13 @@ impl Update {
                 }
             });
             match outcome? {
-                Outcome::Committed => break (ledger, removed, unused),
+                Outcome::Committed => break (ledger, removed, garbage),
                 Outcome::Fenced => fenced_at = Some(version),
             }
         };
         drop(lock);
-        let own = (self.key.clone(), self.entry.state.clone());
-        for (key, files) in unused.into_iter().map(|key| (key, StateFiles::default())).chain([own]) {
-            State::new(state_store(table, &key), files).sweep().await;
+        for (paths, store) in garbage {
+            let _ = freshet_storage::remove_all(&store, paths).await;
         }
         Ok(Some((ledger, removed)))
     }

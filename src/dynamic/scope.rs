@@ -190,7 +190,6 @@ pub fn state_folder(key: &str) -> String {
     format!("{REFRESH_FOLDER}/state/{}", digest(key))
 }
 
-/// It only saves work, since a commit checks what it rests on.
 pub struct Lock {
     file: Arc<File>,
     _heartbeat: Option<AbortOnDropHandle<()>>,
@@ -202,7 +201,17 @@ impl Drop for Lock {
     }
 }
 
+/// For a lock that only saves work, since a commit checks what it rests on. A paused holder is passed over.
 pub async fn lock(table: &Table, key: &str, is_shared: bool) -> Result<Lock> {
+    lock_unless_silent(table, key, is_shared, SILENCE).await
+}
+
+/// For a change that nothing else guards.
+pub async fn lock_firmly(table: &Table, key: &str) -> Result<Lock> {
+    lock_unless_silent(table, key, false, Duration::MAX).await
+}
+
+async fn lock_unless_silent(table: &Table, key: &str, is_shared: bool, silence: Duration) -> Result<Lock> {
     let own = table.folder().join(REFRESH_FOLDER);
     let path = own.join("locks").join(digest(key));
     let failed = |cause| Error::io(format_args!("lock `{}`", path.display()), &cause);
@@ -212,7 +221,7 @@ pub async fn lock(table: &Table, key: &str, is_shared: bool) -> Result<Lock> {
         (Arc::new(File::options().append(true).create(true).open(&path).map_err(failed)?), Instant::now());
     let is_silent = || {
         let age = file.metadata().and_then(|about| about.modified()).ok().and_then(|at| at.elapsed().ok());
-        since.elapsed() > FIRST_SIGN && age.is_some_and(|age| age > SILENCE)
+        since.elapsed() > FIRST_SIGN && age.is_some_and(|age| age > silence)
     };
     loop {
         match if is_shared { file.try_lock_shared() } else { file.try_lock() } {

@@ -266,13 +266,10 @@ impl State {
         self.rows(&Node { id, columns, kind: Kind::Union(Vec::new()) }, None, false, runner).await
     }
 
-    /// Removes the files that it does not list. One that stays behind goes the next time.
-    pub async fn sweep(&self) {
-        let listed = self.files.paths();
-        for file in self.store.list(None).collect::<Vec<_>>().await.into_iter().flatten() {
-            if !listed.contains(file.location.as_ref()) {
-                let _ = self.store.delete(&file.location).await;
-            }
-        }
+    /// The files in its store that it does not list. One that is missed is found the next time.
+    pub async fn strays(&self) -> Vec<String> {
+        let (listed, found) = (self.files.paths(), self.store.list(None).collect::<Vec<_>>().await);
+        let paths = found.into_iter().flatten().map(|file| file.location.to_string());
+        paths.filter(|path| !listed.contains(&**path)).collect()
     }
 }

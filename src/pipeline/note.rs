@@ -37,6 +37,25 @@ pub struct Note {
     /// What the members of a group have last said of their shares, each under its first split.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub shares: BTreeMap<SplitId, ShareNote>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub hold: Option<Hold>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub reread: Option<Reread>,
+}
+
+/// A member's request that the others put off their commits while it rewrites the table for a wider type.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Hold {
+    pub id: String,
+    pub millis: u64,
+}
+
+/// The last resnapshot, which has met again all records that were rejected before it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Reread {
+    pub began_at_micros: i64,
+    /// The id of the table of rejected records in the warehouse that did it.
+    pub rejected_table: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]

@@ -177,8 +177,7 @@ impl Outbox {
     }
 
     async fn rejected_table_id(&self) -> Result<Option<String>> {
-        let stored = self.warehouse.open_table(&self.pipeline.sink.rejected()).await?;
-        Ok(stored.and_then(|stored| Some(stored.table?.id().into())))
+        rejected::table_id(&self.warehouse, &self.pipeline.sink).await
     }
 
     /// If not, they are in another warehouse, or were delivered and compacted, or the user has dropped the table.

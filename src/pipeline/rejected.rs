@@ -19,7 +19,11 @@ use futures::{
 };
 use serde::{Deserialize, Serialize};
 
-use super::{input::Events, note::digest, supervisor::Pipeline};
+use super::{
+    input::Events,
+    note::{Reread, digest},
+    supervisor::Pipeline,
+};
 use crate::catalog::{TableRef, warehouse::Warehouse};
 
 pub fn columns() -> Fields {
@@ -69,6 +73,26 @@ async fn rows(warehouse: &Warehouse, sink: &TableRef) -> Result<BoxStream<'stati
         stream::iter(cells.map(row).collect::<Vec<_>>())
     };
     Ok(batches.try_flatten().map_ok(unpack).try_flatten().boxed())
+}
+
+pub async fn table_id(warehouse: &Warehouse, sink: &TableRef) -> Result<Option<String>> {
+    Ok(warehouse.open_table(&sink.rejected()).await?.and_then(|stored| Some(stored.table?.id().into())))
+}
+
+/// Refuses to replay what another warehouse's resnapshot has since committed, or rejected for itself.
+pub async fn check_current(warehouse: &Warehouse, sink: &TableRef, reread: &Reread) -> Result<()> {
+    let is_older =
+        |(id, _): (RowId, _)| std::future::ready(id.rejected_at.is_some_and(|at| at < reread.began_at_micros));
+    if table_id(warehouse, sink).await? == reread.rejected_table
+        || !rows(warehouse, sink).await?.try_any(is_older).await?
+    {
+        return Ok(());
+    }
+    Err(Error::new(format!("`{}` has records that a RESNAPSHOT in another warehouse has read again", sink.rejected()))
+        .hint(format!(
+            "replay them there, and delete those here whose rejected_at is before to_timestamp_micros({})",
+            reread.began_at_micros
+        )))
 }
 
 /// Records that have been rejected already.

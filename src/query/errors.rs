@@ -9,7 +9,11 @@ use freshet_api::{
 use crate::sql::Query;
 
 pub fn explain(cause: DataFusionError) -> Error {
-    translate(&cause).0
+    explain_borrowed(&cause)
+}
+
+pub fn explain_borrowed(cause: &DataFusionError) -> Error {
+    translate(cause).0
 }
 
 /// Also points at the name that the error is about, or else at the query.

@@ -48,7 +48,7 @@ use self::errors::explain_in;
 pub use self::{
     blame::name_failures,
     conform::{as_stored, conform, relabel},
-    errors::explain,
+    errors::{explain, explain_borrowed},
     functions::extremes,
     windows::window_function,
 };

@@ -42,6 +42,10 @@ impl Share {
         Self { splits, ending }
     }
 
+    pub fn is_lost(&self) -> bool {
+        *self.ending.borrow() == Some(Ending::Lost)
+    }
+
     pub async fn ended(&mut self) -> Ending {
         self.ending.wait_for(Option::is_some).await.ok().and_then(|ending| *ending).unwrap_or(Ending::Lost)
     }

@@ -148,6 +148,11 @@ fn attend(
         ("topic.metadata.refresh.interval.ms", interval.as_millis().clamp(1000, 3_600_000).to_string()),
     ];
     let mut config = cluster.settings.properties.config(&defaults);
+    if config.get("group.instance.id").is_some() {
+        let refusal =
+            "daemons that share 'properties.group.instance.id' would put each other out of the consumer group";
+        return Err(Error::new(refusal).hint("remove the option"));
+    }
     config.set("group.id", group).set("group.protocol", "classic");
     config.set("partition.assignment.strategy", "cooperative-sticky");
     // This says why a cluster cannot be reached, where asking for its id would only time out.

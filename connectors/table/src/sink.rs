@@ -173,7 +173,14 @@ impl Sink for TableSink {
 
     async fn offer(&mut self, checkpoint: Checkpoint, does_upkeep: bool) -> Result<Offer> {
         self.does_upkeep = does_upkeep;
-        if self.publish(checkpoint).await?.is_none() {
+        // Copies for a wider type outlast a commit that only asks the others to wait for them.
+        let kept = checkpoint.advance.is_empty().then(|| std::mem::take(&mut self.rewritten));
+        let fenced = self.publish(checkpoint).await?;
+        if let Some(kept) = kept {
+            let dropped = std::mem::replace(&mut self.rewritten, kept);
+            self.table.discard_paths(&dropped.paths).await;
+        }
+        if fenced.is_none() {
             return Ok(Offer::Committed);
         }
         let has_moved = self.table.txn(&manifest::app_id(&self.pipeline)).await? != self.layers.id();

@@ -51,7 +51,7 @@ impl Session {
     pub(super) async fn alter_dynamic(&self, name: &Name, action: DynamicAction, place: &Place) -> Result<()> {
         let (definition, stored) = self.dynamic_named(name).await?;
         let lock = match stored.table.as_ref().filter(|_| !self.warehouse.is_rehearsal()) {
-            Some(table) => Some(scope::lock(table, DEFINITION_LOCK, false).await?),
+            Some(table) => Some(scope::lock_firmly(table, DEFINITION_LOCK).await?),
             None => None,
         };
         let (mut definition, is_new) =

@@ -128,7 +128,7 @@ impl Session {
 
     /// Of the daemons that have a table, the one that holds its post keeps its schedule. Runs until it is dropped.
     async fn keep_schedule_or_stand_by(&self, first: &DynamicTable, mut trigger: Option<Trigger>) {
-        let (name, mut post, mut stands_by) = (&first.name, None::<Post>, false);
+        let (name, mut post, mut stands_by, mut told) = (&first.name, None::<Post>, false, String::new());
         loop {
             let taken = async {
                 let own = match post.take() {
@@ -153,10 +153,13 @@ impl Session {
                 }
                 Ok(None) => {}
                 // Its refreshes meet the same trouble and report it. Beside another daemon's they are safe.
-                Err(error) if !stands_by || !error.is_transient() => return self.keep_schedule(first, trigger).await,
+                Err(error) if !error.is_transient() => return self.keep_schedule(first, trigger).await,
+                Err(error) if std::mem::replace(&mut told, error.message()) != told => {
+                    tracing::warn!("{name}: cannot take up its schedule: {told}; trying again");
+                }
                 Err(_) => {}
             }
-            tokio::time::sleep(post.as_ref().map_or(Duration::ZERO, Post::pause)).await;
+            tokio::time::sleep(post.as_ref().map_or(Duration::from_secs(2), Post::pause)).await;
         }
     }
 

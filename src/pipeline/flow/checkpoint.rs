@@ -80,7 +80,7 @@ impl Flow<'_> {
         self.note.rows_rejected += parcel.rejected;
         self.note.lag = self.lag();
         if self.run.pipeline.goal != Goal::Replay {
-            self.note.shares.clear();
+            (self.note.shares, self.note.hold) = Default::default();
         }
         let (columns, files, advance) = (self.stage.columns.clone(), parcel.files.clone(), parcel.advance.clone());
         let checkpoint = Checkpoint { columns: columns.clone(), edits, files, advance, note: self.note.stamped()? };

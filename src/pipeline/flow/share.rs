@@ -3,7 +3,11 @@
 //! The commit goes through only if each of the member's splits is where the member took it up. That alone makes it
 //! exactly once, whatever the group believes.
 
-use std::{sync::atomic::Ordering, time::Duration};
+use std::{
+    ops::RangeInclusive,
+    sync::atomic::Ordering,
+    time::{Duration, Instant},
+};
 
 use arrow::datatypes::{DataType, Fields};
 use freshet_api::{
@@ -19,11 +23,15 @@ use super::{Flow, checkpoint::Parcel, total_lag};
 use crate::{
     catalog::history::SchemaChange,
     dynamic::now_micros,
-    pipeline::note::{Note, ShareNote},
+    pipeline::note::{Hold, Note, ShareNote},
 };
 
 /// After a conflict, a member waits for up to this many times as long as its try took.
 const LONGEST_BACKOFF: u32 = 4;
+/// After this many, a member that rewrites the table asks the others to wait, and one that is to stop gives up.
+const PATIENT_TRIES: u32 = 2;
+const LAST_TRIES: u32 = 20;
+const HOLD: RangeInclusive<Duration> = Duration::from_secs(5)..=Duration::from_secs(120);
 /// A member that has not committed for this many checkpoint intervals, or seconds, leaves the upkeep to another.
 const UPKEEP_LAPSE: u32 = 5;
 /// By then a share has either nothing to read, or no longer exists.
@@ -43,6 +51,7 @@ impl Sharing {
         splits.all(|split| stored.get(split) == self.progress.get(split))
             && note.halts == self.note.halts
             && note.resnapshot.is_none()
+            && !self.share.is_lost()
     }
 
     /// What the table says of this share's lag.
@@ -67,20 +76,66 @@ impl Sharing {
     }
 }
 
+/// One commit's part in the requests to wait. No two clocks are compared.
+#[derive(Default)]
+struct Holds {
+    own: Option<Hold>,
+    /// Another member's, and when it was first seen.
+    seen: Option<(Hold, Instant)>,
+}
+
+impl Holds {
+    fn must_wait_for(&mut self, hold: &Hold) -> bool {
+        self.seen.take_if(|(seen, _)| seen != hold);
+        let (_, since) = self.seen.get_or_insert_with(|| (hold.clone(), Instant::now()));
+        self.own.as_ref() != Some(hold) && since.elapsed() < Duration::from_millis(hold.millis).min(*HOLD.end())
+    }
+
+    /// The next try has only those files left to rewrite that came during the last, which `took` so long.
+    fn ask(&mut self, took: Duration) {
+        let millis = (took * 2).clamp(*HOLD.start(), *HOLD.end()).as_millis() as u64;
+        self.own = Some(Hold { id: uuid::Uuid::new_v4().to_string(), millis });
+    }
+}
+
 impl Flow<'_> {
     /// Returns the table's columns after the commit, or `None` if it is refused.
     pub(super) async fn commit_share(&mut self, parcel: &Parcel) -> Result<Option<Fields>> {
         let lag = self.lag();
         let (Some(sharing), Some(outbox)) = (&mut self.sharing, &mut self.outbox) else { return Ok(None) };
         let (pipeline, own) = (&mut self.run.pipeline, &self.stage.columns);
-        for tries in 1.. {
-            let began = std::time::Instant::now();
+        let (mut tries, mut holds) = (0, Holds::default());
+        while tries < LAST_TRIES || !self.run.stop.is_cancelled() {
+            let began = Instant::now();
             let stored = pipeline.sink.restore().await?;
             let mut note = Note::read(stored.note)?.unwrap_or_default();
             let columns = merged(&sharing.columns, own, &stored.columns);
             let Some(columns) = columns.filter(|_| sharing.continues(&parcel.advance, &stored.progress, &note)) else {
                 break;
             };
+            let hold = note.hold.take();
+            if hold.as_ref().is_some_and(|hold| holds.must_wait_for(hold)) {
+                match self.run.stop.run_until_cancelled(tokio::time::sleep(Duration::from_millis(200))).await {
+                    Some(()) => continue,
+                    None => break,
+                }
+            }
+            let rewrites = !freshet_table::only_adds(&stored.columns, &columns);
+            if rewrites && holds.own.is_some() && holds.own != hold {
+                note.hold.clone_from(&holds.own);
+                let request = Checkpoint {
+                    columns: stored.columns,
+                    edits: ColumnEdits::default(),
+                    files: Vec::new(),
+                    advance: Advance::new(),
+                    note: note.stamped()?,
+                };
+                tries += 1;
+                match pipeline.sink.offer(request, false).await? {
+                    Offer::Refused => break,
+                    Offer::Committed | Offer::Overtaken => continue,
+                }
+            }
             let mut letters = parcel.letters.clone();
             if stored.columns != sharing.columns {
                 letters.changes = remaining(&letters.changes, &stored.columns, &columns);
@@ -110,6 +165,10 @@ impl Flow<'_> {
                 Offer::Refused => break,
                 Offer::Overtaken => {
                     self.run.activity.conflicts.fetch_add(1, Ordering::Relaxed);
+                    tries += 1;
+                    if rewrites && tries >= PATIENT_TRIES {
+                        holds.ask(began.elapsed());
+                    }
                     let chance = f64::from(uuid::Uuid::new_v4().as_bytes()[0]) / 256.0;
                     let pause = (began.elapsed() * LONGEST_BACKOFF.min(tries)).min(Duration::from_secs(1));
                     tokio::time::sleep(pause.mul_f64(chance)).await;

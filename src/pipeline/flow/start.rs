@@ -10,7 +10,7 @@ use freshet_api::{
 
 use super::{Break, Flow, Pending, share::Sharing};
 use crate::pipeline::{
-    note::Note,
+    note::{Note, Reread},
     outbox::Outbox,
     rejected::{self, Known},
     resnapshot::Reset,
@@ -81,7 +81,12 @@ pub async fn run(run: &mut Run) -> Result<(), Break> {
     flow.stage = Arc::new(flow.stage.with_lore(&flow.tables));
     let (pipeline, progress) = (&flow.run.pipeline, Arc::new(progress));
     let events = match goal {
-        Goal::Replay => rejected::replay(pipeline, progress).await?,
+        Goal::Replay => {
+            if let Some(reread) = &flow.note.reread {
+                rejected::check_current(&pipeline.warehouse, &pipeline.entry.sink, reread).await?;
+            }
+            rejected::replay(pipeline, progress).await?
+        }
         _ if rereads => recipe.input.events(progress, Start::Beginning, false),
         _ => {
             let start = if is_new { Start::Configured } else { Start::Beginning };
@@ -120,6 +125,8 @@ impl Flow<'_> {
     async fn reread(&mut self, progress: &mut Progress) -> Result<()> {
         let pipeline = &mut self.run.pipeline;
         self.rejected_before = Known::read(&pipeline.warehouse, &pipeline.entry.sink).await?;
+        let rejected_table = rejected::table_id(&pipeline.warehouse, &pipeline.entry.sink).await?;
+        self.note.reread = Some(Reread { began_at_micros: crate::dynamic::now_micros(), rejected_table });
         let Some(request) = self.note.resnapshot.as_mut().filter(|request| !request.has_begun) else { return Ok(()) };
         let reset = Reset::new(request.tables.as_deref(), progress, &self.note.definition, &self.stage.columns)?;
         request.has_begun = true;

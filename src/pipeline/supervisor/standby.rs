@@ -68,10 +68,10 @@ impl Duty<'_> {
     async fn await_post(&self, Candidacy { post, mut table, definition, insists }: Candidacy) -> Result<Arc<Tenure>> {
         let (name, mut standing_by, mut told) = (self.name, None, String::new());
         let tenure = loop {
-            // A paused process keeps its lock on a table that takes one writer.
+            // A paused process keeps its lock on a table that takes one writer, and a dropped table gets no post.
             let claim = async {
                 match &mut table {
-                    Some(table) => table.claim().await,
+                    Some(table) => table.restore().await.and(table.claim().await),
                     None => Ok(()),
                 }
             };

@@ -30,6 +30,10 @@ fn queries_that_only_refresh_in_full_give_the_same_rows() {
     let queries = [
         "SELECT id, v FROM l ORDER BY v DESC, id LIMIT 7 OFFSET 3",
         "SELECT count(*) AS n FROM (SELECT id FROM l LIMIT 25)",
+        "SELECT k, sum(id) AS n FROM (SELECT * FROM l ORDER BY id DESC OFFSET 31) GROUP BY k",
+        "SELECT count(DISTINCT a.id) AS ids, count(*) AS n FROM (SELECT id, k FROM l LIMIT 25) a JOIN l b ON a.k = b.k",
+        "SELECT count(DISTINCT r) AS n FROM (SELECT random() AS r FROM l WHERE id = 3) a CROSS JOIN l",
+        "SELECT a.k, max(n) AS n FROM (SELECT a.k, b.v, b.at, sum(b.v) OVER (PARTITION BY a.k ORDER BY a.id) AS n FROM l a JOIN l b ON a.k = b.k) a GROUP BY 1",
         "SELECT k, v, count(*) AS n FROM l GROUP BY ROLLUP (k, v)",
         "SELECT id, lag(v, 2, -1) OVER (ORDER BY id) AS a, lag(v) OVER (ORDER BY id DESC) AS b FROM l",
         "SELECT id, nth_value(id, 2) OVER (PARTITION BY k ORDER BY id) AS a, first_value(id) OVER (PARTITION BY k ORDER BY id DESC) AS b FROM l",

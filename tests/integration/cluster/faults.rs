@@ -74,17 +74,15 @@ fn the_tasks_of_a_killed_executor_go_to_another() {
 }
 
 #[test]
-fn a_query_with_ties_starts_again_when_an_executor_is_lost() {
+fn a_job_starts_again_when_an_executor_is_lost_after_others_have_finished_part_of_a_join() {
     let cluster = Cluster::with_timeout(2, "10s");
-    let picked =
-        "SELECT id FROM (SELECT id, row_number() OVER (PARTITION BY id / 2 ORDER BY id / 2) AS n FROM l) WHERE n = 1";
-    let project =
-        prepared(&cluster, &format!("SELECT a.id / 2 AS id, md5(b.s) AS s FROM ({picked}) a JOIN l b ON a.id = b.id"));
-    let mut refresh = refresh_until(&project, || cluster.stages_held(0) > 2);
+    let project = prepared(&cluster, JOIN);
+    // Two stages scan, and the third joins and writes.
+    let mut refresh = refresh_until(&project, || cluster.stages_held(1) > 2 && data_files(&project).len() > 2);
     cluster.executors[0].signal("KILL");
     assert_eq!(refresh.exit_code(), Some(0), "{}", refresh.log());
-    assert_mentions(&refresh.log(), &["cannot be resumed halfway; the job is sent again"]);
-    assert_eq!(census(&project), json!([ROWS / 2 + 1, ROWS / 2 + 1]));
+    assert_mentions(&refresh.log(), &["an executor was lost", "the job is sent again"]);
+    assert_eq!(census(&project), json!([ROWS, ROWS]));
 }
 
 #[test]
@@ -95,6 +93,7 @@ fn a_stalled_executor_is_given_up() {
     cluster.executors[0].signal("STOP");
     assert_eq!(refresh.exit_code(), Some(0), "{}", refresh.log());
     cluster.executors[0].signal("CONT");
+    eventually(|| cluster.scheduler.log().matches("has joined").count() > 2);
     assert_eq!(census(&project), json!([ROWS, ROWS]));
     cluster.executors.pop().unwrap().stop();
     assert_eq!(files_under(&cluster.home.path("work-1")), [] as [PathBuf; 0]);
@@ -146,6 +145,7 @@ fn executors_return_to_a_restarted_scheduler_and_without_any_a_refresh_fails() {
     cluster.add_executor(&[]);
     cluster.scheduler.signal("TERM");
     assert_eq!(cluster.scheduler.exit_code(), Some(0));
+    cluster.executors[0].says("joins it anew");
     let arguments = ["cluster", "scheduler", "--listen", &cluster.address["df://".len()..]];
     cluster.scheduler = project.spawn(&mut project.command(&arguments));
     cluster.scheduler.says("has joined");

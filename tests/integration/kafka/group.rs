@@ -208,6 +208,32 @@ fn members_that_add_columns_at_once_do_not_fence_each_other() {
 }
 
 #[test]
+#[ignore = "needs Kafka, S3 and Python readers; run scripts/test"]
+fn a_member_widens_a_type_on_s3_while_another_commits_without_rest() {
+    let (lake, topic, is_over) = (Lake::new("delta_on_s3"), Topic::new(2), AtomicBool::new(false));
+    lake.deploy(&shared(&topic, "1ms", ""));
+    let daemons = ["a", "b"].map(|warehouse| lake.serve_on(warehouse));
+    settle(&daemons, 2);
+    let count = format!("SELECT count(*) FROM lake.`{}`.t WHERE id < 0", lake.database);
+    let sent = std::thread::scope(|scope| {
+        let producer = scope.spawn(|| {
+            let started = Instant::now();
+            let is_wanted =
+                |_: &usize| !is_over.load(Ordering::Relaxed) && started.elapsed() < Duration::from_secs(100);
+            (0..).take_while(is_wanted).inspect(|id| topic.send(0, [json!({"id": id, "v": 1}).to_string()])).count()
+        });
+        eventually(|| total(&daemons, "pipeline_commit_seconds_count") > 20);
+        topic.send(1, [json!({"id": -1, "v": "wide"}).to_string()]);
+        daemons[0].comes_to(&count, json!([[1]]));
+        is_over.store(true, Ordering::Relaxed);
+        producer.join().unwrap()
+    });
+    eventually(|| total(&daemons, "pipeline_rows_committed_total") > sent as u64);
+    let row = |id: i64| json!({"id": id, "v": if id < 0 { "wide" } else { "1" }});
+    assert_eq!(lake.read("t"), (-1..sent as i64).map(row).collect::<Value>());
+}
+
+#[test]
 #[ignore = "needs Kafka; run scripts/test"]
 fn a_partition_is_committed_before_it_moves_and_new_ones_are_dealt_out() {
     let (project, topic) = (Project::new(), Topic::new(2));
@@ -289,6 +315,12 @@ fn bad_records_wait_for_the_warehouse_that_has_them() {
         second.counts(rejected, count);
     }
     lake.serve_on("a").comes_to(&format!("SELECT payload FROM {rejected} ORDER BY 1"), json!([["bad 1"], ["bad 2"]]));
+
+    second.rows("ALTER PIPELINE t RESNAPSHOT");
+    second.counts(rejected, 4);
+    let replay = ["sql", "--warehouse", "a", "-e", "ALTER PIPELINE t REPLAY REJECTED"];
+    assert_mentions(&Project::finish(&mut lake.command(&replay)).err, &["a RESNAPSHOT in another warehouse"]);
+    second.rows("ALTER PIPELINE t REPLAY REJECTED");
 }
 
 #[test]
@@ -355,6 +387,9 @@ fn what_a_group_cannot_do_is_refused_and_creates_nothing() {
     );
     assert_eq!(lake.rows("SHOW TABLES"), json!([]));
 
+    let mut live = lake.start(&shared(&topic, "50ms", "'properties.group.instance.id' = 'one'"));
+    assert_eq!(live.exit_code(), Some(1));
+    assert_mentions(&live.log(), &["group.instance.id", "remove the option"]);
     let mut live = lake.start(&shared(&topic, "50ms", "").replace("6000", "1000"));
     assert_eq!(live.exit_code(), Some(1));
     assert_mentions(&live.log(), &["cannot join the consumer group", "group.min.session.timeout.ms"]);

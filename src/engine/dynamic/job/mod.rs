@@ -134,7 +134,7 @@ impl Job {
     async fn note_sources(&self, table: &Table, ledgers: [&Ledger; 2], decision: &Decision) -> Result<()> {
         self.session.move_pins(table, ledgers, &self.cut).await?;
         if decision.bound.source_columns != self.definition.source_columns {
-            let _lock = scope::lock(table, DEFINITION_LOCK, false).await?;
+            let _lock = scope::lock_firmly(table, DEFINITION_LOCK).await?;
             let current = self.session.current_definition(&self.definition)?;
             if current.statement.text == self.definition.statement.text {
                 let source_columns = decision.bound.source_columns.clone();
