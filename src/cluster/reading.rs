@@ -54,7 +54,7 @@ pub struct Piece {
 
 impl Piece {
     pub fn new(part: &Part, start: u32, end: Option<u32>) -> Result<Self> {
-        let ((Pick::Only(named) | Pick::Except(named)), mut bytes) = (&part.pick, Vec::new());
+        let (Pick::Only(named) | Pick::Except(named), mut bytes) = (&part.pick, Vec::new());
         let mut own = RoaringBitmap::clone(named);
         keep_range(&mut own, start, end);
         own.serialize_into(&mut bytes).map_err(Error::internal)?;

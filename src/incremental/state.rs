@@ -27,7 +27,6 @@ use freshet_storage::{
 use freshet_storage::{stored_file::StoredFile, style::Plain};
 use freshet_table::Batches;
 use futures::{StreamExt, TryStreamExt};
-use object_store::ObjectStoreExt;
 use serde::{Deserialize, Serialize};
 
 use super::{

@@ -149,7 +149,7 @@ impl Outbox {
     }
 
     /// Removes the files of letters whose commit was refused.
-    pub async fn withdraw(&self, letters: &Letters) {
+    pub async fn withdraw(&mut self, letters: &Letters) {
         let paths: Vec<_> = letters.rejected.iter().map(|file| file.path.clone()).collect();
         if let Ok(store) = self.warehouse.files(&self.pipeline.sink.rejected()) {
             let _ = freshet_storage::remove_all(&store, paths).await;
@@ -176,12 +176,12 @@ impl Outbox {
         Ok(())
     }
 
-    async fn rejected_table_id(&self) -> Result<Option<String>> {
+    async fn rejected_table_id(&mut self) -> Result<Option<String>> {
         rejected::table_id(&self.warehouse, &self.pipeline.sink).await
     }
 
     /// If not, they are in another warehouse, or were delivered and compacted, or the user has dropped the table.
-    async fn has_rows_of(&self, letters: &Letters) -> Result<bool> {
+    async fn has_rows_of(&mut self, letters: &Letters) -> Result<bool> {
         let name = self.pipeline.sink.rejected();
         let store = self.warehouse.files(&name)?;
         for file in &letters.rejected {

@@ -126,9 +126,9 @@ fn cumulate_ends(step: i64, size: i64, offset: i64) -> ScalarUDF {
 pub fn window_function(name: &str) -> Option<ScalarUDF> {
     let (kind, lengths) = name.strip_prefix("window_").unwrap_or(name).split_once('_')?;
     match (kind, &lengths.split('_').map(|length| length.parse().ok()).collect::<Option<Vec<i64>>>()?[..]) {
-        ("start", &[size @ 1.., offset]) => Some(start_of(size, offset)),
-        ("hop", &[step @ 1.., size @ 1.., offset]) => Some(hop_starts(step, size, offset)),
-        ("cumulate", &[step @ 1.., size @ 1.., offset]) => Some(cumulate_ends(step, size, offset)),
+        ("start", &[size @ (1..), offset]) => Some(start_of(size, offset)),
+        ("hop", &[step @ (1..), size @ (1..), offset]) => Some(hop_starts(step, size, offset)),
+        ("cumulate", &[step @ (1..), size @ (1..), offset]) => Some(cumulate_ends(step, size, offset)),
         _ => None,
     }
 }

@@ -56,7 +56,7 @@ impl Flow<'_> {
         };
         let Some(columns) = committed else {
             self.run.activity.count_fenced();
-            if let Some(outbox) = &self.outbox {
+            if let Some(outbox) = &mut self.outbox {
                 outbox.withdraw(&parcel.letters).await;
             }
             return Err(Break::Fenced);
