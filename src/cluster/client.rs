@@ -129,7 +129,7 @@ impl Connection {
             let mut job = self.submit(submission).await?;
             let error = match self.wait(&mut job).await {
                 Ok(result) => match take(futures::stream::iter(result).then(fetch).try_flatten().boxed()).await {
-                    Ok(taken) => return Ok((taken, self.rows_read(&job).await?)),
+                    Ok(taken) => return Ok((taken, Self::rows_read(&job).await)),
                     Err(error) if error.is_transient() => error,
                     Err(error) => return Err(error),
                 },
@@ -196,14 +196,23 @@ impl Connection {
         })
     }
 
-    async fn rows_read(&self, job: &Job) -> Result<u64> {
+    async fn rows_read(job: &Job) -> u64 {
         let reply = job.client.clone().get_job_metrics(GetJobMetricsParams { job_id: job.id.clone() }).await;
-        let stages = reply.map_err(|status| self.failed(&status))?.into_inner().stages;
+        let stages = match reply {
+            Ok(reply) => reply.into_inner().stages,
+            Err(status) => {
+                tracing::warn!(
+                    "`rows_read` leaves out a job whose counts the scheduler does not give: {}",
+                    status.message()
+                );
+                return 0;
+            }
+        };
         let metrics = stages.into_iter().flat_map(|stage| stage.operators).flat_map(|operator| operator.metrics);
         let counts = metrics.filter_map(|own| match own.metric {
             Some(Metric::Count(count)) if count.name == ROWS_READ => Some(count.value),
             _ => None,
         });
-        Ok(counts.sum())
+        counts.sum()
     }
 }

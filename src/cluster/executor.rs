@@ -19,9 +19,15 @@ use ballista_executor::{
     executor_server::TERMINATING,
 };
 use datafusion::{
-    common::tree_node::TreeNode,
+    common::tree_node::{TreeNode, TreeNodeRecursion},
     execution::TaskContext,
-    physical_plan::{ExecutionPlan, metrics::MetricsSet, repartition::RepartitionExec},
+    physical_plan::{
+        ExecutionPlan,
+        expressions::CastExpr,
+        metrics::MetricsSet,
+        projection::{ProjectionExec, ProjectionExpr},
+        repartition::RepartitionExec,
+    },
     prelude::SessionConfig,
 };
 use freshet_api::{Error, Result};
@@ -117,6 +123,15 @@ struct Task {
     /// It would shuffle only this task's share of the rows.
     has_inner_shuffle: bool,
     reads_shuffle: bool,
+    /// For each node with metrics, whether the scheduler's plan has it too. The scheduler pairs them up by position.
+    is_known: Vec<bool>,
+}
+
+/// A cast loses its nullability on the way, so decoding a union puts a new one over some inputs.
+fn is_added_by_decoding(node: &Arc<dyn ExecutionPlan>) -> bool {
+    let is_new =
+        |own: &ProjectionExpr| own.expr.downcast_ref::<CastExpr>().is_some_and(|cast| cast.target_nullable().is_some());
+    node.downcast_ref::<ProjectionExec>().is_some_and(|projection| projection.expr().iter().any(is_new))
 }
 
 impl Task {
@@ -142,8 +157,13 @@ impl ExecutionEngine for Engine {
     ) -> datafusion::common::Result<Arc<dyn QueryStageExecutor>> {
         let has_inner_shuffle = plan.exists(|node| Ok(node.is::<RepartitionExec>()))?;
         let reads_shuffle = plan.exists(|node| Ok(node.is::<ShuffleReaderExec>()))?;
+        let mut is_known = Vec::new();
+        plan.apply(|node| {
+            is_known.extend(node.metrics().map(|_| !is_added_by_decoding(node)));
+            Ok(TreeNodeRecursion::Continue)
+        })?;
         let inner = self.0.create_query_stage_exec(job, stage, task, partitions, plan, work_dir, config)?;
-        Ok(Arc::new(Task { inner, has_inner_shuffle, reads_shuffle }))
+        Ok(Arc::new(Task { inner, has_inner_shuffle, reads_shuffle, is_known }))
     }
 }
 
@@ -164,7 +184,8 @@ impl QueryStageExecutor for Task {
     }
 
     fn collect_plan_metrics(&self) -> Vec<MetricsSet> {
-        self.inner.collect_plan_metrics()
+        let all = self.inner.collect_plan_metrics().into_iter().zip(&self.is_known);
+        all.filter_map(|(metrics, is_known)| is_known.then_some(metrics)).collect()
     }
 
     fn collect_column_stats(&self) -> Vec<TaskColumnStats> {

@@ -1,13 +1,20 @@
 //! Turns a plan into one that can be sent, and that stays right when Ballista cuts it into stages and tasks.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
-use arrow::array::{RecordBatch, RecordBatchOptions, new_null_array};
+use arrow::{
+    array::{RecordBatch, RecordBatchOptions, new_empty_array},
+    datatypes::Schema,
+};
 use datafusion::{
-    common::tree_node::{Transformed, TransformedResult, TreeNode, TreeNodeRecursion},
+    common::{
+        config::ConfigOptions,
+        tree_node::{Transformed, TransformedResult, TreeNode, TreeNodeRecursion},
+    },
     datasource::memory::MemorySourceConfig,
     execution::{SessionState, SessionStateBuilder},
     logical_expr::{Expr, LogicalPlan, expr_rewriter::NamePreserver},
+    physical_optimizer::PhysicalOptimizerRule,
     physical_plan::{
         ExecutionPlan, ExecutionPlanProperties, PhysicalExpr,
         empty::EmptyExec,
@@ -43,8 +50,31 @@ pub fn refusal(what: impl std::fmt::Display) -> Error {
     Error::new(format!("a cluster cannot run {what}")).hint("refresh the table on a warehouse of this machine")
 }
 
-/// Two sessions like `session`: one that only plans, and one whose rules then optimize that plan.
-pub fn sessions(session: &SessionState, cluster: &Cluster) -> (SessionState, SessionState) {
+/// A plan that has yet to be optimized, and the session that is to do it.
+pub struct Draft {
+    pub plan: Plan,
+    pub session: SessionState,
+}
+
+/// Takes the plan away from the planner, which would refuse one whose joins have no shuffles yet.
+#[derive(Debug, Default)]
+struct Intercept(OnceLock<Plan>);
+
+impl PhysicalOptimizerRule for Intercept {
+    fn optimize(&self, plan: Plan, _: &ConfigOptions) -> datafusion::common::Result<Plan> {
+        Ok(Arc::new(EmptyExec::new(self.0.get_or_init(|| plan).schema())))
+    }
+
+    fn name(&self) -> &str {
+        "intercept"
+    }
+
+    fn schema_check(&self) -> bool {
+        true
+    }
+}
+
+pub async fn draft(plan: &LogicalPlan, session: &SessionState, cluster: &Cluster) -> Result<Draft> {
     let config = session.config().clone().with_extension(Arc::new(cluster.clone()));
     // Such a filter is shared in memory between a join and its scan.
     let config = config.set_bool("datafusion.optimizer.enable_dynamic_filter_pushdown", false);
@@ -55,7 +85,11 @@ pub fn sessions(session: &SessionState, cluster: &Cluster) -> (SessionState, Ses
         let builder = SessionStateBuilder::new_from_existing(session.clone()).with_config(config.clone());
         builder.with_physical_optimizer_rules(rules).build()
     };
-    (with(Vec::new()), with(rules))
+    let intercept = Arc::new(Intercept::default());
+    let planning = with(vec![Arc::clone(&intercept) as _]);
+    planning.query_planner().create_physical_plan(plan, &planning).await.map_err(explain)?;
+    let plan = intercept.0.get().cloned().ok_or_else(|| Error::internal("the planner has run no rule"))?;
+    Ok(Draft { plan, session: with(rules) })
 }
 
 /// Rewrites each part of each expression, and keeps the names of the columns.
@@ -110,8 +144,12 @@ pub fn optimize(plan: Plan, session: &SessionState) -> Result<Plan> {
 
 /// The same as a leaf that gives no row, or one without values.
 fn in_memory(leaf: &Plan) -> datafusion::common::Result<Plan> {
-    let (schema, count) = (leaf.schema(), usize::from(leaf.is::<PlaceholderRowExec>()));
-    let columns = schema.fields().iter().map(|field| new_null_array(field.data_type(), count)).collect();
+    let (mut schema, count) = (leaf.schema(), usize::from(leaf.is::<PlaceholderRowExec>()));
+    if count > 0 {
+        // Nothing reads the columns that a placeholder claims to have.
+        schema = Arc::new(Schema::empty());
+    }
+    let columns = schema.fields().iter().map(|field| new_empty_array(field.data_type())).collect();
     let options = RecordBatchOptions::new().with_row_count(Some(count));
     let rows = RecordBatch::try_new_with_options(Arc::clone(&schema), columns, &options)?;
     let partitions = vec![vec![rows]; leaf.output_partitioning().partition_count()];

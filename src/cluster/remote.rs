@@ -32,7 +32,7 @@ use super::{
     chore::{Chore, ChoreExec, Kind, piece_columns, pieces_in},
     client::{Connection, Submission},
     failure::SHARED_DISK,
-    prepare::{self, Plan},
+    prepare::{self, Draft, Plan},
     windows,
     wire::{Columns, from_json},
     writing::Writing,
@@ -46,12 +46,6 @@ pub struct Remote {
     cluster: Cluster,
     connection: Connection,
     rows_read: AtomicU64,
-}
-
-/// A plan that has yet to be optimized, and the session that is to do it.
-struct Draft {
-    plan: Plan,
-    session: SessionState,
 }
 
 /// Counts the rows against the session's memory while they come in.
@@ -116,9 +110,7 @@ impl Remote {
 
     async fn draft(&self, plan: &LogicalPlan, session: &SessionState) -> Result<Draft> {
         let plan = prepare::rewrite(self.without_subqueries(plan, session).await?, windows::make_sendable)?;
-        let (planning, session) = prepare::sessions(session, &self.cluster);
-        let plan = planning.query_planner().create_physical_plan(&plan, &planning).await.map_err(explain)?;
-        Ok(Draft { plan, session })
+        prepare::draft(&plan, session, &self.cluster).await
     }
 
     /// The tasks of a job cannot share a subquery's value, so each is a job of its own first.

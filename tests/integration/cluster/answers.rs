@@ -22,7 +22,7 @@ fn queries_that_only_refresh_in_full_give_the_same_rows() {
     ));
     for start in [0, 20, 40] {
         project.run(&format!(
-            "INSERT INTO l SELECT value, value % 4, nullif(value % 5, 2), TIMESTAMP '2024-03-31 00:00:00' + value * INTERVAL '7' MINUTE
+            "INSERT INTO l SELECT value, value % 4, nullif(value % 5, 2), TIMESTAMPADD(MINUTE, CAST(value * 7 AS INT), TIMESTAMP '2024-03-31 00:00:00')
              FROM generate_series({start}, {start} + 19)"
         ));
     }
@@ -100,11 +100,11 @@ fn a_backfill_on_one_cluster_does_not_hold_up_a_partition_on_another() {
     let (project, large, small) = (Project::new(), Cluster::start(2), Cluster::start(1));
     project.run(&format!(
         "CREATE TABLE l (day STRING, v INT); INSERT INTO l VALUES ('old', 1), ('old', 2), ('today', 4);
-         CREATE WAREHOUSE large WITH (scheduler = '{}'); CREATE VCLUSTER small WITH (scheduler = '{}', parallelism = 1);
+         CREATE WAREHOUSE large WITH (scheduler = '{}', memory = '256MiB'); CREATE VCLUSTER small WITH (scheduler = '{}', parallelism = 1);
          CREATE DYNAMIC TABLE t PARTITIONED BY (day) AS SELECT day, sum(v) AS total FROM l GROUP BY day",
         large.address, small.address
     ));
-    assert_eq!(project.rows("SHOW WAREHOUSES")[2], json!(["large", "16", "512 MiB", large.address]));
+    assert_eq!(project.rows("SHOW WAREHOUSES")[2], json!(["large", "16", "256 MiB", large.address]));
     let refresh =
         |day, place| format!("REFRESH DYNAMIC TABLE t PARTITION (day = '{day}') WITH (computing_resource = {place})");
     small.executors[0].signal("STOP");

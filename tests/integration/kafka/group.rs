@@ -42,6 +42,12 @@ fn settle(daemons: &[Daemon], partitions: i32) {
     daemons[0].comes_to("SELECT count(*) FROM system.pipeline_sources", json!([[partitions]]));
 }
 
+/// Catching up is a commit without rows, which must be over before a test holds up the next.
+fn come_to_rest(daemons: &[Daemon], partitions: i32) {
+    settle(daemons, partitions);
+    daemons[0].comes_to("SELECT lag FROM system.pipelines", json!([[0]]));
+}
+
 fn total(daemons: &[Daemon], metric: &str) -> u64 {
     daemons.iter().map(|daemon| daemon.metric(metric)).sum()
 }
@@ -182,7 +188,7 @@ fn members_that_add_columns_at_once_do_not_fence_each_other() {
     let (lake, topic) = (Lake::new("delta"), Topic::new(3));
     lake.deploy(&shared(&topic, "50ms", ""));
     let daemons = ["a", "b", "c"].map(|warehouse| lake.serve_on(warehouse));
-    settle(&daemons, 3);
+    come_to_rest(&daemons, 3);
     let fenced = total(&daemons, "pipeline_commits_fenced_total");
     let row = |id: i32| json!({"id": id, "all": id, format!("own{id}"): id, "geo": {format!("in{id}"): id}});
     let turn = hold_up(&lake.file(""));
@@ -268,7 +274,7 @@ fn files_of_a_paused_or_killed_member_are_never_committed_and_are_removed() {
     // It is interrupted between staging its file and committing it.
     let stage = |ids, signal| {
         let daemon = [lake.serve_on("a")];
-        settle(&daemon, 1);
+        come_to_rest(&daemon, 1);
         let (before, _turn) = (data_files(&lake), hold_up(&lake.file("")));
         topic.send_ids(0, ids);
         eventually(|| data_files(&lake) != before);
@@ -374,12 +380,14 @@ fn what_a_group_cannot_do_is_refused_and_creates_nothing() {
         (format!("AS TABLE {source} /*+ OPTIONS({group}, format = 'debezium-json') */"), "has changes"),
         (format!("AS SELECT count(*) AS n FROM {source} /*+ OPTIONS({group}) */"), "keeps state"),
         (format!("WITH ({group}, connector = hudi) AS TABLE {source}"), "one writer"),
-        (format!("WITH ({group}, connector = blackhole) AS TABLE {source}"), "is no table"),
-        (format!("WITH ({group}, {to_topic}) AS TABLE {source}"), "is no table"),
         (format!("WITH ({group}) AS TABLE {source} /*+ OPTIONS('scan.bounded.mode' = 'latest-offset') */"), "for ever"),
         (format!("WITH ({group}) AS TABLE src.app.events"), "not a Kafka source"),
     ] {
         assert_mentions(&lake.fails(&format!("CREATE TABLE t {statement}")), &[cause, "'scan.assignment' = 'manual'"]);
+    }
+    for sink in ["connector = blackhole", &to_topic] {
+        let statement = format!("CREATE TABLE warehouse.default.t WITH ({group}, {sink}) AS TABLE {source}");
+        assert_mentions(&lake.fails(&statement), &["is no table", "'scan.assignment' = 'manual'"]);
     }
     assert_mentions(
         &lake.fails(&format!("CREATE TABLE t WITH ('scan.assignment' = 'all') AS TABLE {source}")),
