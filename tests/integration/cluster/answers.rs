@@ -73,6 +73,7 @@ fn executors_leave_out_deleted_rows_and_read_only_what_a_change_needs() {
          CREATE TABLE r (id BIGINT, name STRING); INSERT INTO r VALUES (5, 'a'), (6, 'b'), (399999, 'c'), (200000, 'd');
          DELETE FROM l WHERE id % 1000 = 0 OR id = 6; {} CREATE DYNAMIC TABLE t WITH (join_indexes = never) AS {query};
          CREATE DYNAMIC TABLE total AS SELECT count(*) AS n, sum(id) AS total FROM l;
+         CREATE DYNAMIC TABLE stacked AS SELECT id, name FROM r UNION ALL SELECT id, 'never null' FROM r;
          CREATE DYNAMIC TABLE few AS SELECT id FROM l WHERE id BETWEEN 999 AND 1001",
         cluster.use_it(4)
     ));
@@ -83,6 +84,7 @@ fn executors_leave_out_deleted_rows_and_read_only_what_a_change_needs() {
     };
     assert_eq!(refresh("", "total"), ("full".into(), 399_599));
     assert_eq!(project.rows("SELECT * FROM total"), json!([[399_599, 80_000_200_000u64 - 80_200_000 - 6]]));
+    assert_eq!(refresh("", "stacked"), ("full".into(), 8));
     assert!(refresh("", "few").1 < 40_000);
     assert_eq!(project.column("SELECT id FROM few ORDER BY id"), json!([999, 1001]));
     refresh("", "t");
