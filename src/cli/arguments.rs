@@ -37,6 +37,11 @@ pub struct Arguments {
 
 #[derive(Subcommand)]
 pub enum Command {
+    /// Writes the example pipelines and their sample data to a folder
+    Init {
+        #[arg(value_name = "DIR")]
+        folder: PathBuf,
+    },
     /// Executes pipeline files, and keeps their pipelines running until SIGINT or SIGTERM
     Run {
         #[arg(required = true, value_name = "FILE")]

@@ -1,6 +1,7 @@
 //! The `freshet` program.
 
 mod arguments;
+mod init;
 mod log;
 mod output;
 mod remote;
@@ -80,6 +81,7 @@ async fn run(arguments: Arguments) -> Result<()> {
                 (None, url) => return shell::run(config, url, &settings, format).await,
             }
         }
+        Command::Init { folder } => return init::write_examples(&folder),
         Command::Serve(options) => return serve(config, &settings, options).await,
         Command::Cluster(member) => return join_cluster(member, memory_limit).await,
         Command::Completions { shell } => {

@@ -23,6 +23,28 @@ fn the_quickstart_prints_what_the_readme_shows_each_time() {
 }
 
 #[test]
+fn init_writes_every_example_and_overwrites_nothing() {
+    let project = Project::new();
+    for _ in 0..2 {
+        assert_eq!(project.call(&["init", "new/demo"]).code, Some(0));
+    }
+    let mut compare = std::process::Command::new("diff");
+    let difference = Project::finish(compare.arg("-r").arg(example("")).arg(project.path("new/demo")));
+    assert_eq!((difference.code, difference.out.as_str()), (Some(0), ""));
+    assert!(!project.path("warehouse").exists());
+    assert_mentions(&project.call(&["run", "--once", "new/demo/quickstart.sql"]).out, &["WELCOME"]);
+
+    project.write("own/windows.sql", "-- mine");
+    for (folder, words) in [("own", "nothing was written"), ("own/windows.sql", "cannot write")] {
+        let outcome = project.call(&["init", folder]);
+        assert_eq!(outcome.code, Some(1));
+        assert_mentions(&outcome.err, &["own/windows.sql", words]);
+    }
+    assert_eq!(fs::read_dir(project.path("own")).unwrap().count(), 1);
+    assert_eq!(fs::read_to_string(project.path("own/windows.sql")).unwrap(), "-- mine");
+}
+
+#[test]
 fn the_clicks_example_flattens_its_events_and_rejects_one() {
     let outcome = Project::new().call(&["run", "--once", "--format", "csv", &example("clicks.sql")]);
     let tables =
