@@ -82,7 +82,8 @@ pub fn scalar(name: &str, description: &[u8]) -> Result<Arc<ScalarUDF>> {
     } else {
         let mut options = ConfigOptions::new();
         options.execution.time_zone = Some(zone.name.to_string());
-        let function = all_default_functions().into_iter().find(|function| function.name() == name);
+        let mut all = functions::mended(&options).map(Arc::new).into_iter().chain(all_default_functions());
+        let function = all.find(|function| function.name() == name);
         function.and_then(|function| function.inner().with_updated_config(&options))
     };
     Ok(Arc::new(Received { function: function.ok_or_else(|| unknown(name))?, description: description.into() }.into()))

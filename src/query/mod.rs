@@ -114,6 +114,7 @@ impl Planner {
         }
         let mut expr_planners = SessionStateDefaults::default_expr_planners();
         expr_planners.insert(0, Arc::new(planners::FieldsIgnoringCase));
+        expr_planners.push(Arc::new(planners::MultiplesOfIntervals));
         let spellings = Arc::<Mutex<Spellings>>::default();
         let mut state = SessionStateBuilder::new()
             .with_config(config)
@@ -127,7 +128,7 @@ impl Planner {
             .with_type_planner(Arc::new(planners::Types(zone.clone())))
             .build();
         state.add_analyzer_rule(Arc::new(planners::CastsInZone(zone.clone())));
-        for function in functions::all(zone, each_chunk) {
+        for function in functions::all(zone, each_chunk).into_iter().chain(functions::mended(state.config_options())) {
             state.register_udf(Arc::new(function)).map_err(explain)?;
         }
         for function in [extremes::min(), extremes::max()] {

@@ -13,7 +13,7 @@ use datafusion::{
     logical_expr::{
         BinaryExpr, Cast, Expr, ExprSchemable, GetFieldAccess, LogicalPlan, Operator, TryCast, cast,
         expr_rewriter::NamePreserver,
-        planner::{ExprPlanner, PlannerResult, RawFieldAccessExpr, TypePlanner},
+        planner::{ExprPlanner, PlannerResult, RawBinaryExpr, RawFieldAccessExpr, TypePlanner},
         utils::merge_schema,
     },
     optimizer::AnalyzerRule,
@@ -62,6 +62,22 @@ impl ExprPlanner for FieldsIgnoringCase {
             data_type = field.map(|field| field.data_type());
         }
         Ok(PlannerResult::Planned(value))
+    }
+}
+
+/// `n * INTERVAL '1' MINUTE`, either way round.
+#[derive(Debug)]
+pub struct MultiplesOfIntervals;
+
+impl ExprPlanner for MultiplesOfIntervals {
+    fn plan_binary_op(&self, raw: RawBinaryExpr, schema: &DFSchema) -> Result<PlannerResult<RawBinaryExpr>> {
+        let is_interval = |side: &Expr| matches!(side.get_type(schema), Ok(DataType::Interval(_)));
+        let arguments = match raw.op {
+            ast::BinaryOperator::Multiply if is_interval(&raw.left) => vec![raw.left, raw.right],
+            ast::BinaryOperator::Multiply if is_interval(&raw.right) => vec![raw.right, raw.left],
+            _ => return Ok(PlannerResult::Original(raw)),
+        };
+        Ok(PlannerResult::Planned(functions::multiply_interval().call(arguments)))
     }
 }
 

@@ -16,7 +16,7 @@ mod urls;
 use datafusion::logical_expr::ScalarUDF;
 use freshet_api::types::Zone;
 
-pub use self::time::{instant, local_time};
+pub use self::time::{instant, local_time, mended, multiply_interval};
 
 /// `each_chunk` makes the clock functions tick, where a single query sees one moment.
 pub fn all(zone: &Zone, each_chunk: bool) -> Vec<ScalarUDF> {

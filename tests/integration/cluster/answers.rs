@@ -48,7 +48,7 @@ fn queries_that_only_refresh_in_full_give_the_same_rows() {
         "SELECT count(*) AS n, max(k) AS most FROM none",
         "SELECT window_start, count(*) AS n FROM TABLE(HOP(TABLE l, DESCRIPTOR(at), INTERVAL '30' MINUTE, INTERVAL '1' HOUR)) GROUP BY window_start",
         "SELECT id, window_start, window_end FROM TABLE(CUMULATE(TABLE l, DESCRIPTOR(at), INTERVAL '1' HOUR, INTERVAL '3' HOUR))",
-        "SELECT id, CAST(at AS TIMESTAMP_LTZ(3)) AS a, from_unixtime(id) AS b, to_timestamp_seconds(id) AS c FROM l WHERE at < now()",
+        "SELECT id, CAST(at AS TIMESTAMP_LTZ(3)) AS a, from_unixtime(id) AS b, to_timestamp_seconds(CAST(at - id * INTERVAL '1' HOUR AS STRING)) AS c FROM l WHERE at < now()",
         "SELECT k, max(CASE WHEN v = 1 THEN CAST('NaN' AS DOUBLE) ELSE v END) AS most FROM l GROUP BY k",
         &format!("SELECT l0.id, l29.id AS other FROM l l0{joins}"),
     ];

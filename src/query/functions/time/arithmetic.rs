@@ -2,7 +2,10 @@
 
 use arrow::{
     array::ArrayRef,
-    datatypes::{DataType, Date32Type, Int64Type, TimestampMicrosecondType},
+    datatypes::{
+        DataType, Date32Type, Int64Type, IntervalMonthDayNano, IntervalMonthDayNanoType, IntervalUnit,
+        TimestampMicrosecondType,
+    },
 };
 use chrono::{Datelike, Months, NaiveDate, NaiveTime};
 use datafusion::logical_expr::ReturnFieldArgs;
@@ -116,7 +119,28 @@ pub fn functions(zone: &Zone) -> Vec<Function> {
         in_zone(zone, "timestampdiff", &[&[Text, Time, Time]], whole_units, difference),
         rounding("floor_time", Unit::floor as Rounding),
         rounding("ceil_time", Unit::ceiling),
+        multiply_interval(),
     ]
+}
+
+pub fn multiply_interval() -> Function {
+    let interval = Returns::Depending(|call| match call.arg_fields[0].data_type() {
+        interval @ DataType::Interval(IntervalUnit::MonthDayNano) => Ok(interval.clone()),
+        _ => Err("its first argument is an interval".into()),
+    });
+    let times = |interval: IntervalMonthDayNano, factor: i64| {
+        let part = |count: i32| i32::try_from(factor.checked_mul(count.into())?).ok();
+        let nanoseconds = interval.nanoseconds.checked_mul(factor)?;
+        Some(IntervalMonthDayNano::new(part(interval.months)?, part(interval.days)?, nanoseconds))
+    };
+    Function::new("multiply_interval", &[&[Any, Integer]], interval, move |call| {
+        let (interval, factor) = (call.primitive::<IntervalMonthDayNanoType>(0), call.integer(1));
+        call.give::<IntervalMonthDayNanoType>(|row| {
+            let (interval, factor) = (interval(row)?, factor(row)?);
+            Ok(times(interval, factor)
+                .ok_or_else(|| format!("{factor} times the interval is too long; use TIMESTAMPADD"))?)
+        })
+    })
 }
 
 /// The type of the last argument, unless that is text, or a date that cannot hold the unit.

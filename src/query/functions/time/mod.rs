@@ -6,12 +6,14 @@ mod conversions;
 mod java_pattern;
 mod moment;
 mod parts;
+mod zoned;
 
 use arrow::array::ArrayRef;
 use datafusion::logical_expr::ScalarUDF;
 use freshet_api::types::Zone;
 
 use self::moment::Offsets;
+pub use self::zoned::mended;
 use super::{
     call::Call,
     function::{Forms, Function, Returns},
@@ -33,6 +35,10 @@ pub fn local_time(zone: &Zone) -> ScalarUDF {
 
 pub fn instant(zone: &Zone) -> ScalarUDF {
     conversions::to_timestamp_ltz(zone).into()
+}
+
+pub fn multiply_interval() -> ScalarUDF {
+    arithmetic::multiply_interval().into()
 }
 
 fn in_zone(
