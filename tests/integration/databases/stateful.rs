@@ -33,6 +33,8 @@ fn a_join_waits_for_its_snapshots_and_follows_both_tables(server: Server) {
         assert_eq!(project.count("t WHERE team IS NULL"), 0);
     }
     let live = project.start(&script);
+    // The killed runs may have done it all, so the rows do not show that this one has begun.
+    live.says("t: running");
     eventually(|| project.count("t") == 2);
     server.run("UPDATE users SET team = 9 WHERE id = 3; ALTER TABLE orders ADD COLUMN note INT DEFAULT 1; INSERT INTO orders VALUES (3, 0, 1, 1)");
     server.run(&format!("DELETE FROM users WHERE id = {USERS}; UPDATE orders SET cents = 6 WHERE id = 1"));

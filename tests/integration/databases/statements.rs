@@ -161,6 +161,7 @@ fn a_stream_of_several_tables_is_split_by_table() {
     let live = project.start(&script);
     project.append(EVENTS, [row("a", "users", 2), row("a", "new.table", 7)].concat());
     eventually(|| project.count("d.`new.table`") == 1);
+    live.says("d.users: running");
     assert_eq!(project.column("WAIT FOR PIPELINE d.users; SELECT id FROM d.users ORDER BY id"), json!([1, 2]));
     live.stop();
     assert_eq!(project.column("SHOW TABLES FROM d"), json!(["new.table", "orders", "users"]));
