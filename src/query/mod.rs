@@ -54,7 +54,7 @@ pub use self::{
 };
 use crate::sql::{Expression, Query, Spellings, View};
 
-/// For each thread. Planning recurses through an expression, which may be as long as a statement.
+/// For each thread. Planning recurses through an expression, which may be thousands of operators deep.
 pub const STACK_SIZE: usize = 256 << 20;
 
 pub enum Purpose {

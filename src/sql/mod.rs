@@ -7,6 +7,7 @@ pub mod ast;
 mod column_names;
 mod create_table;
 mod cursor;
+mod depth;
 mod dml;
 mod dynamic;
 mod expression;

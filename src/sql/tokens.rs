@@ -2,15 +2,19 @@
 
 use std::{collections::HashMap, path::Path};
 
-use datafusion::sql::sqlparser::{
+use freshet_api::{Error, Result, Span, types};
+use sqlparser::{
+    ast::Visit,
     dialect::GenericDialect,
     keywords::Keyword,
     parser::{Parser, ParserError},
     tokenizer::{self, Location, Token, TokenWithSpan, Tokenizer},
 };
-use freshet_api::{Error, Result, Span, types};
 
-use super::cursor::Cursor;
+use super::{
+    cursor::Cursor,
+    depth::{LONGEST_CHAIN, is_too_deep},
+};
 
 pub(super) fn span_of(span: tokenizer::Span) -> Span {
     Span { start: span.start.column.saturating_sub(1) as usize, end: span.end.column.saturating_sub(1) as usize }
@@ -72,7 +76,7 @@ fn with_type_placeholders(tokens: Vec<TokenWithSpan>, text: &str, offset: usize)
     kept
 }
 
-pub(super) fn parse<T>(
+pub(super) fn parse<T: Visit>(
     tokens: Vec<TokenWithSpan>,
     whole: Span,
     rule: impl FnOnce(&mut Parser) -> Result<T, ParserError>,
@@ -83,6 +87,13 @@ pub(super) fn parse<T>(
         end if end.token == Token::EOF => Ok(parsed),
         other => parser.expected("the end of the statement", other),
     });
+    if parsed.as_ref().is_ok_and(is_too_deep) {
+        return Err(Error::new(format!(
+            "the query has a chain of more than {LONGEST_CHAIN} operators, unions or joins"
+        ))
+        .hint("use IN or VALUES for a long list, or put the values in a table")
+        .at(whole));
+    }
     parsed.map_err(|cause| {
         let (ParserError::ParserError(message) | ParserError::TokenizerError(message)) = cause else {
             return Error::new("the query nests too deeply").hint("split it with WITH").at(whole);
