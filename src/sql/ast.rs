@@ -399,7 +399,7 @@ impl TableSpec {
         );
         let options =
             self.options.iter().map(|entry| format!("{} = {}", quote_string(&entry.key), quote_string(entry.shown())));
-        let partition = |name: &Ident| match freshet_storage::partition::by_time(&name.text) {
+        let partition = |name: &Ident| match freshet_api::sink::by_time(&name.text) {
             Some((unit, column)) if self.columns.iter().all(|own| !own.name.is(&name.text)) => {
                 format!("{unit}({})", names(&[Ident::plain(column)]))
             }

@@ -1,11 +1,11 @@
 //! The names of a query's result columns.
 
-use datafusion::sql::sqlparser::{
+use freshet_api::{Error, Result, Span, error::excerpt};
+use sqlparser::{
     ast::{self, SelectItem, SetExpr, TableFactor},
     keywords::Keyword,
     tokenizer::Token,
 };
-use freshet_api::{Error, Result, Span, error::excerpt};
 
 use super::{Query, fragment::normalize, tokens::span_of};
 

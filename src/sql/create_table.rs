@@ -39,9 +39,7 @@ impl Cursor<'_> {
     pub(super) fn partition_column(&mut self) -> Result<Ident> {
         let column = self.ident()?;
         let unit = column.text.to_lowercase();
-        if let Some(unit) =
-            freshet_storage::partition::TIME_UNITS.iter().find(|own| **own == unit.trim_end_matches('s'))
-        {
+        if let Some(unit) = freshet_api::sink::TIME_UNITS.iter().find(|own| **own == unit.trim_end_matches('s')) {
             let mut ahead = self.clone();
             if let Some([of]) = ahead.sees("(").then(|| ahead.list(Self::ident).ok()).flatten().as_deref() {
                 *self = ahead;

@@ -2,12 +2,12 @@
 
 use std::fmt;
 
-use datafusion::sql::sqlparser::{
+use freshet_api::{Result, Span};
+use serde::{Deserialize, Serialize};
+use sqlparser::{
     ast,
     tokenizer::{Token, TokenWithSpan},
 };
-use freshet_api::{Result, Span};
-use serde::{Deserialize, Serialize};
 
 use super::{
     fragment::{Fragment, normalize},

@@ -9,11 +9,11 @@
 //!
 //! Where the operand of `IS JSON` starts is known only after parsing, so `query::spelling` completes that call.
 
-use datafusion::sql::sqlparser::{
+use freshet_api::{Error, Result};
+use sqlparser::{
     dialect::GenericDialect,
     tokenizer::{Span, Token, TokenWithSpan, Tokenizer},
 };
-use freshet_api::{Error, Result};
 
 use super::tokens::span_of;
 

@@ -2,11 +2,11 @@
 
 use std::{ops::ControlFlow, sync::Arc};
 
-use datafusion::sql::sqlparser::{
+use freshet_api::{Error, Options, Result, Span};
+use sqlparser::{
     ast::{self, TableFactor, Visit, Visitor},
     tokenizer::{Token, TokenWithSpan},
 };
-use freshet_api::{Error, Options, Result, Span};
 
 use super::{
     ast::{Ident, Name},

@@ -1,7 +1,7 @@
 //! Flink's syntax for streams, turned into tokens that `sqlparser` takes.
 
-use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan};
 use freshet_api::{Error, Result, Span};
+use sqlparser::tokenizer::{Token, TokenWithSpan};
 
 use super::tokens::span_of;
 

@@ -214,3 +214,11 @@ impl RowFilter {
         BooleanArray::new(BooleanBuffer::collect_bool(rows.num_rows(), passes), None)
     }
 }
+
+/// The units of time that a partition can be, as in `day(ts)`.
+pub const TIME_UNITS: [&str; 4] = ["year", "month", "day", "hour"];
+
+/// The unit and the column of a partition by time.
+pub fn by_time(partition: &str) -> Option<(&str, &str)> {
+    partition.strip_suffix(')')?.split_once('(').filter(|(unit, _)| TIME_UNITS.contains(unit))
+}

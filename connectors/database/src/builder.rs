@@ -235,7 +235,7 @@ impl RowsBuilder {
     }
 
     /// Leaves it empty.
-    pub(crate) fn finish(&mut self) -> Result<Rows> {
+    pub fn finish(&mut self) -> Result<Rows> {
         let fresh = Self::new(&self.layout);
         let Self { layout, columns, kinds, times, unchanged, faults, misfits, size } = std::mem::replace(self, fresh);
         let (mut fields, mut arrays) = (Vec::new(), Vec::new());

@@ -23,6 +23,7 @@ use freshet_database::{
     settings::{DATABASE_NAME, DB, Settings},
 };
 
+pub use self::binlog::offline;
 use self::{connection::Server, position::Position, table::Table};
 
 pub static MYSQL: Database<MySql> = Database::CONNECTOR;

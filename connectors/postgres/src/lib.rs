@@ -21,6 +21,7 @@ use freshet_database::{
     settings::{DATABASE_NAME, DB, Settings},
 };
 
+pub use self::pgoutput::offline;
 use self::{connection::Server, slot::Position, table::Table};
 
 pub static POSTGRES: Database<Postgres> = Database::CONNECTOR;

@@ -1,5 +1,7 @@
 //! Follows a slot through `pgoutput`, which sends each transaction whole once it has committed.
 
+pub mod offline;
+
 use std::{
     collections::HashMap,
     sync::{Arc, LazyLock},
@@ -38,6 +40,15 @@ static CONNECTIONS: LazyLock<std::io::Result<Runtime>> = LazyLock::new(|| {
         .enable_all()
         .build()
 });
+
+/// A relation as its message has it.
+struct Description {
+    id: u32,
+    name: TableName,
+    identity: u8,
+    /// Each with its type's id and modifier.
+    columns: Vec<(String, u32, i32)>,
+}
 
 struct Relation {
     name: TableName,
@@ -79,6 +90,13 @@ impl<'a> Fields<'a> {
     fn string(&mut self) -> Option<String> {
         let text = self.0.split_off(..=memchr::memchr(0, self.0)?)?;
         Some(String::from_utf8_lossy(&text[..text.len() - 1]).into())
+    }
+
+    fn description(&mut self) -> Option<Description> {
+        let (id, name) = (self.number(4)?, TableName { database: self.string()?, table: self.string()? });
+        let (identity, count) = (self.letter()?, self.number(2)?);
+        let column = |_| self.letter().and_then(|_| Some((self.string()?, self.number(4)?, self.number(4)? as i32)));
+        Some(Description { id, name, identity, columns: (0..count).map(column).collect::<Option<_>>()? })
     }
 
     fn tuple(&mut self, width: usize) -> Option<Vec<Value<'a>>> {
@@ -178,15 +196,8 @@ impl Stream {
     }
 
     async fn take_relation(&mut self, message: bytes::Bytes) -> Result<()> {
-        let read = || {
-            let mut fields = Fields(&message[1..]);
-            let (id, name) = (fields.number(4)?, TableName { database: fields.string()?, table: fields.string()? });
-            let (identity, count) = (fields.letter()?, fields.number(2)?);
-            let column =
-                |_| fields.letter().and_then(|_| Some((fields.string()?, fields.number(4)?, fields.number(4)? as i32)));
-            Some((id, name, identity, (0..count).map(column).collect::<Option<Vec<_>>>()?))
-        };
-        let (id, name, identity, columns) = read().ok_or_else(|| self.undecodable())?;
+        let Description { id, name, identity, columns } =
+            Fields(&message[1..]).description().ok_or_else(|| self.undecodable())?;
         if self.relations.get(&id).is_some_and(|known| known.message == message) {
             return Ok(());
         }

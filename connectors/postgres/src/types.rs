@@ -32,7 +32,7 @@ pub enum Kind {
 }
 
 impl Kind {
-    fn built_in(oid: u32, modifier: i32) -> Option<Self> {
+    pub fn built_in(oid: u32, modifier: i32) -> Option<Self> {
         Some(match oid {
             16 => Self::Boolean,
             17 => Self::Bytes,

@@ -12,6 +12,7 @@ use arrow::{
     row::{RowConverter, SortField},
     util::display::{ArrayFormatter, FormatOptions},
 };
+pub use freshet_api::sink::{TIME_UNITS, by_time};
 use freshet_api::{
     Error, Result,
     sink::StagedFile,
@@ -30,14 +31,6 @@ const MANY_PARTITIONS: usize = 100;
 
 pub fn can_partition_by(data_type: &DataType) -> bool {
     !data_type.is_nested() && *data_type != DataType::Binary
-}
-
-/// The units of time that a partition can be, as in `day(ts)`.
-pub const TIME_UNITS: [&str; 4] = ["year", "month", "day", "hour"];
-
-/// The unit and the column of a partition by time.
-pub fn by_time(partition: &str) -> Option<(&str, &str)> {
-    partition.strip_suffix(')')?.split_once('(').filter(|(unit, _)| TIME_UNITS.contains(unit))
 }
 
 /// The column that a partition's values come from.

@@ -2,6 +2,7 @@
 
 mod bytes;
 mod json;
+pub mod offline;
 mod rows;
 mod statements;
 mod table_map;
