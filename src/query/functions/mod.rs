@@ -2,6 +2,7 @@
 
 mod call;
 mod compiled;
+mod concat;
 mod encodings;
 pub mod extremes;
 mod function;
@@ -29,7 +30,7 @@ pub fn all(zone: &Zone, each_chunk: bool) -> Vec<ScalarUDF> {
         time::functions(zone, each_chunk),
         urls::functions(),
     ];
-    groups.into_iter().flatten().map(ScalarUDF::from).collect()
+    groups.into_iter().flatten().map(ScalarUDF::from).chain([concat::concat_ws()]).collect()
 }
 
 pub fn is_ours(function: &ScalarUDF) -> bool {
