@@ -105,3 +105,27 @@ fn a_sort_larger_than_the_memory_limit_spills() {
     ]);
     assert_eq!(outcome.out, "n\n700000\n", "{}", outcome.err);
 }
+
+#[test]
+fn a_chain_too_long_to_plan_is_refused() {
+    let project = Project::new();
+    for link in ["+1", "::INT", " UNION SELECT 1"] {
+        project.write("long.sql", format!("SELECT 1{}", link.repeat(((1 << 20) - 8) / link.len())));
+        let outcome = project.call(&["sql", "-f", "long.sql"]);
+        assert_eq!(outcome.code, Some(1));
+        assert_mentions(&outcome.err, &["chain of more than 10000"]);
+    }
+}
+
+#[test]
+fn sparse_records_of_a_wide_table_are_each_stored_once() {
+    let project = Project::new();
+    let record =
+        |id| if id % 1000 == 999 { "bad\n".into() } else { format!("{{\"id\":{id},\"c{}\":{id}}}\n", id % 600) };
+    project.append(EVENTS, (0..600).map(record).collect::<String>());
+    project.run(&sync(""));
+    project.append(EVENTS, (600..6000).map(record).collect::<String>());
+    project.run(&sync(""));
+    let totals = "SELECT count(*) AS n, count(DISTINCT id) AS ids, sum(c7) AS c7 FROM t";
+    assert_eq!((project.rows(totals), project.count("t__rejected")), (json!([[5994, 5994, 27_070]]), 6));
+}

@@ -364,12 +364,23 @@ impl Outlet {
 
     /// An event for a closed outlet is dropped.
     pub async fn send(&self, event: Event) {
-        let _ = self.0.send(event).await;
+        if let Ok(Some(place)) = self.0.reserve_many(self.room_for(&event)).await.map(|mut room| room.next()) {
+            place.send(event);
+        }
     }
 
     /// Sends from a thread outside the async runtime. An event for a closed outlet is dropped.
     pub fn send_blocking(&self, event: Event) {
-        let _ = self.0.blocking_send(event);
+        match self.room_for(&event) {
+            1 => drop(self.0.blocking_send(event)),
+            _ => futures::executor::block_on(self.send(event)),
+        }
+    }
+
+    /// A chunk of huge records waits until the others have been taken.
+    fn room_for(&self, event: &Event) -> usize {
+        let chunks = if let Event::Records(chunk) = event { chunk.byte_size() / CHUNK_BYTES } else { 0 };
+        chunks.clamp(1, self.0.max_capacity())
     }
 
     pub async fn closed(&self) {

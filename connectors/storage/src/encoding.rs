@@ -16,6 +16,9 @@ use parquet::{
 
 use crate::write::Layout;
 
+/// An empty one takes 72 KiB, so those of a wide table would fill each row group before any row did.
+const MOST_DICTIONARIES: usize = 100;
+
 pub const COMPRESSION: OptionSpec = OptionSpec::with_default(
     "parquet.compression",
     "snappy",
@@ -53,14 +56,15 @@ pub fn writer_options(rows: &RecordBatch, layout: &Layout) -> parquet::errors::R
     rows.columns().iter().for_each(|column| collect_leaves(column, &mut leaves));
     let (schema, footer) = layout.style.describe(rows.schema_ref())?;
     properties = properties.set_key_value_metadata(Some(footer).filter(|footer| !footer.is_empty()));
-    for (column, values) in schema.columns().iter().zip(leaves) {
+    let with_dictionary = worth_a_dictionary(&leaves);
+    for (number, (column, values)) in schema.columns().iter().zip(leaves).enumerate() {
         if column.path().parts().len() > 1
             || !has_statistics(values.data_type())
             || !layout.style.needs_bounds(column.name())
         {
             properties = properties.set_column_statistics_enabled(column.path().clone(), EnabledStatistics::None);
         }
-        if rarely_repeats(values) {
+        if !with_dictionary.contains(&number) {
             properties = properties.set_column_dictionary_enabled(column.path().clone(), false);
         }
     }
@@ -78,6 +82,13 @@ fn collect_leaves<'a>(values: &'a ArrayRef, leaves: &mut Vec<&'a ArrayRef>) {
         DataType::Map(..) => values.as_map().entries().columns().iter().for_each(|part| collect_leaves(part, leaves)),
         _ => leaves.push(values),
     }
+}
+
+/// Text gains the most from one, so it comes first.
+fn worth_a_dictionary(leaves: &[&ArrayRef]) -> HashSet<usize> {
+    let mut numbers: Vec<_> = (0..leaves.len()).collect();
+    numbers.sort_by_key(|number| leaves[*number].data_type().is_primitive());
+    numbers.into_iter().filter(|number| !rarely_repeats(leaves[*number])).take(MOST_DICTIONARIES).collect()
 }
 
 /// A dictionary costs a hash per value, and is given up anyway once it fills with values that seldom repeat.

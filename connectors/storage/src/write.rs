@@ -212,6 +212,19 @@ mod tests {
     }
 
     #[tokio::test]
+    async fn a_wide_table_fills_its_row_groups() {
+        let folder = tempfile::tempdir().unwrap();
+        let store: Store = Arc::new(DurableStore::new(folder.path()).unwrap());
+        let layout = Layout::new(store, Arc::new(CountsRowGroups(["c0".into()])), Compression::SNAPPY);
+        let mut file = OpenFile::new(layout, "wide".into());
+        let column = |number| (format!("c{number}"), Arc::new(Int64Array::from(vec![1; 10])) as ArrayRef);
+        for _ in 0..5 {
+            file.write(RecordBatch::try_from_iter((0..2000).map(column)).unwrap()).await.unwrap();
+        }
+        assert_eq!(file.close(Vec::new()).await.unwrap().stats.as_deref(), Some("1"));
+    }
+
+    #[tokio::test]
     async fn a_small_budget_makes_more_row_groups_and_not_more_files() {
         let folder = tempfile::tempdir().unwrap();
         let store: Store = Arc::new(DurableStore::new(folder.path()).unwrap());

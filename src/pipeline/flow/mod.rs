@@ -55,7 +55,7 @@ impl From<Error> for Break {
 
 /// An event that is ready to be taken, in source order.
 enum Ready {
-    Records { member: usize, chunk: Arc<dyn Chunk>, under: Arc<Stage>, result: Box<Result<Processed>> },
+    Records { member: usize, chunk: Arc<dyn Chunk>, under: Arc<Stage>, result: Option<Box<Result<Processed>>> },
     Progress(Advance),
     Idle(Advance),
     Lag(usize, Lag),
@@ -177,6 +177,9 @@ impl Flow<'_> {
     /// Starts processing a chunk under the current stage, on any core.
     fn prepare(&self, event: Result<(usize, Event)>) -> BoxFuture<'static, Ready> {
         let ready = match event {
+            Ok((member, Event::Records(chunk))) if chunk.record_count() > self.most_records() => {
+                Ready::Records { member, chunk, under: Arc::clone(&self.stage), result: None }
+            }
             Ok((member, Event::Records(chunk))) => {
                 let (recipe, under) = (Arc::clone(&self.run.pipeline.recipe), Arc::clone(&self.stage));
                 let (stage, records) = (Arc::clone(&under), Arc::clone(&chunk));
@@ -186,7 +189,7 @@ impl Flow<'_> {
                     member,
                     chunk,
                     under,
-                    result: Box::new(result.map_err(Error::from).flatten()),
+                    result: Some(Box::new(result.map_err(Error::from).flatten())),
                 };
                 return AbortOnDropHandle::new(tokio::spawn(work)).map(ready).boxed();
             }
@@ -201,7 +204,7 @@ impl Flow<'_> {
     async fn take(&mut self, ready: Ready) -> Result<Next, Break> {
         match ready {
             Ready::Records { member, chunk, under, result } => {
-                let result = Some(*result).filter(|_| Arc::ptr_eq(&under, &self.stage));
+                let result = result.map(|result| *result).filter(|_| Arc::ptr_eq(&under, &self.stage));
                 return self.take_chunk(member, &*chunk, result).await;
             }
             Ready::Progress(advance) => {

@@ -7,6 +7,7 @@ use freshet_api::{
     Error, Result,
     shape::Shape,
     source::{Chunk, Fault},
+    types::count_fields,
 };
 
 use super::{Break, Flow, Next};
@@ -23,6 +24,7 @@ use crate::{
 /// A commit comes early when it would otherwise list more files than this.
 const MAX_FILES_PER_COMMIT: usize = 4096;
 const MAX_REPLAYS_PER_COMMIT: usize = 10_000;
+const MAX_CELLS: usize = 1 << 20;
 const REJECTS_WARNED_OF_PER_COMMIT: u64 = 5;
 
 /// A chunk, and the name of its source for people.
@@ -33,6 +35,11 @@ struct Records<'a> {
 }
 
 impl Flow<'_> {
+    /// How many are decoded at a time. A record takes room in every column, however few of them it fills.
+    pub(super) fn most_records(&self) -> u32 {
+        (MAX_CELLS / count_fields(&self.stage.shape.columns).max(1)).max(1) as u32
+    }
+
     /// `result` is that of processing all its records under the current stage, if that has been done.
     pub(super) async fn take_chunk(
         &mut self,
@@ -49,9 +56,9 @@ impl Flow<'_> {
         let mut limit = None;
         loop {
             let end = cut.as_ref().map_or(chunk.record_count(), |(record, _)| *record);
-            let limited = limit.take().filter(|limit| *limit < end);
+            let limited = Some(limit.take().unwrap_or(start + self.most_records())).filter(|limit| *limit < end);
             let end = limited.unwrap_or(end);
-            let processed = match result.take() {
+            let processed = match result.take().filter(|_| limited.is_none()) {
                 Some(result) => result,
                 None => process(&recipe, &self.stage, (member, chunk), start..end).await,
             };
