@@ -7,6 +7,7 @@ use std::{
 };
 
 use freshet_api::{Error, Options, Result};
+use freshet_storage::lookup::may_exist;
 use parking_lot::Mutex;
 use rusqlite::{Connection, OpenFlags, Params, Row, TransactionBehavior, params};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
@@ -132,7 +133,8 @@ impl Store {
         use rusqlite::ErrorCode::*;
         let message = format!("cannot use the catalog `{}`: {cause}", self.path.display());
         match cause.sqlite_error_code() {
-            Some(DatabaseBusy | DiskFull | SystemIoFailure) => Error::transient(message),
+            // SQLite gives no cause for a file or journal that it cannot open, and a full disk is one.
+            Some(DatabaseBusy | DiskFull | SystemIoFailure | CannotOpen) => Error::transient(message),
             Some(NotADatabase | DatabaseCorrupt) => Error::new(message)
                 .hint("move it away and run the pipeline files again; rows and positions are kept with the tables"),
             _ => Error::new(message),
@@ -166,7 +168,7 @@ impl Store {
         if let Some(scratch) = &self.scratch {
             return work(&mut scratch.lock()).map_err(failed);
         }
-        if !self.path.exists() {
+        if !may_exist(&self.path) {
             self.create_file().map_err(|cause| Error::io(format_args!("create `{}`", self.path.display()), &cause))?;
         }
         let inode =
@@ -204,7 +206,7 @@ impl Store {
         values: impl Params,
         read: impl Fn(&Row) -> rusqlite::Result<T>,
     ) -> Result<Vec<T>> {
-        if self.scratch.is_none() && !self.path.exists() {
+        if self.scratch.is_none() && !may_exist(&self.path) {
             return Ok(Vec::new());
         }
         self.with(|connection| connection.prepare(sql)?.query_map(values, read)?.collect())

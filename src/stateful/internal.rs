@@ -3,7 +3,7 @@
 use std::{fs, io, path::PathBuf, sync::Arc};
 
 use freshet_api::{Error, Result, sink::Sink, source::Identity};
-use freshet_storage::{Store, durable};
+use freshet_storage::{Store, durable, lookup::may_exist};
 use freshet_table::Table;
 
 use super::Stamped;
@@ -72,7 +72,7 @@ impl Internal {
     }
 
     pub fn exists(&self) -> bool {
-        self.folder().is_dir()
+        may_exist(&self.folder())
     }
 
     pub fn create(&self) -> Result<()> {

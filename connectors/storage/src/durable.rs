@@ -1,6 +1,7 @@
 //! A local folder as an object store whose writes survive power loss. `object_store`'s own never syncs.
 
 use std::{
+    collections::BTreeSet,
     fmt,
     fs::{self, File},
     io::{self, Seek, SeekFrom, Write},
@@ -17,6 +18,10 @@ use object_store::{
     PutMultipartOptions, PutOptions, PutPayload, PutResult, Result, UploadPart, local::LocalFileSystem, path::Path,
     prefix::PrefixStore,
 };
+use parking_lot::Mutex;
+
+/// How many folders and files a process remembers to have synced.
+pub const MOST_REMEMBERED: usize = 20_000;
 
 #[derive(Debug)]
 pub struct DurableStore {
@@ -38,16 +43,36 @@ impl DurableStore {
 
 /// Creates a folder and its parents, each of them durably.
 pub fn create_folder(folder: &LocalPath) -> io::Result<()> {
-    let Some(parent) = folder.parent().filter(|_| !folder.is_dir()) else { return Ok(()) };
+    // One that is there may be new, and its maker may have failed before it could sync.
+    static SYNCED: Mutex<BTreeSet<PathBuf>> = Mutex::new(BTreeSet::new());
+    let is_there = folder.is_dir();
+    let Some(parent) = folder.parent().filter(|_| !(is_there && SYNCED.lock().contains(folder))) else { return Ok(()) };
+    SYNCED.lock().remove(folder);
     create_folder(parent)?;
-    match fs::create_dir(folder) {
-        Err(cause) if cause.kind() != io::ErrorKind::AlreadyExists => Err(cause),
-        _ => sync_folder(parent),
+    match is_there.then_some(Ok(())).unwrap_or_else(|| fs::create_dir(folder)) {
+        Err(cause) if cause.kind() != io::ErrorKind::AlreadyExists => return Err(cause),
+        _ if is_there => sync_others_folder(parent)?,
+        _ => sync_folder(parent)?,
     }
+    let mut synced = SYNCED.lock();
+    if synced.len() >= MOST_REMEMBERED {
+        synced.clear();
+    }
+    synced.insert(folder.into());
+    Ok(())
 }
 
 pub fn sync_folder(folder: &LocalPath) -> io::Result<()> {
     File::open(folder)?.sync_all()
+}
+
+/// For a folder that we need not be able to write, whose file system may then have nothing to sync.
+pub fn sync_others_folder(folder: &LocalPath) -> io::Result<()> {
+    use io::ErrorKind::*;
+    sync_folder(folder).or_else(|cause| match cause.kind() {
+        NotFound | PermissionDenied | ReadOnlyFilesystem | InvalidInput | Unsupported => Ok(()),
+        _ => Err(cause),
+    })
 }
 
 /// A file that is written under a hidden name, which is removed when this is dropped. It is open only during each

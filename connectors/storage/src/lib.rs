@@ -8,6 +8,7 @@ pub mod digest;
 pub mod durable;
 mod encoding;
 pub mod index;
+pub mod lookup;
 pub mod network;
 mod open_file;
 pub mod partition;

@@ -8,7 +8,7 @@ use freshet_api::{
     Error, Result,
     progress::{Advance, Position, Progress, SplitId},
 };
-use freshet_storage::{digest, store_error};
+use freshet_storage::{digest, lookup::may_exist, store_error};
 use object_store::{ObjectStoreExt, path::Path};
 use serde::{Deserialize, Serialize};
 
@@ -30,7 +30,7 @@ fn path(pipeline: &str) -> Path {
 
 /// What the bookmark adds to `committed`.
 pub async fn read(table: &Table, pipeline: &str, committed: &Progress) -> Result<Advance> {
-    if !table.is_remote() && table.format.is_none() && !table.folder().join("_bookmarks").is_dir() {
+    if !table.is_remote() && table.format.is_none() && !may_exist(&table.folder().join("_bookmarks")) {
         return Ok(Advance::new());
     }
     let what = format!("the bookmark of `{}`", table.name());

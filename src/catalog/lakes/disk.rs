@@ -7,7 +7,13 @@ use std::{
 
 use async_trait::async_trait;
 use freshet_api::{Error, Result};
-use freshet_storage::{address::Address, durable, place::Place, s3};
+use freshet_storage::{
+    address::Address,
+    durable,
+    lookup::{found, may_exist},
+    place::Place,
+    s3,
+};
 use freshet_table::{Definition, Kind, Table};
 
 use super::{
@@ -29,7 +35,9 @@ fn folders(parent: &Path) -> Result<Vec<String>> {
     let entries = entries.map_err(|cause| Error::io(format_args!("list `{}`", parent.display()), &cause))?;
     Ok(entries
         .iter()
-        .filter(|entry| entry.path().is_dir())
+        .filter(|entry| {
+            found(fs::metadata(entry.path())).map_or(true, |about| about.is_some_and(|about| about.is_dir()))
+        })
         .filter_map(|entry| entry.file_name().into_string().ok())
         .collect())
 }
@@ -80,11 +88,12 @@ impl Lake for Disk {
 
     fn tables(&self, database: &str) -> Result<Vec<String>> {
         let folder = self.root.join(database);
-        Ok(folders(&folder)?.into_iter().filter(|name| kind_on_disk(&folder.join(name)).is_some()).collect())
+        let table = |name: String| kind_on_disk(&folder.join(&name)).map(|kind| kind.map(|_| name)).transpose();
+        folders(&folder)?.into_iter().filter_map(table).collect()
     }
 
     fn has_table(&self, name: &TableRef) -> Result<bool> {
-        Ok(kind_on_disk(&self.path(name)).is_some())
+        Ok(kind_on_disk(&self.path(name))?.is_some())
     }
 
     fn folder(&self, name: &TableRef, _: &Path) -> Result<PathBuf> {
@@ -92,7 +101,7 @@ impl Lake for Disk {
     }
 
     async fn open(&self, name: &TableRef, around: &Surroundings) -> Result<Option<Table>> {
-        if self.path(name).is_dir() { self.site(name)?.open(name, around).await } else { Ok(None) }
+        if may_exist(&self.path(name)) { self.site(name)?.open(name, around).await } else { Ok(None) }
     }
 
     async fn create(&self, name: &TableRef, definition: &Definition, around: &Surroundings) -> Result<Option<Table>> {

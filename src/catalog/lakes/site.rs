@@ -8,7 +8,12 @@ use std::{
 
 use freshet_api::{Error, Result};
 use freshet_storage::{
-    Store, address::Address, digest, durable, list_all, place::Place, remove_all, s3, save, store_error,
+    Store,
+    address::Address,
+    digest, durable, list_all,
+    lookup::{found, may_exist},
+    place::Place,
+    remove_all, s3, save, store_error,
 };
 use freshet_table::{Definition, Kind, Location, Recent, Table};
 use futures::{StreamExt, TryStreamExt};
@@ -37,12 +42,16 @@ pub fn scratch_folder(scratch: &Path, place: &Place) -> PathBuf {
     scratch.join(format!("{:016x}", digest::of_name(&place.to_string())))
 }
 
-pub fn kind_on_disk(folder: &Path) -> Option<Kind> {
-    let mut entries = fs::read_dir(folder.join("_delta_log")).into_iter().flatten().flatten();
-    match entries.any(|entry| entry.file_name().as_encoded_bytes().first().is_some_and(u8::is_ascii_digit)) {
-        true => Some(Kind::Delta),
-        false => folder.join(freshet_hudi::PROPERTIES).is_file().then_some(Kind::Hudi),
-    }
+pub fn kind_on_disk(folder: &Path) -> Result<Option<Kind>> {
+    let look = || {
+        for entry in found(fs::read_dir(folder.join("_delta_log")))?.into_iter().flatten() {
+            if entry?.file_name().as_encoded_bytes().first().is_some_and(u8::is_ascii_digit) {
+                return Ok(Some(Kind::Delta));
+            }
+        }
+        Ok(found(fs::metadata(folder.join(freshet_hudi::PROPERTIES)))?.map(|_| Kind::Hudi))
+    };
+    look().map_err(|cause| Error::io(format_args!("look into `{}`", folder.display()), &cause))
 }
 
 pub struct Site {
@@ -82,7 +91,7 @@ impl Site {
     /// That of the table which lies here, if one does.
     pub async fn kind(&self) -> Result<Option<Kind>> {
         if let Some(folder) = self.place.folder() {
-            return Ok(kind_on_disk(folder));
+            return kind_on_disk(folder);
         }
         // Unlike a HEAD, a listing says why it fails.
         let first = self.store.list(Some(&"_delta_log".into())).take(1).try_collect::<Vec<_>>().await;
@@ -148,7 +157,7 @@ impl Site {
     pub async fn remove(&self, around: &Surroundings) -> Result<()> {
         let failed = |cause| Error::io(format_args!("remove `{}`", self.place), &cause);
         if let Some(folder) = self.place.folder() {
-            let Some(parent) = folder.parent().filter(|_| folder.exists()) else { return Ok(()) };
+            let Some(parent) = folder.parent().filter(|_| may_exist(folder)) else { return Ok(()) };
             let doomed =
                 parent.join(format!(".dropped-{}-{}", std::process::id(), chrono::Utc::now().timestamp_micros()));
             return fs::rename(folder, &doomed)

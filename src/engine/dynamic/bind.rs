@@ -8,6 +8,7 @@ use std::{
 use arrow::datatypes::Fields;
 use datafusion::logical_expr::{Expr, LogicalPlan};
 use freshet_api::{Error, Options, Result, types};
+use freshet_storage::lookup::may_exist;
 use freshet_table::{Kind, Table};
 
 use crate::{
@@ -106,7 +107,7 @@ impl Session {
 
     pub(super) async fn pin(&self, name: TableRef, mut table: Table) -> Result<Pinned> {
         let mut origins = Origins::default();
-        if (table.is_remote() || table.folder().join(freshet_table::REFRESH_FOLDER).is_dir())
+        if (table.is_remote() || may_exist(&table.folder().join(freshet_table::REFRESH_FOLDER)))
             && let Some(definition) = self.dynamic_definition(&name, Some(&table))?
         {
             origins = Ledger::read(&mut table).await?.origins(&definition);

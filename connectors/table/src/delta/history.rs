@@ -111,6 +111,7 @@ impl Table {
             }
         }
         self.apply(lines, Some(entry))?;
+        self.sync_log().await?;
         self.files_by_path().await?;
         let files = self.files.as_ref().ok_or_else(|| Error::internal("no files"))?;
         self.vectors.retain(|path, _| files.contains_key(path));

@@ -51,7 +51,8 @@ fn recode<T: serde::de::DeserializeOwned>(action: &impl serde::Serialize) -> Res
 impl Table {
     /// Opens a Delta table, if there is one.
     pub async fn open(location: &Location) -> Result<Option<Self>> {
-        Self::open_at(location, None).await
+        let Some(table) = Self::open_at(location, None).await? else { return Ok(None) };
+        table.sync_log().await.map(|()| Some(table))
     }
 
     pub(crate) async fn open_at(location: &Location, version: Option<u64>) -> Result<Option<Self>> {
@@ -144,7 +145,7 @@ impl Table {
         while let Some((lines, entry)) = self.next_entry().await? {
             self.apply(lines, Some(entry))?;
         }
-        if self.is_current().await? { Ok(()) } else { self.reload().await }
+        if self.is_current().await? { self.sync_log().await } else { self.reload().await }
     }
 
     /// The entry after `version`, if there is one and it follows on ours.
@@ -251,6 +252,8 @@ impl Table {
             return Err(self.dropped());
         }
         let entry = self.stat(version).await?;
-        self.apply(actions::parse(version, text.as_bytes())?, entry).map(|()| true)
+        self.apply(actions::parse(version, text.as_bytes())?, entry)?;
+        self.note_synced();
+        Ok(true)
     }
 }

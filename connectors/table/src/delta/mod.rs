@@ -12,6 +12,7 @@ mod publish;
 pub(crate) mod recent;
 mod replay;
 pub(crate) mod source;
+mod synced;
 pub(crate) mod vacuum;
 pub(crate) mod vectors;
 
