@@ -1,0 +1,15 @@
+SELECT * FROM clicks ORDER BY id;
+SELECT payload FROM clicks__rejected ORDER BY payload;
+SELECT * FROM users ORDER BY id;
+SELECT * FROM orders ORDER BY id;
+SELECT * FROM paid ORDER BY id;
+SELECT * FROM lake.default.merged ORDER BY id;
+SELECT * FROM lake.default.copied ORDER BY id;
+SELECT * FROM activity ORDER BY country;
+SELECT * FROM sales ORDER BY id;
+SELECT * FROM revenue ORDER BY country;
+SELECT * FROM best;
+SELECT * FROM daily;
+SELECT count(*) AS notes, sum(id) AS total FROM notes;
+SELECT name, rows_in, rows_rejected FROM system.pipelines ORDER BY name;
+SELECT table_name, change, column_name FROM system.schema_history ORDER BY 1, 2, 3;
