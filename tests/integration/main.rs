@@ -1,6 +1,7 @@
 //! Freshet from outside. The tests that need a server or Python are ignored unless `scripts/test` runs them.
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 
+mod campaign;
 mod cluster;
 mod command_line;
 mod csv;
@@ -19,6 +20,8 @@ mod limits;
 mod logical_types;
 mod model;
 mod readers;
+mod releases;
+mod services;
 mod sink_conformance;
 mod source_conformance;
 mod stateful;

@@ -98,15 +98,33 @@ pub struct Outcome {
     pub err: String,
 }
 
-pub struct Project(tempfile::TempDir);
+pub struct Project {
+    folder: tempfile::TempDir,
+    is_kept_on_failure: bool,
+}
+
+impl Drop for Project {
+    fn drop(&mut self) {
+        if self.is_kept_on_failure && std::thread::panicking() {
+            self.folder.disable_cleanup(true);
+            println!("the project is kept in {}", self.folder.path().display());
+        }
+    }
+}
 
 impl Project {
     pub fn new() -> Self {
-        Self(tempfile::tempdir().unwrap())
+        Self { folder: tempfile::tempdir().unwrap(), is_kept_on_failure: false }
+    }
+
+    /// For a test whose failures cannot be had again.
+    pub fn kept_on_failure(mut self) -> Self {
+        self.is_kept_on_failure = true;
+        self
     }
 
     pub fn path(&self, relative: &str) -> PathBuf {
-        self.0.path().join(relative)
+        self.folder.path().join(relative)
     }
 
     pub fn write(&self, relative: &str, content: impl AsRef<[u8]>) {
@@ -137,7 +155,7 @@ impl Project {
 
     pub fn command(&self, arguments: &[&str]) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_freshet"));
-        command.args(arguments).current_dir(self.0.path()).env_remove("FRESHET_WAREHOUSE").stdin(Stdio::null());
+        command.args(arguments).current_dir(self.folder.path()).env_remove("FRESHET_WAREHOUSE").stdin(Stdio::null());
         // The user's own AWS settings would send requests elsewhere.
         for (name, _) in std::env::vars_os().filter(|(name, _)| name.to_string_lossy().starts_with("AWS_")) {
             command.env_remove(name);

@@ -2,7 +2,6 @@
 
 use std::{
     collections::HashMap,
-    process::Command,
     sync::atomic::{AtomicUsize, Ordering},
 };
 
@@ -10,7 +9,7 @@ use mysql_async::prelude::Queryable;
 use serde_json::{Value, json};
 use tokio::runtime::Runtime;
 
-use crate::support::*;
+use crate::{services::Private, support::*};
 
 enum Client {
     MySql(mysql_async::Conn),
@@ -58,24 +57,6 @@ impl Connection {
     }
 }
 
-/// A server that only one test uses, so that it may be harmed.
-struct Private(tempfile::TempDir, &'static str);
-
-impl Private {
-    fn call(&self, action: &str) -> String {
-        let mut command = Command::new(repository().join("scripts/services"));
-        let output = command.args([action, self.1]).env("FRESHET_SERVICES_DIR", self.0.path()).output().unwrap();
-        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-        String::from_utf8(output.stdout).unwrap()
-    }
-}
-
-impl Drop for Private {
-    fn drop(&mut self) {
-        self.call("stop");
-    }
-}
-
 /// It has the database, or in Postgres the schema, `@app`, which is the default one.
 pub struct Server {
     pub kind: &'static str,
@@ -90,11 +71,8 @@ impl Server {
     }
 
     pub fn private(&self) -> Self {
-        let private = Private(tempfile::tempdir().unwrap(), self.kind);
-        private.call("start");
-        let exports = private.call("env");
-        let pairs = exports.lines().filter_map(|line| line.strip_prefix("export ")?.split_once('='));
-        Self::with(self.kind, pairs.map(|(name, value)| (name.into(), value.into())).collect(), Some(private))
+        let private = Private::start(self.kind);
+        Self::with(self.kind, private.variables(), Some(private))
     }
 
     fn with(kind: &'static str, variables: HashMap<String, String>, private: Option<Private>) -> Self {
@@ -142,8 +120,12 @@ impl Server {
         Ok(Connection { client, runtime, prefix: self.prefix.clone() })
     }
 
+    pub fn try_connect(&self) -> Result<Connection, String> {
+        self.connect_to(Some(format!("{}app", self.prefix)))
+    }
+
     pub fn connect(&self) -> Connection {
-        self.connect_to(Some(format!("{}app", self.prefix))).unwrap()
+        self.try_connect().unwrap()
     }
 
     #[track_caller]
@@ -152,8 +134,13 @@ impl Server {
     }
 
     pub fn restart(&self) {
-        self.private.as_ref().unwrap().call("restart");
-        eventually(|| self.connect_to(Some(format!("{}app", self.prefix))).is_ok());
+        self.private.as_ref().unwrap().restart();
+        eventually(|| self.try_connect().is_ok());
+    }
+
+    pub fn crash(&self) {
+        self.private.as_ref().unwrap().crash();
+        eventually(|| self.try_connect().is_ok());
     }
 
     /// The numbers from 1 to `count`, as the column `n` of a table.
@@ -199,7 +186,7 @@ impl Drop for Server {
     fn drop(&mut self) {
         if self.is_postgres()
             && self.private.is_none()
-            && let Ok(mut connection) = self.connect_to(Some(format!("{}app", self.prefix)))
+            && let Ok(mut connection) = self.try_connect()
         {
             let idle = "FROM pg_replication_slots WHERE database = current_database() AND NOT active";
             let _ = connection.try_run(&format!("SELECT pg_drop_replication_slot(slot_name) {idle}"));

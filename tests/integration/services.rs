@@ -1,0 +1,42 @@
+//! A server that only one test uses, so that it may be harmed.
+
+use std::{collections::HashMap, process::Command};
+
+use crate::support::repository;
+
+pub struct Private(tempfile::TempDir, &'static str);
+
+impl Private {
+    pub fn start(service: &'static str) -> Self {
+        let private = Self(tempfile::tempdir().unwrap(), service);
+        private.call("start");
+        private
+    }
+
+    fn call(&self, action: &str) -> String {
+        let mut command = Command::new(repository().join("scripts/services"));
+        let output = command.args([action, self.1]).env("FRESHET_SERVICES_DIR", self.0.path()).output().unwrap();
+        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+        String::from_utf8(output.stdout).unwrap()
+    }
+
+    pub fn variables(&self) -> HashMap<String, String> {
+        let exports = self.call("env");
+        let pairs = exports.lines().filter_map(|line| line.strip_prefix("export ")?.split_once('='));
+        pairs.map(|(name, value)| (name.into(), value.into())).collect()
+    }
+
+    pub fn restart(&self) {
+        self.call("restart");
+    }
+
+    pub fn crash(&self) {
+        self.call("crash");
+    }
+}
+
+impl Drop for Private {
+    fn drop(&mut self) {
+        self.call("stop");
+    }
+}
