@@ -1,6 +1,6 @@
 //! The reference of options, made from the specifications that statements are checked against.
 
-use freshet_api::OptionSpec;
+use freshet_api::{OptionSpec, source::Connector};
 
 use super::settings::SETTINGS;
 use crate::{
@@ -27,9 +27,9 @@ fn section(title: &str, intro: &str, specs: &[&OptionSpec]) -> String {
     )
 }
 
-/// The text of `docs/options.md`.
+/// Every option, in sections. A test keeps a copy of each on its page under `docs/`.
 pub fn option_reference() -> String {
-    let mut text = "# Options\n\n`freshet options` prints this page.\n".to_owned();
+    let mut text = "# Options\n".to_owned();
     text += &section(
         "Tables and pipelines",
         "In the `WITH` clause of a table that is written to, or in a hint after `INSERT INTO name`.",
@@ -37,10 +37,12 @@ pub fn option_reference() -> String {
     );
     text += &section("Upkeep", "In the `WITH` clause of a Delta, Hudi or Iceberg table.", freshet_table::OPTIONS);
     text += &section("Hudi", "In the `WITH` clause of a Hudi table.", freshet_hudi::OPTIONS);
+    let (mut writing, reading) = (freshet_kafka::sink_options(), freshet_kafka::KAFKA.table_options());
+    writing.retain(|spec| reading.iter().all(|other| other.doc != spec.doc));
     text += &section(
         "The Kafka sink",
-        "In the `WITH` clause of a `kafka` or `upsert-kafka` table that is written to.",
-        &freshet_kafka::sink_options(),
+        "In the `WITH` clause of a `kafka` or `upsert-kafka` table that is written to, beside those for reading it.",
+        &writing,
     );
     text += &section("The `lake` catalog", "With `'lake'` as a catalog's `type`.", &[&lakes::ROOT]);
     text +=
@@ -72,7 +74,7 @@ pub fn option_reference() -> String {
             text += &section(&format!("The `{name}` source"), &intro, &specs);
         }
     }
-    text += &section("Formats", "On any source.", freshet_formats::OPTIONS);
+    text += &section("Formats", "On a source of files or of Kafka.", freshet_formats::OPTIONS);
     text += &section(
         "Dynamic tables",
         "In `CREATE DYNAMIC TABLE` and `ALTER DYNAMIC TABLE .. SET`, beside those of upkeep and `parquet.compression`.",
