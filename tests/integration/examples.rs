@@ -1,4 +1,4 @@
-//! The files in `pipelines/` and the generated page of `docs/` are true.
+//! The files in `pipelines/` are true.
 
 use std::fs;
 
@@ -100,10 +100,4 @@ fn every_example_is_run_by_a_test() {
             "windows.sql"
         ]
     );
-}
-
-#[test]
-fn the_page_of_options_is_current() {
-    let page = fs::read_to_string(repository().join("docs/options.md")).unwrap();
-    assert!(page == Project::new().call(&["options"]).out, "run: cargo run -- options > docs/options.md");
 }

@@ -18,6 +18,7 @@ mod lakes;
 mod language;
 mod limits;
 mod logical_types;
+mod manual;
 mod model;
 mod readers;
 mod releases;
