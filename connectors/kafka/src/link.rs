@@ -59,8 +59,7 @@ pub fn unusable(cause: KafkaError) -> Error {
 pub type Offsets = HashMap<Partition, i64>;
 
 pub struct Link {
-    servers: String,
-    config: ClientConfig,
+    properties: Properties,
     client: Mutex<Option<Arc<Client>>>,
     /// A broker that was listed in the last answer.
     broker: AtomicI32,
@@ -70,12 +69,13 @@ pub struct Link {
 impl Link {
     pub fn shared(properties: &Properties) -> Arc<Self> {
         static LINKS: Mutex<Vec<Weak<Link>>> = Mutex::new(Vec::new());
-        let (config, mut links) = (properties.config(&[]), LINKS.lock());
+        let mut links = LINKS.lock();
         links.retain(|link| link.strong_count() > 0);
-        let found = links.iter().filter_map(Weak::upgrade).find(|link| link.config.config_map() == config.config_map());
+        let found =
+            links.iter().filter_map(Weak::upgrade).find(|link| link.properties.can_share_client_with(properties));
         found.unwrap_or_else(|| {
             let (client, broker, lookout) = Default::default();
-            let link = Arc::new(Self { servers: properties.servers.clone(), config, client, broker, lookout });
+            let link = Arc::new(Self { properties: properties.clone(), client, broker, lookout });
             links.push(Arc::downgrade(&link));
             link
         })
@@ -83,12 +83,12 @@ impl Link {
 
     fn client(&self) -> Result<Arc<Client>> {
         let mut slot = self.client.lock();
-        let client = slot.take().map_or_else(|| connect(&self.config).map(Arc::new), Ok)?;
+        let client = slot.take().map_or_else(|| connect(&self.properties.config(&[])).map(Arc::new), Ok)?;
         Ok(Arc::clone(slot.insert(client)))
     }
 
     pub fn unreachable(&self, cause: impl std::fmt::Display) -> Error {
-        Error::transient(format!("cannot reach Kafka at {}: {cause}", self.servers)).hint(
+        Error::transient(format!("cannot reach Kafka at {}: {cause}", self.properties.servers)).hint(
             "check that the brokers are up, and 'properties.bootstrap.servers' and 'properties.security.protocol'",
         )
     }

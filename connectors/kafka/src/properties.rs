@@ -1,5 +1,7 @@
 //! `properties.*`: the Java client's settings, as Flink users have them, turned into librdkafka's.
 
+use std::collections::BTreeMap;
+
 use freshet_api::{
     Error, OptionSpec, Options, Result,
     options::{self, Entry, secrets, units},
@@ -52,7 +54,7 @@ pub struct Properties {
     /// `auto.offset.reset`, which counts only for a group that has no offsets.
     pub reset: String,
     pub commits_offsets: bool,
-    native: Vec<(String, String)>,
+    native: BTreeMap<String, String>,
 }
 
 impl Properties {
@@ -60,7 +62,7 @@ impl Properties {
         let servers = options.text(&SERVERS)?.filter(|servers| !servers.trim().is_empty());
         let servers = servers.ok_or_else(|| options::missing(&SERVERS))?;
         let mut properties =
-            Self { servers, group: None, reset: "earliest".into(), commits_offsets: true, native: Vec::new() };
+            Self { servers, group: None, reset: "earliest".into(), commits_offsets: true, native: BTreeMap::new() };
         for entry in options.iter() {
             if let Some(key) = entry.key.strip_prefix("properties.") {
                 properties.take(key, entry).map_err(|error| error.at(entry.span))?;
@@ -139,7 +141,7 @@ impl Properties {
     fn set(&mut self, key: &str, value: &str) -> Result<()> {
         let native = RENAMED.iter().find(|(java, _)| *java == key).map_or(key, |(_, native)| native);
         match ClientConfig::new().set(native, value).create_native_config() {
-            Ok(_) => self.native.push((native.into(), value.into())),
+            Ok(_) => drop(self.native.insert(native.into(), value.into())),
             Err(KafkaError::ClientConfig(_, reason, ..)) if !reason.starts_with("No such") => {
                 return Err(Error::new(format!("option 'properties.{key}' is refused: {reason}")));
             }
@@ -154,6 +156,11 @@ impl Properties {
             }
         }
         Ok(())
+    }
+
+    /// Their configurations cannot tell, since those hide passwords.
+    pub fn can_share_client_with(&self, other: &Self) -> bool {
+        self.native == other.native
     }
 
     /// A client's configuration: `defaults`, then the user's settings, then what correctness demands.
@@ -199,6 +206,13 @@ mod tests {
     fn no_setting_makes_offsets_reset_in_silence() {
         let config = properties(&[("auto.offset.reset", "latest")]).unwrap().config(&[]);
         assert_eq!(config.get("auto.offset.reset"), Some("error"));
+    }
+
+    #[test]
+    fn another_password_gets_another_link() {
+        let link = |password| crate::link::Link::shared(&properties(&[("sasl.password", password)]).unwrap());
+        let first = link("one");
+        assert!(std::sync::Arc::ptr_eq(&first, &link("one")) && !std::sync::Arc::ptr_eq(&first, &link("two")));
     }
 
     #[test]
