@@ -55,7 +55,7 @@ impl Cluster {
         let group = properties.group.as_deref().unwrap_or(default_group);
         let client = match slot.take() {
             Some(client) => client,
-            None => Arc::new(connect(&properties.config(&[("group.id", group.into())]))?),
+            None => Arc::new(connect(&properties.consumer_config(&[("group.id", group.into())]))?),
         };
         *slot = (!self.is_resting.load(Ordering::Relaxed)).then(|| Arc::clone(&client));
         Ok(client)

@@ -147,7 +147,7 @@ fn attend(
         // That is how the group's leader learns of new partitions.
         ("topic.metadata.refresh.interval.ms", interval.as_millis().clamp(1000, 3_600_000).to_string()),
     ];
-    let mut config = cluster.settings.properties.config(&defaults);
+    let mut config = cluster.settings.properties.consumer_config(&defaults);
     if config.get("group.instance.id").is_some() {
         let refusal =
             "daemons that share 'properties.group.instance.id' would put each other out of the consumer group";

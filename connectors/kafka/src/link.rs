@@ -83,7 +83,7 @@ impl Link {
 
     fn client(&self) -> Result<Arc<Client>> {
         let mut slot = self.client.lock();
-        let client = slot.take().map_or_else(|| connect(&self.properties.config(&[])).map(Arc::new), Ok)?;
+        let client = slot.take().map_or_else(|| connect(&self.properties.consumer_config(&[])).map(Arc::new), Ok)?;
         Ok(Arc::clone(slot.insert(client)))
     }
 

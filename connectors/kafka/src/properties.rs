@@ -85,6 +85,7 @@ impl Properties {
             "commit.offsets.on.checkpoint" => self.commits_offsets = units::flag(&value).map_err(wrong)?,
             "sasl.jaas.config" => self.take_login(&value)?,
             "ssl.endpoint.identification.algorithm" if value.is_empty() => self.set(key, "none")?,
+            "receive.buffer.bytes" | "send.buffer.bytes" if value == "-1" => self.set(key, "0")?,
             "ssl.truststore.type" if value.eq_ignore_ascii_case("PEM") => {}
             "ssl.keystore.type" if ["PEM", "PKCS12"].contains(&value.to_uppercase().as_str()) => {}
             "ssl.truststore.type" | "ssl.truststore.password" | "ssl.keystore.type" => return Err(java_store()),
@@ -167,7 +168,9 @@ impl Properties {
     pub fn config(&self, defaults: &[(&str, String)]) -> ClientConfig {
         let mut config = ClientConfig::new();
         config.set("client.id", "freshet").set("isolation.level", "read_committed").set("check.crcs", "true");
-        config.set("enable.metrics.push", "false").set("reconnect.backoff.max.ms", "2000");
+        let first_backoff = self.native.get("reconnect.backoff.ms").and_then(|millis| millis.parse().ok());
+        config.set("reconnect.backoff.max.ms", first_backoff.unwrap_or(0).max(2000).to_string());
+        config.set("enable.metrics.push", "false");
         for (key, value) in defaults.iter().map(|(k, v)| (*k, v)).chain(self.native.iter().map(|(k, v)| (&**k, v))) {
             config.set(key, value);
         }
@@ -175,6 +178,16 @@ impl Properties {
         config.set("auto.offset.reset", "error").set("enable.partition.eof", "true");
         // Failures reach the user as errors, so the library's own log would only repeat them.
         config.set("log_level", "0").set_log_level(RDKafkaLogLevel::Emerg);
+        config
+    }
+
+    /// librdkafka refuses a consumer over two limits that Java's does not tie to its other settings, so those yield.
+    pub fn consumer_config(&self, defaults: &[(&str, String)]) -> ClientConfig {
+        let mut config = self.config(defaults);
+        let number = |key, default: u32| config.get(key).and_then(|value| value.parse().ok()).unwrap_or(default);
+        let request = number("message.max.bytes", 1_000_000).min(number("fetch.max.bytes", u32::MAX)).max(1000);
+        let pause = number("max.poll.interval.ms", 300_000).max(number("session.timeout.ms", 45_000));
+        config.set("message.max.bytes", request.to_string()).set("max.poll.interval.ms", pause.to_string());
         config
     }
 }
@@ -213,6 +226,21 @@ mod tests {
         let link = |password| crate::link::Link::shared(&properties(&[("sasl.password", password)]).unwrap());
         let first = link("one");
         assert!(std::sync::Arc::ptr_eq(&first, &link("one")) && !std::sync::Arc::ptr_eq(&first, &link("two")));
+    }
+
+    #[test]
+    fn a_setting_that_java_takes_clashes_with_no_default() {
+        for setting in [
+            ("max.request.size", "104857600"),
+            ("fetch.max.bytes", "500000"),
+            ("reconnect.backoff.ms", "5000"),
+            ("max.poll.interval.ms", "30000"),
+            ("session.timeout.ms", "600000"),
+            ("receive.buffer.bytes", "-1"),
+        ] {
+            let mut config = properties(&[setting]).unwrap().consumer_config(&[("fetch.max.bytes", "2000000".into())]);
+            assert!(crate::link::connect(config.remove("bootstrap.servers")).is_ok(), "{setting:?}");
+        }
     }
 
     #[test]

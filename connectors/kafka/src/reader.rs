@@ -160,10 +160,10 @@ impl<'a> Reader<'a> {
             ("receive.message.max.bytes", (1u32 << 30).to_string()),
             ("fetch.queue.backoff.ms", "5".into()),
             ("fetch.wait.max.ms", "200".into()),
-            // No group is joined, but the client insists that this exceed any session time-out.
+            // A pipeline that is held up may leave its messages waiting for long.
             ("max.poll.interval.ms", "86400000".into()),
         ];
-        let consumer = link::connect(&self.cluster.settings.properties.config(&defaults))?;
+        let consumer = link::connect(&self.cluster.settings.properties.consumer_config(&defaults))?;
         let mut queue = Queue::of(consumer.client()).ok_or_else(|| Error::internal("a consumer without a queue"))?;
         self.discover(&consumer, true)?;
         self.report_deleted_topics()?;

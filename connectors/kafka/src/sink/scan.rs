@@ -32,7 +32,7 @@ pub struct Scan {
 impl Scan {
     pub fn new(settings: &SinkSettings, pipeline: &str) -> Result<Self> {
         let (properties, topic) = (&settings.properties, settings.progress_topic.clone());
-        let mut config = properties.config(&[("queued.max.messages.kbytes", "4096".into())]);
+        let mut config = properties.consumer_config(&[("queued.max.messages.kbytes", "4096".into())]);
         let prober = link::connect(config.set("isolation.level", "read_uncommitted"))?;
         // The client wants a group, which is never joined.
         config.set("group.id", properties.group.clone().unwrap_or_else(|| format!("freshet-{pipeline}")));
