@@ -78,7 +78,8 @@ impl Properties {
         };
         match key {
             "group.id" => self.group = Some(value),
-            "auto.offset.reset" => {
+            // librdkafka takes both names, and either could overrule the other.
+            "auto.offset.reset" | "topic.auto.offset.reset" => {
                 let choices = ["earliest", "latest", "none"].map(|choice| (choice, choice));
                 self.reset = units::choice(&value, &choices).map_err(wrong)?.into();
             }
@@ -219,6 +220,8 @@ mod tests {
     fn no_setting_makes_offsets_reset_in_silence() {
         let config = properties(&[("auto.offset.reset", "latest")]).unwrap().config(&[]);
         assert_eq!(config.get("auto.offset.reset"), Some("error"));
+        let config = properties(&[("topic.auto.offset.reset", "latest")]).unwrap().config(&[]);
+        assert_eq!(config.get("topic.auto.offset.reset"), None);
     }
 
     #[test]

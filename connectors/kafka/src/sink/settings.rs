@@ -48,11 +48,12 @@ pub const TRANSACTION_TIMEOUT: OptionSpec = OptionSpec::with_default(
 );
 
 /// Producer settings that the guarantees depend on, with the values that agree with them.
-const DEMANDED: [(&str, &[&str]); 5] = [
+const DEMANDED: [(&str, &[&str]); 6] = [
     ("properties.acks", &["all", "-1"]),
     ("properties.request.required.acks", &["all", "-1"]),
     ("properties.enable.idempotence", &["true"]),
     ("properties.partitioner", &["murmur2_random"]),
+    ("properties.topic.partitioner", &["murmur2_random"]),
     ("properties.transactional.id", &[]),
 ];
 

@@ -23,6 +23,7 @@ fn options_that_cannot_be_kept_are_refused_by_name() {
         ("sink.delivery-guarantee", "at-least-once"),
         ("sink.partitioner", "round-robin"),
         ("properties.acks", "1"),
+        ("properties.topic.partitioner", "random"),
         ("properties.transactional.id", "mine"),
     ] {
         assert_stops(settings(&[(key, value)]), value);
