@@ -31,19 +31,23 @@ const RENAMED: [(&str, &str); 10] = [
     ("sasl.mechanism", "sasl.mechanisms"),
 ];
 
-/// Settings that tune the Java client's own workings, or that Freshet's guarantees overrule.
-const WITHOUT_EFFECT: [&str; 12] = [
+/// Settings that tune the Java client's own workings, that ask for reports which no one reads, or that Freshet's
+/// guarantees overrule.
+const WITHOUT_EFFECT: [&str; 15] = [
     "allow.auto.create.topics",
     "auto.commit.interval.ms",
+    "debug",
     "default.api.timeout.ms",
     "enable.auto.commit",
     "enable.auto.offset.store",
     "enable.partition.eof",
     "key.deserializer",
+    "log_level",
     "max.poll.records",
     "partition.assignment.strategy",
     "ssl.enabled.protocols",
     "ssl.protocol",
+    "statistics.interval.ms",
     "value.deserializer",
 ];
 
