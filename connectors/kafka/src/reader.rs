@@ -59,6 +59,8 @@ struct Reader<'a> {
     start: Start,
     chunk: Option<(ChunkBuilder<'a>, Instant)>,
     last_complaint: Option<String>,
+    /// A partition whose new leader has other records than the old one had, from this offset on.
+    diverged: Option<(Partition, i64)>,
 }
 
 /// Whether the assignment is still good.
@@ -116,6 +118,7 @@ pub fn read(
         start,
         chunk: None,
         last_complaint: None,
+        diverged: None,
     };
     let started = Instant::now();
     loop {
@@ -133,7 +136,12 @@ pub fn read(
                 Error::transient(format!("the topic `{topic}` was replaced while it was being read")).hint("run again")
             );
         }
-        // A new assignment checks every position, and so names whatever was lost.
+        if let Some((partition, from)) = reader.diverged.take()
+            && let Some(cursor) = reader.cursors.get(&partition)
+        {
+            startup::check_divergence(&partition, from, cursor.next, cluster.settings.accepts_data_loss)?;
+        }
+        // A new assignment checks every position, and so names whatever else was lost.
         let end =
             |(partition, cursor): (_, Cursor)| (partition, Offset { next: cursor.next, topic_id: cursor.topic.id });
         let ends: BTreeMap<_, _> = std::mem::take(&mut reader.cursors).into_iter().map(end).collect();
@@ -368,7 +376,11 @@ impl<'a> Reader<'a> {
         use RDKafkaErrorCode::*;
         let error = || Error::new(format!("cannot read {partition}: {reason}"));
         match code {
-            AutoOffsetReset | OffsetOutOfRange | LogTruncation => Ok(Assignment::Stale),
+            // This stands for an offset that is out of range, and also for a log that was truncated.
+            AutoOffsetReset => {
+                self.diverged = startup::divergence(reason).map(|from| (partition.clone(), from));
+                Ok(Assignment::Stale)
+            }
             TopicAuthorizationFailed => Err(error().hint("grant the user Read on the topic")),
             BadMessage | BadCompression | InvalidMessage | NotImplemented | MessageSizeTooLarge => {
                 Err(error().hint("a batch is damaged or too large; check the broker's log"))

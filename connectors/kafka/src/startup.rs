@@ -45,6 +45,29 @@ pub fn resume(partition: &Partition, stored: Offset, extent: Extent, accepts_los
     Ok(resume_at)
 }
 
+/// Where a new leader's log parts from the one that was read. The client tells that only in words.
+pub fn divergence(reason: &str) -> Option<i64> {
+    let (_, rest) = reason.split_once("log truncation detected at")?.1.split_once("broker end offset is ")?;
+    rest.split(' ').next()?.parse().ok()
+}
+
+/// A truncated log may have grown past `next` again, and then no later look at its offsets shows the loss.
+pub fn check_divergence(partition: &Partition, from: i64, next: i64, accepts_loss: bool) -> Result<()> {
+    if from >= next {
+        return Ok(());
+    }
+    let loss = format!(
+        "{partition}: a new leader has dropped offsets {from} to {} after they were read, \
+         and any records that take their place are missed",
+        next - 1
+    );
+    if !accepts_loss {
+        return Err(Error::new(loss).hint("start the pipeline again to accept the gap, or RESNAPSHOT it"));
+    }
+    tracing::warn!("{loss}");
+    Ok(())
+}
+
 /// The offsets that the startup mode gives. A partition that is left out starts at its beginning.
 pub fn configured(cluster: &Cluster, partitions: &[Partition], ends: &Offsets) -> Result<Offsets> {
     let first_ends = cluster.first_ends.lock().clone().unwrap_or_default();
@@ -85,4 +108,19 @@ pub fn configured(cluster: &Cluster, partitions: &[Partition], ends: &Offsets) -
             }
         }
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_log_that_is_truncated_below_the_position_is_a_loss() {
+        let reason = "Partition log truncation detected at offset 5 (leader epoch 0): broker end offset is 2 \
+                      (offset leader epoch 0). Reset to INVALID.: Local: Partition log truncation detected (broker 1)";
+        assert_eq!((divergence(reason), divergence("Broker: Offset out of range")), (Some(2), None));
+        let check = |next, accepts| check_divergence(&Partition { topic: "t".into(), number: 0 }, 2, next, accepts);
+        assert!(check(5, false).unwrap_err().to_string().contains("offsets 2 to 4"));
+        assert!(check(5, true).is_ok() && check(2, false).is_ok());
+    }
 }
