@@ -46,7 +46,10 @@ impl ProducerContext for Undelivered {
     type DeliveryOpaque = ();
 
     fn delivery(&self, result: &DeliveryResult<'_>, (): ()) {
-        if let Err((cause, message)) = result {
+        // A transaction that fails for another reason purges its messages.
+        if let Err((cause, message)) = result
+            && cause.rdkafka_error_code() != Some(RDKafkaErrorCode::PurgeQueue)
+        {
             let size = message.key_len() + message.payload_len();
             self.0.lock().get_or_insert_with(|| (cause.clone(), message.topic().into(), size));
         }
@@ -143,12 +146,19 @@ impl Producer {
         outcome.map_err(|cause| self.failure(cause))
     }
 
+    /// Why the open transaction can only be aborted. The client says so when it is asked to begin another.
+    fn abort_reason(&self) -> Option<KafkaError> {
+        let refusal = self.began.and_then(|_| self.client.begin_transaction().err());
+        refusal.filter(|refusal| matches!(refusal, KafkaError::Transaction(cause) if cause.txn_requires_abort()))
+    }
+
     /// The first thing that went wrong, of which `cause` may be only the echo.
     fn failure(&self, cause: KafkaError) -> Failure {
         use RDKafkaErrorCode::*;
         self.client.poll(10 * MOMENT);
         let undelivered = self.client.context().0.lock().clone();
-        let (cause, topic, size) = undelivered.unwrap_or((cause, String::new(), 0));
+        let (cause, topic, size) =
+            undelivered.unwrap_or_else(|| (self.abort_reason().unwrap_or(cause), String::new(), 0));
         let (code, reason) = match (self.client.client().fatal_error(), cause) {
             (Some((code, reason)), _) => (Some(code), reason),
             (None, KafkaError::Transaction(cause)) => (Some(cause.code()), cause.string()),
@@ -194,4 +204,35 @@ fn is_passing(cause: &KafkaError) -> bool {
 
 pub fn misconfigured(cause: KafkaError) -> Error {
     Error::new(format!("cannot set up the Kafka client: {cause}")).hint("check the 'properties.*' options")
+}
+
+#[cfg(test)]
+mod tests {
+    use freshet_api::options::Entry;
+    use rdkafka::{
+        mocking::MockCluster,
+        types::{RDKafkaApiKey, RDKafkaRespErr},
+    };
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_topic_that_may_not_be_written_is_no_outage() {
+        let cluster = MockCluster::new(1).unwrap();
+        cluster.create_topic("t", 1, 1).unwrap();
+        let refusal = RDKafkaRespErr::RD_KAFKA_RESP_ERR_TOPIC_AUTHORIZATION_FAILED;
+        cluster.request_errors(RDKafkaApiKey::AddPartitionsToTxn, &[refusal]);
+        let servers = cluster.bootstrap_servers();
+        let options =
+            [("connector", "kafka"), ("topic", "t"), ("format", "json"), ("properties.bootstrap.servers", &servers)];
+        let options = options.iter().map(|(key, value)| Entry::new(key, *value, ".".as_ref())).collect();
+        let mut producer = Producer::new(&SinkSettings::new(&options).unwrap(), "id".into(), 1000, 1000).unwrap();
+        let sent = crate::sink::blocking::run(move |caller| {
+            let message = Message { key: None, value: Some(b"{}".as_slice()), partition: None };
+            assert!(producer.take_over(caller).is_ok() && producer.send(caller, "t", &message).is_ok());
+            Ok(producer.flush(caller).and_then(|()| producer.send(caller, "t", &message)))
+        });
+        let Err(Failure::Other(error)) = sent.await.unwrap() else { panic!("it should be refused") };
+        assert!(!error.is_transient() && error.to_string().contains("grant the user Write"), "{error}");
+    }
 }
