@@ -67,19 +67,20 @@ impl Scan {
 
     /// Takes what has been fetched, and says whether there was anything.
     pub fn take(&mut self) -> Result<bool> {
+        use RDKafkaErrorCode::*;
         let mut queue = Queue::of(self.reader.client()).ok_or_else(|| Error::internal("a reader without a queue"))?;
         let mut has_moved = false;
         for message in queue.take(4096, Duration::from_millis(10)) {
             match message.error() {
                 None => self.ledger.read(message.key().unwrap_or_default(), message.value()),
-                Some((RDKafkaErrorCode::PartitionEOF, _)) => self.stable = Some(message.offset()),
-                Some((RDKafkaErrorCode::TopicAuthorizationFailed, reason)) => {
+                Some((PartitionEOF, _)) => self.stable = Some(message.offset()),
+                Some((TopicAuthorizationFailed, reason)) => {
                     return Err(Error::new(format!("cannot read the topic `{}`: {reason}", self.topic))
                         .hint("grant the user Read on it"));
                 }
-                // The client would go on after these, with a gap.
+                // After these the client would go on with a gap, or never go on.
                 Some((
-                    RDKafkaErrorCode::BadMessage | RDKafkaErrorCode::BadCompression | RDKafkaErrorCode::NotImplemented,
+                    BadMessage | BadCompression | NotImplemented | InvalidMessage | AutoOffsetReset | Fatal,
                     reason,
                 )) => return Err(Error::transient(format!("cannot read the topic `{}`: {reason}", self.topic))),
                 Some(_) => continue,
