@@ -134,9 +134,7 @@ impl Link {
     }
 
     pub fn id(&self) -> Result<String> {
-        self.client()?
-            .client()
-            .fetch_cluster_id(REQUEST_TIMEOUT)
+        native::cluster_id(self.client()?.client(), REQUEST_TIMEOUT)
             .ok_or_else(|| self.unreachable("it gave no cluster id"))
     }
 

@@ -1,5 +1,5 @@
-//! The two librdkafka calls that the `rdkafka` crate does not wrap: topic ids, and consuming in batches. Batches are
-//! cheaper than its `poll`, and their errors and end-of-partition marks name a topic and an offset.
+//! The librdkafka calls that the `rdkafka` crate does not wrap well: the ids of clusters and topics, and consuming in
+//! batches. Batches are cheaper than its `poll`, and their errors and end-of-partition marks name a topic and an offset.
 #![allow(unsafe_code)]
 
 use std::{
@@ -44,6 +44,17 @@ unsafe fn slice<'a, T>(start: *const T, length: usize) -> Option<&'a [T]> {
 /// `text` is null, or a C string that lives during `'a`.
 unsafe fn text<'a>(text: *const c_char) -> &'a str {
     if text.is_null() { "" } else { unsafe { CStr::from_ptr(text) }.to_str().unwrap_or_default() }
+}
+
+/// The crate's `fetch_cluster_id` never frees the text, and each commit asks for it.
+pub fn cluster_id<C: ClientContext>(client: &Client<C>, timeout: Duration) -> Option<String> {
+    // SAFETY: the text is the caller's, and is copied before it is freed.
+    unsafe {
+        let id = NonNull::new(c::rd_kafka_clusterid(client.native_ptr(), timeout.as_millis() as i32))?;
+        let copy = text(id.as_ptr()).to_string();
+        c::rd_kafka_mem_free(client.native_ptr(), id.as_ptr().cast());
+        Some(copy)
+    }
 }
 
 /// The id of each topic that exists, or `None` if `broker` did not answer.
