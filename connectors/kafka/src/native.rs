@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 use std::{
+    borrow::Cow,
     collections::HashMap,
     ffi::{CStr, CString, c_char},
     marker::PhantomData,
@@ -42,8 +43,8 @@ unsafe fn slice<'a, T>(start: *const T, length: usize) -> Option<&'a [T]> {
 
 /// # Safety
 /// `text` is null, or a C string that lives during `'a`.
-unsafe fn text<'a>(text: *const c_char) -> &'a str {
-    if text.is_null() { "" } else { unsafe { CStr::from_ptr(text) }.to_str().unwrap_or_default() }
+unsafe fn text<'a>(text: *const c_char) -> Cow<'a, str> {
+    if text.is_null() { "".into() } else { unsafe { CStr::from_ptr(text) }.to_string_lossy() }
 }
 
 /// The crate's `fetch_cluster_id` never frees the text, and each commit asks for it.
@@ -51,7 +52,7 @@ pub fn cluster_id<C: ClientContext>(client: &Client<C>, timeout: Duration) -> Op
     // SAFETY: the text is the caller's, and is copied before it is freed.
     unsafe {
         let id = NonNull::new(c::rd_kafka_clusterid(client.native_ptr(), timeout.as_millis() as i32))?;
-        let copy = text(id.as_ptr()).to_string();
+        let copy = text(id.as_ptr()).into_owned();
         c::rd_kafka_mem_free(client.native_ptr(), id.as_ptr().cast());
         Some(copy)
     }
@@ -93,7 +94,7 @@ pub fn topic_ids<C: ClientContext>(
         let entry = |topic: &*const c::rd_kafka_TopicDescription_t| {
             let id = c::rd_kafka_TopicDescription_topic_id(*topic);
             let id = [c::rd_kafka_Uuid_most_significant_bits(id), c::rd_kafka_Uuid_least_significant_bits(id)];
-            (text(c::rd_kafka_TopicDescription_name(*topic)).to_owned(), (id != [0, 0]).then_some(id))
+            (text(c::rd_kafka_TopicDescription_name(*topic)).into_owned(), (id != [0, 0]).then_some(id))
         };
         Some(found.map(entry).collect())
     }
@@ -138,14 +139,14 @@ impl Message<'_> {
         unsafe { self.0.0.as_ref() }
     }
 
-    pub fn error(&self) -> Option<(RDKafkaErrorCode, &str)> {
+    pub fn error(&self) -> Option<(RDKafkaErrorCode, Cow<'_, str>)> {
         let is_error = self.fields().err != c::rd_kafka_resp_err_t::RD_KAFKA_RESP_ERR_NO_ERROR;
         is_error.then(|| (self.fields().err.into(), unsafe { text(c::rd_kafka_message_errstr(self.fields())) }))
     }
 
-    pub fn topic(&self) -> &str {
+    pub fn topic(&self) -> Cow<'_, str> {
         let topic = self.fields().rkt;
-        if topic.is_null() { "" } else { unsafe { text(c::rd_kafka_topic_name(topic)) } }
+        if topic.is_null() { "".into() } else { unsafe { text(c::rd_kafka_topic_name(topic)) } }
     }
 
     /// A test that spares looking at the topic's name.
@@ -185,7 +186,7 @@ impl Message<'_> {
         }
     }
 
-    pub fn headers(&self) -> Vec<(&str, Option<&[u8]>)> {
+    pub fn headers(&self) -> Vec<(Cow<'_, str>, Option<&[u8]>)> {
         let mut headers = ptr::null_mut();
         unsafe { c::rd_kafka_message_headers(self.fields(), &mut headers) };
         let count = if headers.is_null() { 0 } else { unsafe { c::rd_kafka_header_cnt(headers) } };

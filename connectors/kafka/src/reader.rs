@@ -1,6 +1,7 @@
 //! The read loop. Partitions are assigned by hand, so no consumer group has a say in where reading starts.
 
 use std::{
+    borrow::Cow,
     collections::{BTreeMap, HashMap, HashSet},
     sync::Arc,
     time::{Duration, Instant},
@@ -372,13 +373,13 @@ impl<'a> Reader<'a> {
         outcome
     }
 
-    fn complain(&mut self, partition: &Partition, (code, reason): (RDKafkaErrorCode, &str)) -> Result<Assignment> {
+    fn complain(&mut self, partition: &Partition, (code, reason): (RDKafkaErrorCode, Cow<str>)) -> Result<Assignment> {
         use RDKafkaErrorCode::*;
         let error = || Error::new(format!("cannot read {partition}: {reason}"));
         match code {
             // This stands for an offset that is out of range, and also for a log that was truncated.
             AutoOffsetReset => {
-                self.diverged = startup::divergence(reason).map(|from| (partition.clone(), from));
+                self.diverged = startup::divergence(&reason).map(|from| (partition.clone(), from));
                 Ok(Assignment::Stale)
             }
             TopicAuthorizationFailed => Err(error().hint("grant the user Read on the topic")),
