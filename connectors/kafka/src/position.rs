@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 const VERSION: u32 = 1;
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Partition {
     pub topic: String,
     pub number: i32,
@@ -38,7 +38,7 @@ impl Partition {
 /// The id that a broker gives a topic, which a topic created again under the same name does not share.
 pub type TopicId = [i64; 2];
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Offset {
     /// The first offset that has not been read.
     pub next: i64,

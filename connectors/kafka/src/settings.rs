@@ -47,7 +47,7 @@ pub const OPTIONS: &[&OptionSpec] = &[
     &ON_DATA_LOSS,
 ];
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(PartialEq)]
 pub enum Startup {
     Earliest,
     Latest,

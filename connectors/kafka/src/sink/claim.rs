@@ -30,7 +30,7 @@ const HANDOVER: Duration = Duration::from_secs(5);
 /// One sink of one pipeline, across its claims.
 pub struct Claimant {
     pub layout: Layout,
-    pub pipeline: String,
+    pipeline: String,
     id: String,
     has_owned: AtomicBool,
 }

@@ -31,7 +31,7 @@ const COLUMNS: &str = "columns";
 const NOTE: &str = "note";
 const SPLIT: &str = "split:";
 
-#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[derive(PartialEq, Serialize, Deserialize)]
 pub struct Owner {
     /// The same in all claims of one sink.
     pub sink: String,
@@ -39,7 +39,7 @@ pub struct Owner {
     pub id_prefix: String,
 }
 
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Serialize, Deserialize)]
 pub struct Head {
     pub table_id: String,
     pub topic_id: Option<TopicId>,

@@ -15,6 +15,7 @@ use super::{
     messages::Message,
     settings::{SinkSettings, TRANSACTION_TIMEOUT},
 };
+use crate::link;
 
 /// What may wait to be sent, unless one message is larger.
 const QUEUE_BYTES: usize = 16 << 20;
@@ -78,7 +79,7 @@ impl Producer {
         config.set("partitioner", "murmur2_random").set("allow.auto.create.topics", "false");
         // Delivered messages then leave the queue without a poll.
         config.set("delivery.report.only.error", "true");
-        let client = config.create_with_context(Undelivered::default()).map_err(misconfigured)?;
+        let client = config.create_with_context(Undelivered::default()).map_err(link::unusable)?;
         Ok(Self { client, id, servers: settings.properties.servers.clone(), began: None })
     }
 
@@ -126,7 +127,7 @@ impl Producer {
     }
 
     /// Lets readers go on at once. If it fails, the next claim or the time-out does the same.
-    pub fn abort(&mut self) {
+    fn abort(&mut self) {
         if self.began.take().is_some() {
             self.client.purge(PurgeConfig::default().queue());
             let _ = self.client.flush(SLICE).and_then(|()| self.client.abort_transaction(2 * SLICE));
@@ -200,10 +201,6 @@ fn is_passing(cause: &KafkaError) -> bool {
         KafkaError::Flush(code) => *code == RDKafkaErrorCode::OperationTimedOut,
         _ => false,
     }
-}
-
-pub fn misconfigured(cause: KafkaError) -> Error {
-    Error::new(format!("cannot set up the Kafka client: {cause}")).hint("check the 'properties.*' options")
 }
 
 #[cfg(test)]

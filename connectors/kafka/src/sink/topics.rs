@@ -15,7 +15,7 @@ use super::{
     settings::{PROGRESS_TOPIC, SinkSettings, Takes},
 };
 use crate::{
-    link::{Link, REQUEST_TIMEOUT},
+    link::{self, Link, REQUEST_TIMEOUT},
     position::TopicId,
     startup::is_recreated,
 };
@@ -26,7 +26,6 @@ const DEFAULT: i32 = -1;
 /// The client's own limit, for a topic that does not tell its own.
 const USUAL_MESSAGE_LIMIT: usize = 1_000_000;
 
-#[derive(Clone)]
 pub struct Topic {
     pub name: String,
     pub id: Option<TopicId>,
@@ -62,7 +61,7 @@ pub struct Admin<'a> {
 
 impl<'a> Admin<'a> {
     pub fn new(settings: &'a SinkSettings, link: &'a Link, caller: &'a Caller) -> Result<Self> {
-        let client = settings.properties.config(&[]).create().map_err(super::producer::misconfigured)?;
+        let client = settings.properties.config(&[]).create().map_err(link::unusable)?;
         Ok(Self { client, settings, link, caller })
     }
 
