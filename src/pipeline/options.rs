@@ -25,7 +25,7 @@ pub const CHECKPOINT_INTERVAL: OptionSpec =
     OptionSpec::with_default("checkpoint.interval", "5s", "The longest that a record waits for its commit.");
 pub const ERRORS_MODE: OptionSpec = OptionSpec::new(
     "errors.mode",
-    "`reject` sets each bad record aside in `<table>__rejected`, and `fail` stops at it. By default a change stream or a table with a key stops, and others reject.",
+    "`reject` sets each bad record aside in `<table>__rejected`, and `fail` stops at it. By default a change stream stops, as does a table with a key unless its query keeps state. Others reject.",
 );
 pub const ASSIGNMENT: OptionSpec = OptionSpec::with_default(
     "scan.assignment",

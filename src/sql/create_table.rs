@@ -24,6 +24,7 @@ impl Cursor<'_> {
                 break;
             }
         }
+        self.refuse_partition_by()?;
         let body = self.body()?;
         if self.sees("LIKE") || (self.sees("AS") && matches!(body, Body::Like { .. })) {
             return Err(Error::new("LIKE and AS cannot stand in one statement")
@@ -34,6 +35,14 @@ impl Cursor<'_> {
         check_distinct(table.columns.iter().chain(added).map(|column| &column.name))?;
         check_distinct(&table.partition_by)?;
         Ok(CreateTable { name, if_exists, table, body })
+    }
+
+    /// As Hologres and Postgres write it.
+    pub(super) fn refuse_partition_by(&self) -> Result<()> {
+        match self.sees("PARTITION BY") || self.sees("LOGICAL PARTITION BY") {
+            true => Err(self.expected("PARTITIONED BY").hint("write PARTITIONED BY (column, ..)")),
+            false => Ok(()),
+        }
     }
 
     pub(super) fn partition_column(&mut self) -> Result<Ident> {

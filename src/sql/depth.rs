@@ -2,7 +2,10 @@
 
 use std::ops::ControlFlow;
 
-use sqlparser::ast::{Expr, Query, SetExpr, Visit, Visitor};
+use sqlparser::{
+    ast::{Expr, Query, SetExpr, Visit, Visitor},
+    tokenizer::{Token, TokenWithSpan},
+};
 
 pub const LONGEST_CHAIN: usize = 10_000;
 
@@ -55,4 +58,10 @@ impl Visitor for Depth {
 
 pub fn is_too_deep(parsed: &impl Visit) -> bool {
     parsed.visit(&mut Depth::default()).is_break()
+}
+
+/// No visitor sees into a type such as `INT[][]`.
+pub fn has_too_many_brackets(tokens: &[TokenWithSpan]) -> bool {
+    let follows = |pair: &&[TokenWithSpan]| pair[0].token == Token::RBracket && pair[1].token == Token::LBracket;
+    tokens.windows(2).filter(follows).count() > LONGEST_CHAIN
 }

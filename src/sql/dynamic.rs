@@ -89,6 +89,7 @@ impl Cursor<'_> {
                 break;
             }
         }
+        self.refuse_partition_by()?;
         check_distinct(&columns).and_then(|()| check_distinct(&table.partition_by))?;
         self.eat("AS");
         Ok(CreateDynamic { name, if_exists, columns, table, query: Box::new(self.query(None)?) })

@@ -14,7 +14,8 @@ const FIRST_WORDS: [&str; 23] = [
 ];
 
 /// Statements of the language's wider family, which are refused by name.
-const UNSUPPORTED: [&str; 4] = ["ALTER VIEW", "CREATE FUNCTION", "CREATE TEMPORARY", "MERGE"];
+const UNSUPPORTED: [&str; 7] =
+    ["ADD JAR", "ALTER VIEW", "CALL", "CREATE FUNCTION", "CREATE TEMPORARY", "MERGE", "STOP JOB"];
 
 pub struct Parser<'a>(Cursor<'a>);
 

@@ -13,7 +13,7 @@ use sqlparser::{
 
 use super::{
     cursor::Cursor,
-    depth::{LONGEST_CHAIN, is_too_deep},
+    depth::{LONGEST_CHAIN, has_too_many_brackets, is_too_deep},
 };
 
 pub(super) fn span_of(span: tokenizer::Span) -> Span {
@@ -82,12 +82,13 @@ pub(super) fn parse<T: Visit>(
     rule: impl FnOnce(&mut Parser) -> Result<T, ParserError>,
 ) -> Result<T> {
     let spans: Vec<_> = tokens.iter().map(|token| span_of(token.span)).collect();
+    let has_deep_type = has_too_many_brackets(&tokens);
     let mut parser = Parser::new(&GenericDialect).with_tokens_with_locations(tokens);
     let parsed = rule(&mut parser).and_then(|parsed| match parser.peek_token() {
         end if end.token == Token::EOF => Ok(parsed),
         other => parser.expected("the end of the statement", other),
     });
-    if parsed.as_ref().is_ok_and(is_too_deep) {
+    if has_deep_type || parsed.as_ref().is_ok_and(is_too_deep) {
         return Err(Error::new(format!(
             "the query has a chain of more than {LONGEST_CHAIN} operators, unions or joins"
         ))

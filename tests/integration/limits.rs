@@ -109,8 +109,8 @@ fn a_sort_larger_than_the_memory_limit_spills() {
 #[test]
 fn a_chain_too_long_to_plan_is_refused() {
     let project = Project::new();
-    for link in ["+1", "::INT", " UNION SELECT 1"] {
-        project.write("long.sql", format!("SELECT 1{}", link.repeat(((1 << 20) - 8) / link.len())));
+    for link in ["+1", "::INT", "[]", " UNION SELECT 1"] {
+        project.write("long.sql", format!("SELECT 1::INT{}", link.repeat(20_000)));
         let outcome = project.call(&["sql", "-f", "long.sql"]);
         assert_eq!(outcome.code, Some(1));
         assert_mentions(&outcome.err, &["chain of more than 10000"]);

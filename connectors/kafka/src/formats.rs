@@ -13,7 +13,7 @@ const VALUE: OptionSpec =
 pub const VALUE_FIELDS: OptionSpec = OptionSpec::with_default(
     "value.fields-include",
     "ALL",
-    "`ALL`, or for `upsert-kafka` also `EXCEPT_KEY`. Its key columns come from the key either way.",
+    "`ALL` or `EXCEPT_KEY`, with which only `upsert-kafka` can be read. Its key columns come from the key either way.",
 );
 const KEY_FORMAT: OptionSpec = OptionSpec::new(
     "key.format",

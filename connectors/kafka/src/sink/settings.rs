@@ -44,7 +44,7 @@ pub const PROGRESS_TOPIC: OptionSpec = OptionSpec::with_default(
 pub const TRANSACTION_TIMEOUT: OptionSpec = OptionSpec::with_default(
     "properties.transaction.timeout.ms",
     "600000",
-    "How long a transaction may stay open. It has to be well above `checkpoint.interval`.",
+    "How long a transaction may stay open. It has to be at least twice `checkpoint.interval`.",
 );
 
 /// Producer settings that the guarantees depend on, with the values that agree with them.
