@@ -20,6 +20,7 @@ from bench import (
     orders,
     refresh,
     report,
+    shapes,
     soak,
     stateful_checkpoints,
     upsert,
@@ -154,6 +155,7 @@ class Case:
 
 CASES = {
     "files": Case("JSON files to a table, against DuckDB", {"freshet", "duckdb"}, _files),
+    "shapes": Case("wide, nested and shuffled JSON, against DuckDB", {"freshet", "duckdb"}, shapes.run),
     "kafka": Case("a JSON topic to a table, against Flink SQL", {"freshet", "flink"}, _kafka),
     "memory": Case(f"peak RSS from files at N and {_GROWTH} x N rows, and from Kafka at N", {"freshet"}, _memory),
     "kafka-memory": Case(

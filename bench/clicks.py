@@ -60,7 +60,7 @@ def _clock(second: int) -> str:
     return str(datetime(2026, 1, 1) + timedelta(seconds=second))
 
 
-def _lines(ids: range, rng: random.Random) -> Iterator[str]:
+def lines(ids: range, rng: random.Random) -> Iterator[str]:
     # Formatting text around random() is several times quicker than json.dumps and randrange.
     unit, bits = rng.random, rng.getrandbits
     for event_id in ids:
@@ -84,7 +84,7 @@ def _table(catalog: Path) -> Path:
 def _write_part(catalog: Path, rows: int, part: int) -> None:
     ids = range(rows * part // PARTS, rows * (part + 1) // PARTS)
     with (_table(catalog) / f"part-{part:03}.jsonl").open("w", encoding="utf-8") as out:
-        out.writelines(_lines(ids, random.Random(f"{SEED}/{part}")))
+        out.writelines(lines(ids, random.Random(f"{SEED}/{part}")))
 
 
 def files(catalog: Path) -> list[Path]:

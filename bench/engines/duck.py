@@ -29,7 +29,7 @@ def start_up() -> Job:
     return Job("DuckDB, start-up", _command("SELECT 1"), lambda: None)
 
 
-def _convert(files: list[Path], types: dict[str, str], sink: Path) -> list[str]:
+def convert(files: list[Path], types: dict[str, str], sink: Path) -> list[str]:
     paths = ", ".join(literal(path) for path in files)
     columns = ", ".join(f"{literal(name)}: {literal(kind)}" for name, kind in types.items())
     # Declared columns spare it the sampling, and a file per thread spares it a shared writer.
@@ -41,12 +41,12 @@ def _convert(files: list[Path], types: dict[str, str], sink: Path) -> list[str]:
 
 def from_files(catalog: Path, counts: Counts) -> Job:
     sink = OUTPUT / "clicks"
-    command = _convert(clicks.files(catalog), clicks.COLUMNS, sink)
+    command = convert(clicks.files(catalog), clicks.COLUMNS, sink)
     return Job(f"DuckDB, files, {counts.rows:,} rows", command, expect(counts, count_parquet, sink))
 
 
 def from_orders(workload: orders.Workload) -> Job:
     """Stores the events as they are, and applies none of them."""
     sink = OUTPUT / "orders"
-    command = _convert(workload.files, orders.COLUMNS, sink)
+    command = convert(workload.files, orders.COLUMNS, sink)
     return Job(f"DuckDB, {workload.events:,} events", command, expect(workload.events, count_parquet_rows, sink))

@@ -34,8 +34,16 @@ def _create_source(catalog: Path) -> str:
     return f"CREATE CATALOG src WITH (type=filesystem, path={literal(catalog)}, format='json')"
 
 
+def _copy_sql(catalog: Path) -> str:
+    return f"{_create_source(catalog)}; CREATE TABLE clicks AS TABLE src.web.clicks"
+
+
+def copy(binary: Path, catalog: Path) -> list[str]:
+    return _command(binary, _copy_sql(catalog))
+
+
 def from_files(binary: Path, catalog: Path, counts: Counts) -> Job:
-    return _job(binary, "files", f"{_create_source(catalog)}; CREATE TABLE clicks AS TABLE src.web.clicks", counts)
+    return _job(binary, "files", _copy_sql(catalog), counts)
 
 
 def into_lake(binary: Path, catalog: Path, table: lake.Table, check: Callable[[], None]) -> Job:
