@@ -2,7 +2,7 @@
 //!
 //! Anything that the shape does not hold fails the record, whose values are then taken back out.
 
-use std::{collections::HashMap, sync::Arc};
+use std::sync::Arc;
 
 use arrow::{
     array::{ArrayRef, ListArray, MapArray, RecordBatch, StructArray},
@@ -16,7 +16,10 @@ use freshet_api::{
     types::{self, Zone, parse},
 };
 
-use super::scan::{Scan, Scanner, Stop};
+use super::{
+    keys::{Keys, START},
+    scan::{Scan, Scanner, Stop},
+};
 use crate::{
     driver::RowBuilder,
     leaf::{Kind, Leaf, Nulls, Scalar, Values},
@@ -272,49 +275,6 @@ fn has_repeats(mut names: Vec<std::borrow::Cow<str>>) -> bool {
     names.windows(2).any(|pair| pair[0] == pair[1])
 }
 
-/// One spelling of a member's name, with its quotes and colon, as it has been seen in this chunk.
-struct Key {
-    token: Box<[u8]>,
-    /// The token's first sixteen bytes, and a mask that covers them.
-    head: [u64; 2],
-    mask: [u64; 2],
-    /// The column that takes the member, if there is one.
-    column: Option<usize>,
-    /// The key that came after this one last time.
-    next: usize,
-}
-
-#[inline(always)]
-fn words(block: &[u8; 16]) -> [u64; 2] {
-    let halves = block.as_chunks::<8>().0;
-    [u64::from_le_bytes(halves[0]), u64::from_le_bytes(halves[1])]
-}
-
-impl Key {
-    fn new(token: &[u8], column: Option<usize>) -> Self {
-        let (mut head, mut mask) = ([0; 16], [0; 16]);
-        let length = token.len().min(16);
-        head[..length].copy_from_slice(&token[..length]);
-        mask[..length].fill(0xff);
-        let (head, mask) = (words(&head), words(&mask));
-        Self { token: token.into(), head, mask, column, next: START }
-    }
-
-    #[inline(always)]
-    fn leads(&self, input: &[u8]) -> bool {
-        match input.first_chunk() {
-            Some(block) if self.token.len() <= 16 => {
-                let [low, high] = words(block);
-                ((low & self.mask[0]) ^ self.head[0]) | ((high & self.mask[1]) ^ self.head[1]) == 0
-            }
-            _ => input.starts_with(&self.token),
-        }
-    }
-}
-
-/// The key that stands before an object's first member. Its token is not UTF-8, so it matches no input.
-const START: usize = 0;
-
 /// A `ROW`, or the record itself.
 struct Object {
     fields: Fields,
@@ -323,8 +283,7 @@ struct Object {
     nulls: Nulls,
     /// Whether members without a column are passed over. Otherwise only empty ones are.
     closed: bool,
-    keys: Vec<Key>,
-    by_token: HashMap<Box<[u8]>, usize>,
+    keys: Keys,
     /// The number of the object in which each column was last set.
     set_in: Vec<u32>,
     objects: u32,
@@ -339,8 +298,7 @@ impl Object {
             rows: 0,
             nulls: Nulls::default(),
             closed,
-            keys: vec![Key::new(&[0xff], None)],
-            by_token: HashMap::new(),
+            keys: Keys::new(),
             objects: 0,
         }
     }
@@ -350,16 +308,16 @@ impl Object {
         let (mut previous, mut filled) = (START, 0);
         let mut more = scanner.open(b'}', depth)?;
         while more {
-            let predicted = self.keys[previous].next;
-            let key = &self.keys[predicted];
+            let predicted = self.keys.all[previous].next;
+            let key = &self.keys.all[predicted];
             let column = if key.leads(scanner.rest()) || (scanner.peek().is_ok() && key.leads(scanner.rest())) {
                 scanner.at += key.token.len();
                 previous = predicted;
                 key.column
             } else {
-                let found = self.look_up(scanner)?;
-                self.keys[std::mem::replace(&mut previous, found)].next = found;
-                self.keys[found].column
+                let found = self.keys.look_up(scanner, &self.fields)?;
+                self.keys.all[std::mem::replace(&mut previous, found)].next = found;
+                self.keys.all[found].column
             };
             match column {
                 Some(column) => {
@@ -380,25 +338,6 @@ impl Object {
         }
         self.rows += 1;
         Ok(())
-    }
-
-    #[inline(never)]
-    fn look_up(&mut self, scanner: &mut Scanner) -> Scan<usize> {
-        let start = scanner.at;
-        let name = scanner.key()?;
-        let token = scanner.since(start).as_bytes();
-        if let Some(key) = self.by_token.get(token) {
-            return Ok(*key);
-        }
-        // Members usually come in the order of the columns, which saves a search of a wide table.
-        let likely = self.keys.len() - 1;
-        let column = match self.fields.get(likely) {
-            Some(field) if *field.name() == name => Some(likely),
-            _ => types::find(&self.fields, &name).map(|(column, _)| column),
-        };
-        self.keys.push(Key::new(token, column));
-        self.by_token.insert(token.into(), self.keys.len() - 1);
-        Ok(self.keys.len() - 1)
     }
 
     fn truncate(&mut self, rows: usize) {

@@ -2,6 +2,7 @@
 
 mod build;
 pub mod frame;
+mod keys;
 pub mod outline;
 mod scan;
 mod study;

@@ -21,7 +21,7 @@ pub type Scan<T> = Result<T, Stop>;
 
 /// The index of the first quote, backslash or control character, or 16.
 #[inline(always)]
-fn first_special(block: &[u8; 16]) -> usize {
+pub fn first_special(block: &[u8; 16]) -> usize {
     let bytes = u8x16::from(*block);
     let control = bytes.min(u8x16::splat(0x1f)).cmp_eq(bytes);
     let special = bytes.cmp_eq(u8x16::splat(b'"')) | bytes.cmp_eq(u8x16::splat(b'\\')) | control;
