@@ -7,6 +7,7 @@ mod command_line;
 mod csv;
 mod daemon;
 mod databases;
+mod delta_protocol;
 mod dynamic;
 mod exactly_once;
 mod examples;

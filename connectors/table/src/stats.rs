@@ -10,6 +10,8 @@ use freshet_storage::has_statistics;
 use parquet::{arrow::arrow_reader::statistics::StatisticsConverter, file::metadata::ParquetMetaData};
 use serde_json::{Map, Value, json};
 
+use crate::delta::actions::LAST_MILLISECOND;
+
 /// Delta's default for `delta.dataSkippingNumIndexedCols`.
 const INDEXED_COLUMNS: usize = 32;
 
@@ -42,7 +44,7 @@ fn bound(per_group: &ArrayRef, upper: bool) -> Option<Value> {
         // The log has milliseconds, so bounds are rounded outwards.
         DataType::Timestamp(_, zone) if has_plain_year => {
             let micros = extreme.as_primitive::<TimestampMicrosecondType>().value(0);
-            let millis = (micros + if upper { 999 } else { 0 }).div_euclid(1000).min(253_402_300_799_999);
+            let millis = (micros + if upper { 999 } else { 0 }).div_euclid(1000).min(LAST_MILLISECOND);
             let at = chrono::DateTime::from_timestamp_millis(millis)?.format("%Y-%m-%dT%H:%M:%S%.3f");
             Some(format!("{at}{}", if zone.is_some() { "Z" } else { "" }).into())
         }

@@ -15,6 +15,8 @@ use super::{protocol::Protocol, vectors::Vector};
 use crate::DataFile;
 
 const MOVES: &str = "freshetColumnMoves";
+/// That of the year 9999.
+pub const LAST_MILLISECOND: i64 = 253_402_300_799_999;
 
 pub type Moves = Vec<(String, Option<String>)>;
 
@@ -154,9 +156,10 @@ pub fn remove(file: &DataFile, data_change: bool) -> Value {
     )
 }
 
-/// It has no `lastUpdated`, so that no retention setting can expire a pipeline's progress.
+/// Its `lastUpdated` never comes, so that `delta.setTransactionRetentionDuration` cannot expire a pipeline's progress.
+/// Under that setting, Spark drops a `txn` that has none at once.
 pub fn txn(app_id: &str, version: i64) -> Value {
-    json!({"txn": {"appId": app_id, "version": version}})
+    json!({"txn": {"appId": app_id, "version": version, "lastUpdated": LAST_MILLISECOND}})
 }
 
 /// `moves` marks a commit that changes columns and no row, and says which ones take their values from another.

@@ -1,0 +1,32 @@
+//! Delta logs as other engines write and read them.
+
+use std::fs;
+
+use serde_json::{Value, json};
+
+use crate::support::*;
+
+fn entry_path(version: u64) -> String {
+    format!("warehouse/default/t/_delta_log/{version:020}.json")
+}
+
+fn entry(project: &Project, version: u64) -> Vec<Value> {
+    let text = fs::read_to_string(project.path(&entry_path(version))).unwrap();
+    text.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+}
+
+/// The first action of a kind in a log entry of `t`.
+fn action(project: &Project, version: u64, kind: &str) -> Value {
+    entry(project, version).iter().find_map(|line| line.get(kind).cloned()).unwrap()
+}
+
+#[test]
+fn a_pipelines_progress_outlasts_any_retention_of_transactions() {
+    let project = Project::new();
+    project.append(EVENTS, numbered(0..1));
+    project.run(&sync(""));
+    let lines =
+        (0..project.table_files("_delta_log", ".json").len()).flat_map(|version| entry(&project, version as u64));
+    let txn = lines.into_iter().find_map(|line| line.get("txn").cloned()).unwrap();
+    assert_eq!(txn["lastUpdated"], json!(253_402_300_799_999_i64));
+}
