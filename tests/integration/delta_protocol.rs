@@ -20,6 +20,15 @@ fn action(project: &Project, version: u64, kind: &str) -> Value {
     entry(project, version).iter().find_map(|line| line.get(kind).cloned()).unwrap()
 }
 
+/// Sets `fields` in the actions of a kind, as if another engine had written them.
+fn amend(project: &Project, version: u64, kind: &str, fields: Value) {
+    let mut lines = entry(project, version);
+    for action in lines.iter_mut().filter_map(|line| line.get_mut(kind)) {
+        action.as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());
+    }
+    project.write(&entry_path(version), lines.iter().map(|line| format!("{line}\n")).collect::<String>());
+}
+
 #[test]
 fn a_pipelines_progress_outlasts_any_retention_of_transactions() {
     let project = Project::new();
@@ -29,4 +38,14 @@ fn a_pipelines_progress_outlasts_any_retention_of_transactions() {
         (0..project.table_files("_delta_log", ".json").len()).flat_map(|version| entry(&project, version as u64));
     let txn = lines.into_iter().find_map(|line| line.get("txn").cloned()).unwrap();
     assert_eq!(txn["lastUpdated"], json!(253_402_300_799_999_i64));
+}
+
+#[test]
+fn table_properties_are_true_in_any_case() {
+    for key in ["delta.appendOnly", "delta.enableChangeDataFeed"] {
+        let project = Project::new();
+        project.run("CREATE TABLE t (id INT); INSERT INTO t VALUES (1), (2)");
+        amend(&project, 0, "metaData", json!({"configuration": {key: "TRUE", "delta.columnMapping.mode": "NONE"}}));
+        assert_mentions(&project.fails("DELETE FROM t WHERE id = 1"), &[key]);
+    }
 }

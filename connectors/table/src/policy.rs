@@ -83,6 +83,11 @@ impl Metadata {
         }
     }
 
+    /// One of Delta's boolean properties, which Spark stores in whatever case it was given.
+    pub(crate) fn flag(&self, key: &str) -> Option<bool> {
+        self.configuration.get(key).map(|value| value.eq_ignore_ascii_case("true"))
+    }
+
     pub(crate) fn set_ours(&mut self, is_ours: bool) {
         self.configuration.retain(|key, _| is_ours || key != FORMAT_PROPERTY);
     }
@@ -129,7 +134,7 @@ impl Table {
             // Its files keep their groups, so it decides for itself how rows go.
             return Ok(true);
         }
-        let is_enabled = self.metadata.configuration.get(VECTORS_PROPERTY).map(|value| value == "true");
+        let is_enabled = self.metadata.flag(VECTORS_PROPERTY);
         let is_keyed = self.metadata.configuration.contains_key(KEY_PROPERTY);
         Ok(self.policy()?.uses_vectors.or(is_enabled).unwrap_or(is_frequent || is_keyed))
     }

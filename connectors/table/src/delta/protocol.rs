@@ -89,7 +89,8 @@ impl Protocol {
     }
 
     pub fn check_readable(&self, metadata: &Metadata) -> Result<()> {
-        if metadata.configuration.get("delta.columnMapping.mode").is_some_and(|mode| mode != "none") {
+        if metadata.configuration.get("delta.columnMapping.mode").is_some_and(|mode| !mode.eq_ignore_ascii_case("none"))
+        {
             return Err(unsupported("column mapping", "read"));
         }
         match self.reader_features.iter().flatten().find(|feature| !Self::is_known(feature)) {
