@@ -49,3 +49,17 @@ fn table_properties_are_true_in_any_case() {
         assert_mentions(&project.fails("DELETE FROM t WHERE id = 1"), &[key]);
     }
 }
+
+#[test]
+fn an_upgraded_protocol_has_column_mapping_for_readers_and_writers_or_for_neither() {
+    for (reader, writer, has_mapping) in [(1, 6, false), (2, 2, false), (2, 5, true)] {
+        let project = Project::new();
+        project.run("CREATE TABLE t (id INT)");
+        amend(&project, 0, "protocol", json!({"minReaderVersion": reader, "minWriterVersion": writer}));
+        project.run("ALTER TABLE t ADD COLUMN at TIMESTAMP");
+        let protocol = action(&project, 1, "protocol");
+        let found =
+            ["readerFeatures", "writerFeatures"].map(|list| protocol[list].to_string().contains("columnMapping"));
+        assert_eq!(found, [has_mapping; 2], "{protocol}");
+    }
+}

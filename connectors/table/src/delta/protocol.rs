@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::actions::Metadata;
 
+const COLUMN_MAPPING: &str = "columnMapping";
 const TIMESTAMP_NTZ: &str = "timestampNtz";
 pub const DELETION_VECTORS: &str = "deletionVectors";
 
@@ -16,7 +17,7 @@ const LEGACY_WRITER_FEATURES: [(i32, &str); 7] = [
     (3, "checkConstraints"),
     (4, "changeDataFeed"),
     (4, "generatedColumns"),
-    (5, "columnMapping"),
+    (5, COLUMN_MAPPING),
     (6, "identityColumns"),
 ];
 
@@ -72,8 +73,10 @@ impl Protocol {
         }
         let implied = LEGACY_WRITER_FEATURES.iter().filter(|(version, _)| *version <= self.min_writer_version);
         let mut writer = self.writer_features.clone().unwrap_or_else(|| implied.map(|(_, f)| (*f).into()).collect());
-        let mapping = (self.min_reader_version == 2).then(|| "columnMapping".to_owned());
-        let mut reader = self.reader_features.clone().unwrap_or_else(|| mapping.into_iter().collect());
+        // Column mapping takes both versions, and must be in both lists or in neither.
+        writer.retain(|other| other != feature && (other != COLUMN_MAPPING || self.min_reader_version >= 2));
+        let mapping = writer.iter().filter(|other| *other == COLUMN_MAPPING);
+        let mut reader = self.reader_features.clone().unwrap_or_else(|| mapping.cloned().collect());
         writer.push(feature.into());
         reader.push(feature.into());
         Self {
