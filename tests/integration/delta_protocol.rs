@@ -63,3 +63,15 @@ fn an_upgraded_protocol_has_column_mapping_for_readers_and_writers_or_for_neithe
         assert_eq!(found, [has_mapping; 2], "{protocol}");
     }
 }
+
+#[test]
+fn a_deletion_vector_leaves_the_bounds_of_decimals_exact() {
+    let project = Project::new();
+    project.run(
+        "CREATE TABLE t (id INT, d DECIMAL(38, 2)) WITH ('write.mode' = 'merge-on-read'); INSERT INTO t VALUES (1, 1), (2, 2)",
+    );
+    let bounds = r#""maxValues":{"d":12345678901234567890.12}"#;
+    amend(&project, 1, "add", json!({"stats": format!("{{{bounds}}}")}));
+    project.run("DELETE FROM t WHERE id = 1");
+    assert_eq!(action(&project, 2, "add")["stats"], format!(r#"{{{bounds},"numRecords":2,"tightBounds":false}}"#));
+}

@@ -1,19 +1,26 @@
 //! Turns an edit into the next entry of a Delta log.
 
-use std::{collections::HashSet, sync::Arc};
+use std::{
+    collections::{BTreeMap, HashSet},
+    sync::Arc,
+};
 
-use freshet_api::{Result, types::widen};
-use serde_json::{Value, json};
+use freshet_api::{Error, Result, types::widen};
+use serde_json::{
+    Value, json,
+    value::{RawValue, to_raw_value},
+};
 
 use super::{actions, protocol::DELETION_VECTORS, vectors::VectorFile};
 use crate::{DataFile, Edit, Table, Transaction, policy::VECTORS_PROPERTY};
 
-/// Statistics that were taken before rows were deleted still bound the rest.
-fn loosened(stats: Option<&str>, rows: u64) -> Arc<str> {
-    let stats = stats.and_then(|stats| serde_json::from_str(stats).ok());
-    let mut stats = stats.filter(Value::is_object).unwrap_or_else(|| json!({}));
-    (stats["numRecords"], stats["tightBounds"]) = (rows.into(), false.into());
-    stats.to_string().into()
+/// Statistics that were taken before rows were deleted still bound the rest. The bounds stay as text, since a
+/// decimal's would be rounded on its way through a float.
+fn loosened(stats: Option<&str>, rows: u64) -> serde_json::Result<Arc<str>> {
+    let mut stats: BTreeMap<String, Box<RawValue>> =
+        stats.and_then(|stats| serde_json::from_str(stats).ok()).unwrap_or_default();
+    stats.extend([("numRecords".into(), to_raw_value(&rows)?), ("tightBounds".into(), to_raw_value(&false)?)]);
+    serde_json::to_string(&stats).map(Arc::from)
 }
 
 fn column_moves<'a>(change: &Transaction<'a>) -> Option<&'a actions::Moves> {
@@ -29,7 +36,7 @@ impl Table {
         for thinned in &edit.thinned {
             let (deletion_vector, stats) = (
                 Some(vectors.push(&thinned.deleted)?),
-                Some(loosened(thinned.file.stats.as_deref(), thinned.row_count)),
+                Some(loosened(thinned.file.stats.as_deref(), thinned.row_count).map_err(Error::internal)?),
             );
             marked.push(DataFile { deletion_vector, stats, ..thinned.file.clone() });
         }
