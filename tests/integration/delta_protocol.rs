@@ -29,6 +29,22 @@ fn amend(project: &Project, version: u64, kind: &str, fields: Value) {
     project.write(&entry_path(version), lines.iter().map(|line| format!("{line}\n")).collect::<String>());
 }
 
+fn field(name: &str, data_type: Value) -> Value {
+    json!({"name": name, "type": data_type, "nullable": true, "metadata": {}})
+}
+
+fn row(fields: &[Value]) -> Value {
+    json!({"type": "struct", "fields": fields})
+}
+
+/// An empty table `t` of `id` and `more`, whose columns Freshet need not be able to declare.
+fn with_columns(more: &[Value]) -> Project {
+    let (project, id) = (Project::new(), [field("id", json!("long"))]);
+    project.run("CREATE TABLE t (id BIGINT)");
+    amend(&project, 0, "metaData", json!({"schemaString": row(&[&id[..], more].concat()).to_string()}));
+    project
+}
+
 #[test]
 fn a_pipelines_progress_outlasts_any_retention_of_transactions() {
     let project = Project::new();
@@ -74,4 +90,23 @@ fn a_deletion_vector_leaves_the_bounds_of_decimals_exact() {
     amend(&project, 1, "add", json!({"stats": format!("{{{bounds}}}")}));
     project.run("DELETE FROM t WHERE id = 1");
     assert_eq!(action(&project, 2, "add")["stats"], format!(r#"{{{bounds},"numRecords":2,"tightBounds":false}}"#));
+}
+
+#[test]
+fn a_change_of_columns_leaves_the_notation_of_the_others() {
+    let mut columns = [
+        field("v", json!("variant")),
+        field("s", row(&[field("span", json!("interval day to second"))])),
+        json!({"name": "n", "type": "long", "nullable": true, "metadata": {"scale": 0, "signed": true, "comment": "1"}}),
+    ];
+    let project = with_columns(&columns);
+    let features = json!(["variantType"]);
+    let protocol =
+        json!({"minReaderVersion": 3, "minWriterVersion": 7, "readerFeatures": features, "writerFeatures": features});
+    amend(&project, 0, "protocol", protocol);
+    project.run("ALTER TABLE t ADD COLUMN x INT; ALTER TABLE t RENAME COLUMN v TO w");
+    columns[0]["name"] = "w".into();
+    let schema: Value =
+        serde_json::from_str(action(&project, 2, "metaData")["schemaString"].as_str().unwrap()).unwrap();
+    assert_eq!(schema["fields"].as_array().unwrap()[1..4], columns);
 }

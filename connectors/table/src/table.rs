@@ -20,6 +20,7 @@ use crate::{
     delta::{
         actions::{self, Metadata},
         protocol::{self, Protocol},
+        schema::columns_of,
         vectors::Vector,
     },
     leases::{Lease, Turn},
@@ -62,7 +63,7 @@ impl Definition {
             created_time: Some(actions::now_millis()),
             configuration: policy::first_properties(&self.key),
         };
-        metadata.set_columns(&self.columns)?;
+        metadata.set_columns(&self.columns, &Vec::new())?;
         metadata.set_options(&self.options).map(|()| metadata)
     }
 
@@ -80,7 +81,7 @@ impl Definition {
     pub fn from_json(kind: Kind, json: &serde_json::Value) -> Result<Self> {
         let StoredDefinition { schema, key, partition_by, comment, options } = StoredDefinition::deserialize(json)
             .map_err(|cause| Error::new(format!("its definition is damaged: {cause}")))?;
-        Ok(Self { kind, columns: actions::columns_of(&schema)?, key, partition_by, comment, options })
+        Ok(Self { kind, columns: columns_of(&schema)?, key, partition_by, comment, options })
     }
 }
 

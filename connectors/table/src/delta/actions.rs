@@ -2,12 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use arrow::datatypes::{Fields, Schema};
-use deltalake_core::kernel::{
-    StructType,
-    engine::arrow_conversion::{TryIntoArrow, TryIntoKernel},
-};
-use freshet_api::{Error, Result, types};
+use freshet_api::{Error, Result};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -65,29 +60,6 @@ pub struct Metadata {
     pub created_time: Option<i64>,
     #[serde(default)]
     pub configuration: BTreeMap<String, String>,
-}
-
-pub fn columns_of(schema: &str) -> Result<Fields> {
-    let unreadable = |cause: &dyn std::fmt::Display| Error::new(format!("its schema cannot be read: {cause}"));
-    let schema: StructType = serde_json::from_str(schema).map_err(|cause| unreadable(&cause))?;
-    let schema: Schema = (&schema).try_into_arrow().map_err(|cause| unreadable(&cause))?;
-    Ok(schema.fields)
-}
-
-impl Metadata {
-    pub fn columns(&self) -> Result<Fields> {
-        columns_of(&self.schema_string)
-    }
-
-    pub fn set_columns(&mut self, columns: &Fields) -> Result<()> {
-        let schema: StructType = types::schema(columns)
-            .as_ref()
-            .try_into_kernel()
-            .map_err(|cause| Error::new(format!("a Delta table cannot have these columns: {cause}")))?;
-        self.schema_string = serde_json::to_string(&schema).map_err(Error::internal)?;
-        // A schema that no reader can parse would make the whole table unreadable.
-        self.columns().map(drop).map_err(|error| error.hint("nest the column's type less deeply"))
-    }
 }
 
 #[derive(Deserialize)]

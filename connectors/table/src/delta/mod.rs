@@ -11,6 +11,7 @@ pub(crate) mod protocol;
 mod publish;
 pub(crate) mod recent;
 mod replay;
+pub(crate) mod schema;
 pub(crate) mod source;
 mod synced;
 pub(crate) mod vacuum;
