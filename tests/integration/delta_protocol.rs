@@ -2,6 +2,7 @@
 
 use std::fs;
 
+use datafusion::parquet::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
 use serde_json::{Value, json};
 
 use crate::support::*;
@@ -27,6 +28,10 @@ fn amend(project: &Project, version: u64, kind: &str, fields: Value) {
         action.as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());
     }
     project.write(&entry_path(version), lines.iter().map(|line| format!("{line}\n")).collect::<String>());
+}
+
+fn added_file(project: &Project, version: u64) -> std::path::PathBuf {
+    project.path("warehouse/default/t").join(action(project, version, "add")["path"].as_str().unwrap())
 }
 
 fn field(name: &str, data_type: Value) -> Value {
@@ -109,4 +114,17 @@ fn a_change_of_columns_leaves_the_notation_of_the_others() {
     let schema: Value =
         serde_json::from_str(action(&project, 2, "metaData")["schemaString"].as_str().unwrap()).unwrap();
     assert_eq!(schema["fields"].as_array().unwrap()[1..4], columns);
+}
+
+#[test]
+fn void_is_never_stored() {
+    let void = field("n", json!("void"));
+    let project = with_columns(&[void.clone(), field("s", row(&[field("a", json!("long")), void.clone()]))]);
+    project.run("INSERT INTO t (id) VALUES (1)");
+    let file = ParquetRecordBatchReaderBuilder::try_new(fs::File::open(added_file(&project, 1)).unwrap()).unwrap();
+    let leaves: Vec<_> = file.parquet_schema().columns().iter().map(|leaf| leaf.path().string()).collect();
+    assert_eq!(leaves, ["id", "s.a"]);
+    for data_type in [row(&[void]), json!({"type": "array", "elementType": "void", "containsNull": true})] {
+        assert_mentions(&with_columns(&[field("c", data_type)]).fails("INSERT INTO t (id) VALUES (1)"), &["void"]);
+    }
 }

@@ -17,7 +17,11 @@ mod synced;
 pub(crate) mod vacuum;
 pub(crate) mod vectors;
 
-use arrow::datatypes::SchemaRef;
+use arrow::{array::RecordBatch, datatypes::SchemaRef};
+use freshet_api::{
+    Error, Result,
+    types::{self, Zone, convert},
+};
 use freshet_storage::style::Style;
 use parquet::file::metadata::ParquetMetaData;
 
@@ -27,6 +31,15 @@ pub struct DeltaStyle(pub Vec<String>);
 impl Style for DeltaStyle {
     fn partition_by(&self) -> &[String] {
         &self.0
+    }
+
+    /// Void columns must be left out.
+    fn dress(&self, rows: RecordBatch, _: &str, _: u64) -> Result<RecordBatch> {
+        let columns = rows.schema_ref().fields();
+        if !protocol::any_field(columns, &protocol::is_void) {
+            return Ok(rows);
+        }
+        convert::batch(&rows, &types::relaxed(columns), &Zone::utc()?).map_err(Error::internal)
     }
 
     fn stats(&self, file: &ParquetMetaData, schema: &SchemaRef) -> Option<String> {

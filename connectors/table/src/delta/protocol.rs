@@ -43,7 +43,7 @@ impl Default for Protocol {
     }
 }
 
-fn any_field(fields: &[FieldRef], test: &impl Fn(&FieldRef) -> bool) -> bool {
+pub fn any_field(fields: &[FieldRef], test: &impl Fn(&FieldRef) -> bool) -> bool {
     fields.iter().any(|field| {
         test(field)
             || match field.data_type() {
@@ -52,6 +52,19 @@ fn any_field(fields: &[FieldRef], test: &impl Fn(&FieldRef) -> bool) -> bool {
                 _ => false,
             }
     })
+}
+
+pub fn is_void(field: &FieldRef) -> bool {
+    field.data_type().is_null()
+}
+
+/// Whether a file could not hold its values, since void is never stored.
+fn needs_void(field: &FieldRef) -> bool {
+    match field.data_type() {
+        DataType::Struct(fields) => !fields.is_empty() && fields.iter().all(is_void),
+        DataType::List(inner) | DataType::Map(inner, _) => any_field(std::slice::from_ref(inner), &is_void),
+        _ => false,
+    }
 }
 
 pub fn unsupported(feature: &str, what: &str) -> Error {
@@ -113,6 +126,9 @@ impl Protocol {
             || metadata.configuration.keys().any(|key| key.starts_with("delta.constraints."))
         {
             return Err(unsupported("constraints or generated columns", "write"));
+        }
+        if any_field(columns, &needs_void) || (!columns.is_empty() && columns.iter().all(is_void)) {
+            return Err(unsupported("the type void in an array or a map, or for all fields of a row", "write"));
         }
         match self.writer_features.iter().flatten().find(|feature| !Self::is_known(feature)) {
             _ if self.min_writer_version > 7 => Err(unsupported("a newer version of the Delta protocol", "write")),
