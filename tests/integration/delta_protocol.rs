@@ -128,3 +128,13 @@ fn void_is_never_stored() {
         assert_mentions(&with_columns(&[field("c", data_type)]).fails("INSERT INTO t (id) VALUES (1)"), &["void"]);
     }
 }
+
+#[test]
+fn a_table_that_is_partitioned_by_bytes_is_only_read() {
+    let project = Project::new();
+    project.run("CREATE TABLE t (id INT, p STRING) PARTITIONED BY (p); INSERT INTO t VALUES (1, 'ab'), (2, 'ab')");
+    let schema = row(&[field("id", json!("integer")), field("p", json!("binary"))]);
+    amend(&project, 0, "metaData", json!({"schemaString": schema.to_string()}));
+    assert_mentions(&project.fails("DELETE FROM t WHERE id = 1"), &["a partition column of bytes"]);
+    assert_eq!(project.column("SELECT p FROM t"), json!(["YWI=", "YWI="]));
+}

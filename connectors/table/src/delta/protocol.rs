@@ -1,7 +1,8 @@
 //! The table features that we can honour, and those that a schema needs.
 
 use arrow::datatypes::{DataType, FieldRef, Fields};
-use freshet_api::{Error, Result};
+use freshet_api::{Error, Result, types};
+use freshet_storage::partition::can_partition_by;
 use serde::{Deserialize, Serialize};
 
 use super::actions::Metadata;
@@ -126,6 +127,10 @@ impl Protocol {
             || metadata.configuration.keys().any(|key| key.starts_with("delta.constraints."))
         {
             return Err(unsupported("constraints or generated columns", "write"));
+        }
+        let is_partition = |column: &&FieldRef| types::has_name(&metadata.partition_columns, column.name());
+        if !columns.iter().filter(is_partition).all(|column| can_partition_by(column.data_type())) {
+            return Err(unsupported("a partition column of bytes", "write"));
         }
         if any_field(columns, &needs_void) || (!columns.is_empty() && columns.iter().all(is_void)) {
             return Err(unsupported("the type void in an array or a map, or for all fields of a row", "write"));
