@@ -138,3 +138,15 @@ fn a_table_that_is_partitioned_by_bytes_is_only_read() {
     assert_mentions(&project.fails("DELETE FROM t WHERE id = 1"), &["a partition column of bytes"]);
     assert_eq!(project.column("SELECT p FROM t"), json!(["YWI=", "YWI="]));
 }
+
+#[test]
+fn another_engines_empty_partition_value_is_null() {
+    let project = Project::new();
+    project.run("CREATE TABLE t (id INT, p STRING) PARTITIONED BY (p); INSERT INTO t VALUES (1, ''); INSERT INTO t VALUES (2, '')");
+    fs::rename(added_file(&project, 1), project.path("warehouse/default/t/part-00000-a.parquet")).unwrap();
+    amend(&project, 1, "add", json!({"path": "part-00000-a.parquet"}));
+    assert_eq!(project.column("SELECT p FROM t ORDER BY id"), json!([null, ""]));
+    // Anything out of the ordinary leaves the log to the kernel.
+    project.write("warehouse/default/t/_delta_log/notes.txt", "");
+    assert_eq!(project.column("SELECT p FROM t ORDER BY id"), json!([null, ""]));
+}

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use freshet_api::{Error, Result};
+use freshet_storage::style::begun_at;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -87,6 +88,13 @@ pub fn path_of(url: &str) -> String {
     percent_encoding::percent_decode_str(url).decode_utf8_lossy().into_owned()
 }
 
+/// An empty partition value is NULL, except in the files that we wrote.
+pub fn empty_to_null(path: &str, values: &mut BTreeMap<String, Option<String>>) {
+    for value in values.values_mut() {
+        value.take_if(|text| text.is_empty() && begun_at(path).is_none());
+    }
+}
+
 pub fn url_encoded(path: &str) -> String {
     const ESCAPED: &percent_encoding::AsciiSet = &percent_encoding::NON_ALPHANUMERIC
         .remove(b'-')
@@ -151,6 +159,14 @@ pub fn commit_info(operation: &str, only_appends: bool, moves: Option<&Moves>) -
 pub fn parse(version: u64, text: &[u8]) -> Result<Vec<Line>> {
     let lines: Result<Vec<Line>, _> = serde_json::Deserializer::from_slice(text).into_iter().collect();
     let mut lines = lines.map_err(|cause| Error::new(format!("its log entry {version} is damaged: {cause}")))?;
-    lines.iter_mut().flat_map(|line| &mut line.add).for_each(|file| file.path = path_of(&file.url));
+    for line in &mut lines {
+        if let Some(file) = &mut line.add {
+            file.path = path_of(&file.url);
+            empty_to_null(&file.path, &mut file.partition_values);
+        }
+        if let Some(Removal { path, partition_values: Some(values), .. }) = &mut line.remove {
+            empty_to_null(path, values);
+        }
+    }
     Ok(lines)
 }

@@ -116,7 +116,7 @@ impl Table {
     async fn list_files(&self, log: LogStoreRef) -> Result<BTreeMap<String, DataFile>, DeltaTableError> {
         let snapshot = Snapshot::try_new(&log, Some(self.version)).await?;
         let files = snapshot.file_views(&log, None).map_ok(|view| {
-            let file = DataFile {
+            let mut file = DataFile {
                 path: view.path().into_owned(),
                 url: view.path().into_owned(),
                 size: view.size() as u64,
@@ -127,6 +127,7 @@ impl Table {
                 data_change: true,
                 ..DataFile::default()
             };
+            actions::empty_to_null(&file.path, &mut file.partition_values);
             (file.path.clone(), file)
         });
         let mut files: BTreeMap<_, _> = files.try_collect().await?;
