@@ -6,12 +6,13 @@ use std::{
 };
 
 use arrow::{
-    array::{ArrayRef, RecordBatch, StringArray, UInt32Array},
+    array::{ArrayRef, Date32Array, RecordBatch, StringArray, TimestampMicrosecondArray, UInt32Array},
     compute::take_record_batch,
-    datatypes::{DataType, Field},
+    datatypes::{DataType, Date32Type, Field, TimeUnit},
     row::{RowConverter, SortField},
     util::display::{ArrayFormatter, FormatOptions},
 };
+use chrono::NaiveDateTime;
 pub use freshet_api::sink::{TIME_UNITS, by_time};
 use freshet_api::{
     Error, Result,
@@ -88,9 +89,28 @@ pub fn text(values: &ArrayRef, row: usize) -> Result<Option<String>> {
     })
 }
 
+/// A date or a time outside the years 0 to 9999, which arithmetic can give although no input may spell it.
+fn with_signed_year(text: &str, data_type: &DataType, rows: usize) -> Option<ArrayRef> {
+    match data_type {
+        _ if !text.starts_with(['+', '-']) => None,
+        DataType::Date32 => {
+            Some(Arc::new(Date32Array::from_value(Date32Type::from_naive_date(text.parse().ok()?), rows)))
+        }
+        DataType::Timestamp(TimeUnit::Microsecond, zone) => {
+            let at: NaiveDateTime = text.trim_end_matches('Z').replace(' ', "T").parse().ok()?;
+            let values = TimestampMicrosecondArray::from_value(at.and_utc().timestamp_micros(), rows);
+            Some(Arc::new(values.with_timezone_opt(zone.clone())))
+        }
+        _ => None,
+    }
+}
+
 /// A partition value of a log as `rows` copies of its type.
 pub fn parse(text: Option<&str>, data_type: &DataType, rows: usize) -> Result<ArrayRef> {
     let text = text.filter(|text| !text.is_empty() || *data_type == DataType::Utf8);
+    if let Some(far) = text.and_then(|text| with_signed_year(text, data_type, rows)) {
+        return Ok(far);
+    }
     let texts: ArrayRef = Arc::new(std::iter::repeat_n(text, rows).collect::<StringArray>());
     let utc = Zone::utc()?;
     convert::array(&texts, data_type, &utc).map_err(|why| Error::new(format!("a partition value is damaged: {why}")))
@@ -133,5 +153,22 @@ pub fn warn_about(name: &str, files: &[StagedFile]) {
         tracing::warn!(
             "{name}: the partition column `{column}` has an empty string, which Spark and some other readers take for NULL"
         );
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_value_of_any_year_reads_back() {
+        for days in [-800_000, 0, 2_932_897] {
+            let at = TimestampMicrosecondArray::from(vec![i64::from(days) * 86_400_000_000 + 1]);
+            let values: [ArrayRef; 3] =
+                [Arc::new(Date32Array::from(vec![days])), Arc::new(at.clone()), Arc::new(at.with_timezone("UTC"))];
+            for value in values {
+                assert_eq!(&parse(text(&value, 0).unwrap().as_deref(), value.data_type(), 1).unwrap(), &value);
+            }
+        }
     }
 }
