@@ -163,6 +163,8 @@ impl TableProvider for StoredScan {
         if filters.iter().flat_map(Expr::column_refs).any(|column| is_float(&column.name)) {
             (options.global.pruning, options.global.enable_page_index) = (false, false);
         }
+        // Spark writes timestamps as INT96, which as nanoseconds would wrap around after the year 2262.
+        options.global.coerce_int96 = Some("us".into());
         let mut source = ParquetSource::new(self.layout.clone()).with_table_parquet_options(options);
         if self.table.kind() != Kind::Delta {
             source = source.with_parquet_file_reader_factory(Arc::new(StoredFiles));

@@ -2,7 +2,12 @@
 
 use std::fs;
 
-use datafusion::parquet::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
+use datafusion::parquet::{
+    arrow::arrow_reader::ParquetRecordBatchReaderBuilder,
+    data_type::{Int96, Int96Type},
+    file::writer::SerializedFileWriter,
+    schema::parser::parse_message_type,
+};
 use serde_json::{Value, json};
 
 use crate::support::*;
@@ -149,4 +154,25 @@ fn another_engines_empty_partition_value_is_null() {
     // Anything out of the ordinary leaves the log to the kernel.
     project.write("warehouse/default/t/_delta_log/notes.txt", "");
     assert_eq!(project.column("SELECT p FROM t ORDER BY id"), json!([null, ""]));
+}
+
+#[test]
+fn int96_timestamps_of_any_year_are_read_and_rewritten() {
+    let project = Project::new();
+    project.run("CREATE TABLE t (at TIMESTAMP_LTZ); INSERT INTO t VALUES (NULL)");
+    let (schema, mut bytes) = (parse_message_type("message m { required int96 at; }").unwrap(), Vec::new());
+    let mut file = SerializedFileWriter::new(&mut bytes, schema.into(), Default::default()).unwrap();
+    let mut group = file.next_row_group().unwrap();
+    let mut column = group.next_column().unwrap().unwrap();
+    let julian_days = [1_721_426, 5_373_484].map(|day| Int96::from(vec![0, 0, day]));
+    column.typed::<Int96Type>().write_batch(&julian_days, None, None).unwrap();
+    column.close().unwrap();
+    group.close().unwrap();
+    file.close().unwrap();
+    amend(&project, 1, "add", json!({"size": bytes.len(), "stats": null}));
+    fs::write(added_file(&project, 1), bytes).unwrap();
+    let all = "SELECT * FROM t ORDER BY 1";
+    assert_eq!(project.column(all), json!(["0001-01-01T00:00:00Z", "9999-12-31T00:00:00Z"]));
+    project.run("DELETE FROM t WHERE at < TIMESTAMP '2000-01-01 00:00:00'");
+    assert_eq!(project.column(all), json!(["9999-12-31T00:00:00Z"]));
 }

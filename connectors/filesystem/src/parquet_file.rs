@@ -7,19 +7,16 @@ use std::{
     sync::Arc,
 };
 
-use arrow::{
-    array::RecordBatch,
-    datatypes::{DataType, FieldRef, Schema, TimeUnit},
-};
+use arrow::{array::RecordBatch, datatypes::DataType};
 use freshet_api::{
     Error, Result,
     shape::Shape,
     source::{CHUNK_BYTES, CHUNK_RECORDS, Decoded},
-    types::{self, render, widen::retyped},
+    types::{self, render},
 };
+use freshet_storage::read::with_int96_as_micros;
 use parquet::{
     arrow::arrow_reader::{ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReaderBuilder},
-    basic::Type,
     errors::ParquetError,
 };
 
@@ -86,34 +83,6 @@ fn repeated_field(data_type: &DataType) -> Option<String> {
         | DataType::Map(inner, _) => repeated_field(inner.data_type()),
         _ => None,
     }
-}
-
-/// Read as nanoseconds, which is the default, an INT96 timestamp after the year 2262 would wrap around.
-fn with_int96_as_micros(metadata: ArrowReaderMetadata) -> Result<ArrowReaderMetadata, ParquetError> {
-    fn visit(field: &FieldRef, leaves: &mut impl Iterator<Item = Type>) -> FieldRef {
-        let data_type = match field.data_type() {
-            DataType::Struct(fields) => DataType::Struct(fields.iter().map(|field| visit(field, leaves)).collect()),
-            DataType::List(element) => DataType::List(visit(element, leaves)),
-            DataType::LargeList(element) => DataType::LargeList(visit(element, leaves)),
-            DataType::FixedSizeList(element, size) => DataType::FixedSizeList(visit(element, leaves), *size),
-            DataType::Map(entry, sorted) => DataType::Map(visit(entry, leaves), *sorted),
-            leaf => match (leaves.next(), leaf) {
-                (Some(Type::INT96), DataType::Timestamp(_, zone)) => {
-                    DataType::Timestamp(TimeUnit::Microsecond, zone.clone())
-                }
-                _ => leaf.clone(),
-            },
-        };
-        retyped(field, data_type)
-    }
-    let leaves = || metadata.parquet_schema().columns().iter().map(|column| column.physical_type());
-    if !leaves().any(|physical| physical == Type::INT96) {
-        return Ok(metadata);
-    }
-    let mut leaves = leaves();
-    let fields: Vec<_> = metadata.schema().fields().iter().map(|field| visit(field, &mut leaves)).collect();
-    let options = ArrowReaderOptions::new().with_schema(Arc::new(Schema::new(fields)));
-    ArrowReaderMetadata::try_new(Arc::clone(metadata.metadata()), options)
 }
 
 struct Rows {

@@ -4,9 +4,13 @@ use std::sync::Arc;
 
 use arrow::{
     array::{ArrayRef, RecordBatch, UInt64Array},
-    datatypes::{DataType, Fields},
+    datatypes::{DataType, FieldRef, Fields, Schema, TimeUnit},
 };
-use freshet_api::{Error, Result, source::CHUNK_RECORDS, types};
+use freshet_api::{
+    Error, Result,
+    source::CHUNK_RECORDS,
+    types::{self, widen::retyped},
+};
 use futures::{Stream, TryStreamExt};
 use parquet::{
     arrow::{
@@ -15,6 +19,7 @@ use parquet::{
             ArrowReaderMetadata, ArrowReaderOptions, RowSelection, RowSelector, statistics::StatisticsConverter,
         },
     },
+    basic::Type,
     errors::ParquetError,
     file::{metadata::PageIndexPolicy, page_index::column_index::ColumnIndexMetaData},
     schema::types::SchemaDescriptor,
@@ -121,6 +126,34 @@ fn projection(schema: &SchemaDescriptor, stored: &Fields, wanted: &Fields) -> Pr
     ProjectionMask::leaves(schema, (0..schema.num_columns()).filter(is_wanted))
 }
 
+/// Read as nanoseconds, which is the default, an INT96 timestamp after the year 2262 would wrap around.
+pub fn with_int96_as_micros(metadata: ArrowReaderMetadata) -> Result<ArrowReaderMetadata, ParquetError> {
+    fn visit(field: &FieldRef, leaves: &mut impl Iterator<Item = Type>) -> FieldRef {
+        let data_type = match field.data_type() {
+            DataType::Struct(fields) => DataType::Struct(fields.iter().map(|field| visit(field, leaves)).collect()),
+            DataType::List(element) => DataType::List(visit(element, leaves)),
+            DataType::LargeList(element) => DataType::LargeList(visit(element, leaves)),
+            DataType::FixedSizeList(element, size) => DataType::FixedSizeList(visit(element, leaves), *size),
+            DataType::Map(entry, sorted) => DataType::Map(visit(entry, leaves), *sorted),
+            leaf => match (leaves.next(), leaf) {
+                (Some(Type::INT96), DataType::Timestamp(_, zone)) => {
+                    DataType::Timestamp(TimeUnit::Microsecond, zone.clone())
+                }
+                _ => leaf.clone(),
+            },
+        };
+        retyped(field, data_type)
+    }
+    let leaves = || metadata.parquet_schema().columns().iter().map(|column| column.physical_type());
+    if !leaves().any(|physical| physical == Type::INT96) {
+        return Ok(metadata);
+    }
+    let mut leaves = leaves();
+    let fields: Vec<_> = metadata.schema().fields().iter().map(|field| visit(field, &mut leaves)).collect();
+    let options = ArrowReaderOptions::new().with_schema(Arc::new(Schema::new(fields)));
+    ArrowReaderMetadata::try_new(Arc::clone(metadata.metadata()), options)
+}
+
 impl Reader {
     pub async fn open(file: StoredFile) -> Result<Self> {
         Self::load(file, PageIndexPolicy::Skip).await
@@ -137,7 +170,7 @@ impl Reader {
             if index != PageIndexPolicy::Skip {
                 file.fetch_if_within(SMALL_FILE).await?;
             }
-            ArrowReaderMetadata::try_new(file.footer(index).await?, ArrowReaderOptions::new())
+            with_int96_as_micros(ArrowReaderMetadata::try_new(file.footer(index).await?, ArrowReaderOptions::new())?)
         };
         let metadata = load.await.map_err(|cause| read_error(&path, &cause))?;
         Ok(Self { path, file, metadata })
