@@ -176,3 +176,18 @@ fn int96_timestamps_of_any_year_are_read_and_rewritten() {
     project.run("DELETE FROM t WHERE at < TIMESTAMP '2000-01-01 00:00:00'");
     assert_eq!(project.column(all), json!(["9999-12-31T00:00:00Z"]));
 }
+
+#[test]
+fn a_vacuum_spares_a_deletion_vector_with_an_absolute_path() {
+    let project = Project::new();
+    project.run(
+        "CREATE TABLE t (id INT) WITH ('write.mode' = 'merge-on-read'); INSERT INTO t VALUES (1), (2); DELETE FROM t WHERE id = 1",
+    );
+    let path = project.path("warehouse/default/t").join(&project.table_files("", ".bin")[0]);
+    fs::File::open(&path).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
+    let mut vector = action(&project, 2, "add")["deletionVector"].clone();
+    (vector["storageType"], vector["pathOrInlineDv"]) = ("p".into(), format!("file:{}", path.display()).into());
+    amend(&project, 2, "add", json!({"deletionVector": vector}));
+    assert_mentions(&project.fails("VACUUM t"), &["absolute paths"]);
+    assert!(path.exists());
+}

@@ -107,8 +107,10 @@ impl Table {
             self.remember();
         }
         let is_outside = |path: &String| path.starts_with('/') || (path.contains(':') && url::Url::parse(path).is_ok());
-        if self.files.iter().flat_map(BTreeMap::keys).any(is_outside) {
-            return Err(self.about(protocol::unsupported("files outside its own folder", "read")));
+        // A vacuum would not know the file of such a vector to be in use.
+        let has_far_vector = |file: &DataFile| file.deletion_vector.as_ref().is_some_and(Vector::has_absolute_path);
+        if self.files.iter().flatten().any(|(path, file)| is_outside(path) || has_far_vector(file)) {
+            return Err(self.about(protocol::unsupported("files outside its own folder, or absolute paths", "read")));
         }
         Ok(())
     }

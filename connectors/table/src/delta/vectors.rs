@@ -50,6 +50,10 @@ pub fn is_vector_file(name: &str) -> bool {
 }
 
 impl Vector {
+    pub fn has_absolute_path(&self) -> bool {
+        self.storage_type == "p"
+    }
+
     /// The file that holds it, if that is in the table's folder.
     pub fn path(&self) -> Option<String> {
         let encoded = Some(&self.path_or_inline_dv).filter(|_| self.storage_type == "u")?;
