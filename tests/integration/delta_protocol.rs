@@ -191,3 +191,11 @@ fn a_vacuum_spares_a_deletion_vector_with_an_absolute_path() {
     assert_mentions(&project.fails("VACUUM t"), &["absolute paths"]);
     assert!(path.exists());
 }
+
+#[test]
+fn a_change_data_feed_reserves_its_columns() {
+    let project = with_columns(&[]);
+    amend(&project, 0, "metaData", json!({"configuration": {"delta.enableChangeDataFeed": "true"}}));
+    assert_mentions(&project.fails("ALTER TABLE t ADD COLUMN _change_type STRING"), &["reserves the name"]);
+    project.run("ALTER TABLE t ADD COLUMN change_type STRING");
+}

@@ -35,6 +35,7 @@ const OPTION_PREFIX: &str = "freshet.option.";
 /// How long checkpoints go on listing removed files, and the age from which other engines vacuum unlisted ones.
 const TOMBSTONE_PROPERTY: &str = "delta.deletedFileRetentionDuration";
 pub const SHORTEST_TOMBSTONE_MINUTES: u64 = 60;
+pub const CHANGE_FEED_PROPERTY: &str = "delta.enableChangeDataFeed";
 pub const VECTORS_PROPERTY: &str = "delta.enableDeletionVectors";
 
 #[derive(Clone, Copy, Debug)]

@@ -246,7 +246,7 @@ impl Table {
     /// Other engines' tables may promise their readers that rows never change, or that each change is recorded.
     pub fn check_replaceable(&self) -> Result<()> {
         let is_set = |key: &&str| self.metadata.flag(key) == Some(true);
-        match ["delta.appendOnly", "delta.enableChangeDataFeed"].into_iter().find(is_set) {
+        match ["delta.appendOnly", policy::CHANGE_FEED_PROPERTY].into_iter().find(is_set) {
             Some(key) => Err(self.about(protocol::unsupported(&format!("'{key}'"), "replace rows of"))),
             None => self.check_writable(),
         }

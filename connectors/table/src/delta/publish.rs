@@ -66,6 +66,7 @@ impl Table {
     fn definition_actions(&self, change: &Transaction, has_vectors: bool) -> Result<Vec<Value>> {
         let (mut metadata, mut protocol) = (self.metadata.clone(), self.protocol.allowing(change.columns));
         if change.columns != change.based_on {
+            metadata.check_names(change.columns).map_err(|error| self.about(error))?;
             metadata.set_columns(change.columns, &change.edits.moves).map_err(|error| self.about(error))?;
         }
         change.options.into_iter().try_for_each(|options| metadata.set_options(options))?;

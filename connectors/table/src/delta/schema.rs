@@ -9,6 +9,7 @@ use freshet_api::{Error, Result, types};
 use serde_json::Value;
 
 use super::actions::{Metadata, Moves};
+use crate::policy::CHANGE_FEED_PROPERTY;
 
 pub fn columns_of(schema: &str) -> Result<Fields> {
     let unreadable = |cause: &dyn std::fmt::Display| Error::new(format!("its schema cannot be read: {cause}"));
@@ -58,6 +59,18 @@ fn restore_fields(fields: &mut [Value], seen: &Value, written: &Value, moves: &M
 impl Metadata {
     pub fn columns(&self) -> Result<Fields> {
         columns_of(&self.schema_string)
+    }
+
+    /// The data files of a table with a change data feed may hold such columns already.
+    pub fn check_names(&self, columns: &Fields) -> Result<()> {
+        let reserved = ["_change_type", "_commit_version", "_commit_timestamp"];
+        match reserved.into_iter().find(|name| types::find(columns, name).is_some()) {
+            Some(name) if self.flag(CHANGE_FEED_PROPERTY) == Some(true) => {
+                Err(Error::new(format!("its change data feed reserves the name `{name}`"))
+                    .hint("give the column another name"))
+            }
+            _ => Ok(()),
+        }
     }
 
     /// What does not change keeps its notation, which says more than Arrow can: that a struct is a variant, that a
