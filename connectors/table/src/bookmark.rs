@@ -8,8 +8,7 @@ use freshet_api::{
     Error, Result,
     progress::{Advance, Position, Progress, SplitId},
 };
-use freshet_storage::{digest, lookup::may_exist, store_error};
-use object_store::{ObjectStoreExt, path::Path};
+use freshet_storage::{digest, fetch, lookup::may_exist, save};
 use serde::{Deserialize, Serialize};
 
 use crate::Table;
@@ -24,8 +23,8 @@ struct Stored {
     moves: BTreeMap<SplitId, [Arc<Position>; 2]>,
 }
 
-fn path(pipeline: &str) -> Path {
-    format!("_bookmarks/{:016x}.json", digest::of_name(pipeline)).into()
+fn path(pipeline: &str) -> String {
+    format!("_bookmarks/{:016x}.json", digest::of_name(pipeline))
 }
 
 /// What the bookmark adds to `committed`.
@@ -33,11 +32,9 @@ pub async fn read(table: &Table, pipeline: &str, committed: &Progress) -> Result
     if !table.is_remote() && table.format.is_none() && !may_exist(&table.folder().join("_bookmarks")) {
         return Ok(Advance::new());
     }
+    let bytes = fetch(&table.side_store(), &path(pipeline)).await.map_err(|error| table.about(error))?;
+    let Some(bytes) = bytes else { return Ok(Advance::new()) };
     let what = format!("the bookmark of `{}`", table.name());
-    let bytes = match async { table.side_store().get(&path(pipeline)).await?.bytes().await }.await {
-        Err(object_store::Error::NotFound { .. }) => return Ok(Advance::new()),
-        bytes => bytes.map_err(|cause| store_error(format_args!("read {what}"), &cause))?,
-    };
     let damaged =
         |cause| Error::new(format!("{what} is damaged: {cause}")).hint("delete the table's `_bookmarks` folder");
     let stored: serde_json::Value = serde_json::from_slice(&bytes).map_err(damaged)?;
@@ -55,7 +52,6 @@ pub async fn write(table: &Table, pipeline: &str, committed: &Progress, advance:
     let moved =
         |(split, to): (&SplitId, &Option<_>)| Some((split.clone(), [Arc::clone(committed.get(split)?), to.clone()?]));
     let stored = Stored { version: VERSION, moves: advance.iter().filter_map(moved).collect() };
-    let written =
-        table.side_store().put(&path(pipeline), serde_json::to_vec(&stored).map_err(Error::internal)?.into()).await;
-    written.map(drop).map_err(|cause| store_error(format_args!("write the bookmark of `{}`", table.name()), &cause))
+    let bytes = serde_json::to_vec(&stored).map_err(Error::internal)?;
+    save(&table.side_store(), &path(pipeline), bytes).await.map_err(|error| table.about(error))
 }

@@ -12,9 +12,7 @@ use std::{
 };
 
 use freshet_api::{Error, Result};
-use freshet_storage::{exact_path, store_error};
-use futures::TryStreamExt;
-use object_store::ObjectStoreExt;
+use freshet_storage::{digest, fetch, list_all, remove_all, save};
 use serde::{Deserialize, Serialize};
 
 use crate::Table;
@@ -66,8 +64,8 @@ fn create(path: &Path) -> Option<File> {
     open().or_else(|| path.parent().map(fs::create_dir).and_then(|_| open()))
 }
 
-fn pin_path(reader: &str) -> Result<object_store::path::Path> {
-    exact_path(&format!("{PINS}/{:016x}.json", freshet_storage::digest::of_name(reader)))
+fn pin_path(reader: &str) -> String {
+    format!("{PINS}/{:016x}.json", digest::of_name(reader))
 }
 
 impl Table {
@@ -116,27 +114,18 @@ impl Table {
             return Ok(());
         }
         let pin = Pin { version: PIN_VERSION, reader: reader.into(), table_version };
-        let written =
-            self.store().put(&pin_path(reader)?, serde_json::to_vec(&pin).map_err(Error::internal)?.into()).await;
-        written.map(drop).map_err(|cause| store_error(format_args!("pin a version of `{}`", self.name()), &cause))
+        let bytes = serde_json::to_vec(&pin).map_err(Error::internal)?;
+        save(self.store(), &pin_path(reader), bytes).await.map_err(|error| self.about(error))
     }
 
     pub async fn unpin(&self, reader: &str) -> Result<()> {
-        match self.store().delete(&pin_path(reader)?).await {
-            Ok(()) | Err(object_store::Error::NotFound { .. }) => Ok(()),
-            Err(cause) => Err(store_error(format_args!("release a version of `{}`", self.name()), &cause)),
-        }
+        remove_all(self.store(), [pin_path(reader)]).await.map_err(|error| self.about(error))
     }
 
     pub(crate) async fn oldest_pinned(&self) -> Result<Option<u64>> {
-        let failed = |cause| store_error(format_args!("read the pins of `{}`", self.name()), &cause);
-        let listed: Vec<_> = self.store().list(Some(&PINS.into())).try_collect().await.map_err(failed)?;
-        let mut versions = Vec::new();
+        let (listed, mut versions) = (list_all(self.store(), Some(PINS)).await?, Vec::new());
         for file in listed.iter().filter(|file| file.location.extension() == Some("json")) {
-            let bytes = match async { self.store().get(&file.location).await?.bytes().await }.await {
-                Err(object_store::Error::NotFound { .. }) => continue,
-                bytes => bytes.map_err(failed)?,
-            };
+            let Some(bytes) = fetch(self.store(), file.location.as_ref()).await? else { continue };
             // One that we cannot read may need anything.
             let pin = serde_json::from_slice::<Pin>(&bytes).ok().filter(|pin| pin.version <= PIN_VERSION);
             versions.push(pin.map_or(0, |pin| pin.table_version));

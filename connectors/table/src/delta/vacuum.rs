@@ -7,8 +7,7 @@ use std::{
 };
 
 use freshet_api::{Result, sink::StagedFile};
-use freshet_storage::{exact_path, store_error, style::begun_at};
-use futures::TryStreamExt;
+use freshet_storage::{exact_path, list_all, store_error, style::begun_at};
 use object_store::{ObjectMeta, ObjectStoreExt, path::Path};
 
 use super::{
@@ -50,11 +49,6 @@ impl Table {
         Ok(false)
     }
 
-    async fn list(&self, folder: Option<&str>) -> Result<Vec<ObjectMeta>> {
-        let listed = self.store().list(folder.map(Path::from).as_ref()).try_collect().await;
-        listed.map_err(|cause| store_error(format_args!("list the files of `{}`", self.name()), &cause))
-    }
-
     /// Returns whether it was there.
     async fn remove_file(&self, path: &Path) -> Result<bool> {
         match self.store().delete(path).await {
@@ -79,7 +73,8 @@ impl Table {
                 file.location.filename().filter(|_| file.location.parts().count() == 2)?.split_once('.')?;
             Some(((version.parse::<u64>().ok()?, kind.to_owned()), file))
         };
-        let log: BTreeMap<_, _> = self.list(Some("_delta_log")).await?.into_iter().filter_map(numbered).collect();
+        let log: BTreeMap<_, _> =
+            list_all(self.store(), Some("_delta_log")).await?.into_iter().filter_map(numbered).collect();
         let entries = log.iter().filter(|((version, kind), _)| kind == "json" && *version <= latest);
         let entries: Vec<_> = entries.map(|((version, _), file)| (*version, age(file))).collect();
 
@@ -142,7 +137,7 @@ impl Table {
     /// The old files of the kinds that we write, except for manifests that are in use.
     async fn old_files(&mut self) -> Result<Vec<String>> {
         let mut paths = Vec::new();
-        for file in self.list(None).await?.iter().filter(|file| age(file) > ORPHAN_AGE) {
+        for file in list_all(self.store(), None).await?.iter().filter(|file| age(file) > ORPHAN_AGE) {
             let name = file.location.filename().unwrap_or_default();
             let is_draft = name.starts_with('.') && name.ends_with(".tmp");
             let is_state = file.location.prefix_matches(&REFRESH_FOLDER.into());

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use deltalake_core::kernel::DeletionVectorDescriptor;
 use freshet_api::{Error, Result};
-use freshet_storage::{Store, exact_path, store_error};
+use freshet_storage::{Store, exact_path, save, store_error};
 use object_store::ObjectStoreExt;
 use roaring::{RoaringBitmap, RoaringTreemap};
 use serde::{Deserialize, Serialize};
@@ -117,8 +117,7 @@ impl VectorFile {
             return Ok(None);
         }
         let name = file_name(self.id);
-        let written = store.put(&exact_path(&name)?, self.bytes.into()).await;
-        written.map(|_| Some(name)).map_err(|cause| store_error("write a deletion vector", &cause))
+        save(store, &name, self.bytes).await.map(|()| Some(name))
     }
 }
 
