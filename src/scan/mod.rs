@@ -1,5 +1,6 @@
 //! The DataFusion view of tables and sources.
 
+mod any_case;
 mod keys;
 mod lookup;
 mod netted;

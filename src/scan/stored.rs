@@ -174,6 +174,7 @@ impl TableProvider for StoredScan {
         statistics.num_rows = rows.map_or(Precision::Absent, |rows| Precision::Inexact(rows as usize));
         statistics.total_byte_size = Precision::Inexact(bytes as usize);
         let config = FileScanConfigBuilder::new(url, Arc::new(source))
+            .with_expr_adapter(Some(Arc::new(super::any_case::AnyCase)))
             .with_statistics(statistics)
             .with_file_group(FileGroup::new(files))
             .with_projection_indices(Some(in_layout.collect::<Result<_, _>>()?))?

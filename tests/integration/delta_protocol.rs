@@ -199,3 +199,21 @@ fn a_change_data_feed_reserves_its_columns() {
     assert_mentions(&project.fails("ALTER TABLE t ADD COLUMN _change_type STRING"), &["reserves the name"]);
     project.run("ALTER TABLE t ADD COLUMN change_type STRING");
 }
+
+#[test]
+fn a_name_in_another_case_is_never_read_as_null() {
+    let project = Project::new();
+    project.run("CREATE TABLE t AS SELECT value AS id, named_struct('n', value, 'm', 0) AS r FROM range(2)");
+    let last = project.table_files("_delta_log", ".json").len() as u64 - 1;
+    let respell = |id, n| {
+        let columns =
+            [field(id, json!("long")), field("r", row(&[field(n, json!("long")), field("m", json!("long"))]))];
+        (0..=last).for_each(|version| {
+            amend(&project, version, "metaData", json!({"schemaString": row(&columns).to_string()}))
+        });
+    };
+    respell("ID", "n");
+    assert_eq!(project.rows("SELECT id, r.n FROM t WHERE id > 0"), json!([[1, 1]]));
+    respell("id", "N");
+    assert_mentions(&project.fails("SELECT r FROM t"), &["`n` of `r` in another case"]);
+}

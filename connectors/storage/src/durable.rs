@@ -49,10 +49,13 @@ pub fn create_folder(folder: &LocalPath) -> io::Result<()> {
     let Some(parent) = folder.parent().filter(|_| !(is_there && SYNCED.lock().contains(folder))) else { return Ok(()) };
     SYNCED.lock().remove(folder);
     create_folder(parent)?;
-    match is_there.then_some(Ok(())).unwrap_or_else(|| fs::create_dir(folder)) {
-        Err(cause) if cause.kind() != io::ErrorKind::AlreadyExists => return Err(cause),
-        _ if is_there => sync_others_folder(parent)?,
-        _ => sync_folder(parent)?,
+    if is_there {
+        sync_others_folder(parent)?;
+    } else {
+        match fs::create_dir(folder) {
+            Err(cause) if cause.kind() != io::ErrorKind::AlreadyExists => return Err(cause),
+            _ => sync_folder(parent)?,
+        }
     }
     let mut synced = SYNCED.lock();
     if synced.len() >= MOST_REMEMBERED {
