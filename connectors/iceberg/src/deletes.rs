@@ -23,7 +23,7 @@ use freshet_storage::{
 use futures::TryStreamExt;
 use roaring::RoaringBitmap;
 
-use crate::{Home, manifest::Entry, schema::with_id, style::id_map};
+use crate::{Home, bounds::id_map, manifest::Entry, schema::with_id};
 
 const PATH_ID: i32 = 2_147_483_546;
 const POSITION_ID: i32 = 2_147_483_545;

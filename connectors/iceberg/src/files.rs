@@ -5,12 +5,9 @@ use std::{
     sync::Arc,
 };
 
-use arrow::datatypes::{DataType, Field};
+use arrow::datatypes::Field;
 use freshet_api::{Error, Result};
-use freshet_storage::{
-    avro::{Record, Value},
-    style::begun_at,
-};
+use freshet_storage::{avro::Value, style::begun_at};
 use freshet_table::DataFile;
 use futures::{StreamExt, TryStreamExt};
 use roaring::RoaringBitmap;
@@ -18,6 +15,7 @@ use serde_json::{Map, json};
 
 use crate::{
     Iceberg,
+    bounds::{self, by_id},
     deletes::Positions,
     manifest::{Content, Entry, Manifest},
     schema::id_of,
@@ -31,37 +29,6 @@ pub struct Cache {
     pub list: Option<(String, Arc<Vec<Manifest>>)>,
     pub entries: HashMap<String, Arc<Vec<Entry>>>,
     pub positions: HashMap<String, Arc<Positions>>,
-}
-
-fn by_id(file: &Record, name: &str) -> HashMap<i64, Value> {
-    let Some(Value::Array(pairs)) = file.0.get(name) else { return HashMap::new() };
-    let pair = |pair: &Value| {
-        let mut pair = Record::of(pair.clone());
-        Some((pair.number("key")?, pair.0.remove("value")?))
-    };
-    pairs.iter().filter_map(pair).collect()
-}
-
-/// As Delta's statistics have it, by which scans rule files out.
-fn bound(column: &Field, value: &Value) -> Option<serde_json::Value> {
-    let Value::Bytes(bytes) = value else { return None };
-    let number = || {
-        bytes[..]
-            .try_into()
-            .map(i64::from_le_bytes)
-            .or(bytes[..].try_into().map(|own| i32::from_le_bytes(own).into()))
-            .ok()
-    };
-    let time = |micros: i64| {
-        chrono::DateTime::from_timestamp_micros(micros).filter(|at| (1..=9999).contains(&chrono::Datelike::year(at)))
-    };
-    Some(match column.data_type() {
-        DataType::Int32 | DataType::Int64 => number()?.into(),
-        DataType::Utf8 => std::str::from_utf8(bytes).ok()?.into(),
-        DataType::Date32 => time(number()?.checked_mul(86_400_000_000)?)?.format("%Y-%m-%d").to_string().into(),
-        DataType::Timestamp(..) => time(number()?)?.format("%Y-%m-%dT%H:%M:%S%.6fZ").to_string().into(),
-        _ => return None,
-    })
 }
 
 impl Iceberg {
@@ -140,7 +107,8 @@ impl Iceberg {
         };
         let count =
             |_: &Field, value: &Value| if let Value::Long(count) = value { Some((*count).into()) } else { None };
-        let (least, greatest, nulls) = (each(&least, &bound), each(&greatest, &bound), each(&nulls, &count));
+        let (least, greatest, nulls) =
+            (each(&least, &bounds::to_json), each(&greatest, &bounds::to_json), each(&nulls, &count));
         json!({"numRecords": entry.rows, "minValues": least, "maxValues": greatest, "nullCount": nulls}).to_string()
     }
 

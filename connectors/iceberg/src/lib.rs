@@ -1,6 +1,7 @@
 //! Iceberg tables of format version 2, in a REST catalog. Internal: nothing here is a stable API.
 
 mod auth;
+mod bounds;
 mod catalog;
 mod deletes;
 mod expire;

@@ -17,15 +17,17 @@ use parking_lot::Mutex;
 use parquet::{
     arrow::ArrowSchemaConverter,
     basic::{LogicalType, Type as Physical},
-    file::{
-        metadata::{KeyValue, ParquetMetaData},
-        statistics::Statistics,
-    },
+    file::metadata::{KeyValue, ParquetMetaData},
     schema::types::{SchemaDescriptor, Type},
 };
 use serde::{Deserialize, Serialize};
 
-use crate::{field_ids::FieldIds, metadata::Metadata, partitioning};
+use crate::{
+    bounds::{self, id_map},
+    field_ids::FieldIds,
+    metadata::Metadata,
+    partitioning,
+};
 
 /// Each of our files has its table's id in its name, since another table may share the location.
 pub fn own_file_name(metadata: &Metadata, ending: &str) -> String {
@@ -72,23 +74,6 @@ pub fn have_ids_of(files: &[StagedFile], columns: &Fields) -> bool {
         .iter()
         .for_each(|schema| ids_in(schema.root_schema(), "", &mut ids));
     files.iter().all(|file| Stats::of(file).ids.iter().all(|(id, path)| ids.get(id) == Some(path)))
-}
-
-/// Parquet's plain form of these types is Iceberg's form too.
-fn bounds(groups: &[Option<&Statistics>], physical: Physical) -> Option<[String; 2]> {
-    let number = |bytes: &[u8]| {
-        bytes.try_into().map(i64::from_le_bytes).or(bytes.try_into().map(|own| i32::from_le_bytes(own).into())).ok()
-    };
-    let order =
-        |a: &&[u8], b: &&[u8]| if physical == Physical::BYTE_ARRAY { a.cmp(b) } else { number(a).cmp(&number(b)) };
-    // A row group of only NULL has none.
-    let groups = groups.iter().copied().collect::<Option<Vec<_>>>()?;
-    let least = groups.iter().filter_map(|group| group.min_bytes_opt()).min_by(order)?;
-    Some([least, groups.iter().filter_map(|group| group.max_bytes_opt()).max_by(order)?].map(hex::encode))
-}
-
-pub fn id_map(entries: impl Iterator<Item = (i32, Value)>) -> Value {
-    Value::Array(entries.map(|(id, value)| Record::default().with("key", id).with("value", value).into()).collect())
 }
 
 impl Stats {
@@ -161,7 +146,9 @@ impl Style for DataStyle {
             let own = ColumnStats {
                 size: chunks().map(|chunk| chunk.compressed_size()).sum(),
                 nulls: groups.iter().map(|group| Some((*group)?.null_count_opt()? as i64)).sum(),
-                bounds: bounds(&groups, column.physical_type()).filter(|_| is_plain),
+                bounds: bounds::of_row_groups(&groups, column.physical_type())
+                    .filter(|_| is_plain)
+                    .map(|own| own.map(hex::encode)),
             };
             stats.columns.insert(column.self_type().get_basic_info().id(), own);
         }
