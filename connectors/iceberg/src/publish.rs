@@ -26,10 +26,14 @@ impl Iceberg {
             let id =
                 stored.schemas.iter().filter_map(|schema| schema["schema-id"].as_i64()).max().unwrap_or_default() + 1;
             schema = schema::to_json(id, &columns, &metadata.definition.key)?;
+            schema::keep_identifiers(&metadata.schema, &columns, &mut schema);
             let mut last_id = stored.last_column_id;
             schema::walk(&columns, "", &mut |_, field| last_id = last_id.max(schema::id_of(field)));
             // The catalog gives a schema that the table has had before its old id.
-            let is_same = |old: &&serde_json::Value| schema::from_json(old).is_ok_and(|old| old == columns);
+            let is_same = |old: &&serde_json::Value| {
+                schema::identifiers(old) == schema::identifiers(&schema)
+                    && schema::from_json(old).is_ok_and(|old| old == columns)
+            };
             match stored.schemas.iter().find(is_same) {
                 Some(old) => schema = old.clone(),
                 None => updates.push(json!({"action": "add-schema", "schema": schema, "last-column-id": last_id})),

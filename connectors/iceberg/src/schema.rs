@@ -1,6 +1,9 @@
 //! Iceberg's schemas as Arrow's fields, which carry their ids as Parquet's writer takes them.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{
+    collections::{BTreeSet, HashMap},
+    sync::Arc,
+};
 
 use arrow::datatypes::{DataType, Field, FieldRef, Fields};
 use freshet_api::{
@@ -190,4 +193,17 @@ pub fn to_json(schema_id: i64, columns: &Fields, key: &[String]) -> Result<Value
     json["schema-id"] = schema_id.into();
     json["identifier-field-ids"] = key.iter().map(identifier).collect::<Option<Vec<_>>>().unwrap_or_default().into();
     Ok(json)
+}
+
+pub fn identifiers(schema: &Value) -> BTreeSet<i64> {
+    schema["identifier-field-ids"].as_array().into_iter().flatten().filter_map(Value::as_i64).collect()
+}
+
+/// Gives `new`, which has `columns`, the identifier fields of `old` that are no key of ours, such as nested ones.
+pub fn keep_identifiers(old: &Value, columns: &Fields, new: &mut Value) {
+    let mut required = BTreeSet::new();
+    walk(columns, "", &mut |_, field| required.extend((!field.is_nullable()).then(|| i64::from(id_of(field)))));
+    if identifiers(new).is_empty() && identifiers(old).is_subset(&required) {
+        new["identifier-field-ids"] = json!(identifiers(old));
+    }
 }

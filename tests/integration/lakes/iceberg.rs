@@ -17,6 +17,8 @@ in_lakes!([iceberg] [
     what_is_not_supported_is_refused_by_name,
     a_rollback_stops_the_pipeline_even_after_expiry,
     the_key_follows_another_engines_renaming,
+    a_key_outlasts_a_return_to_earlier_columns,
+    nested_identifier_fields_outlast_a_new_column,
 ]);
 
 fn route(lake: &Lake) -> String {
@@ -25,6 +27,20 @@ fn route(lake: &Lake) -> String {
 
 fn metadata(lake: &Lake) -> Value {
     rest("GET", &route(lake), &Value::Null)["metadata"].take()
+}
+
+/// Has another engine create `t`.
+fn create(lake: &Lake, schema: Value, properties: Value) {
+    let table = json!({"name": "t", "schema": schema, "properties": properties});
+    rest("POST", &format!("namespaces/{}/tables", lake.database), &table);
+}
+
+fn ids_only() -> Value {
+    json!({"type": "struct", "fields": [{"id": 1, "name": "id", "type": "int", "required": true}]})
+}
+
+fn update(route: &str, updates: Value) {
+    rest("POST", route, &json!({"requirements": [], "updates": updates}));
 }
 
 fn last_summary(lake: &Lake) -> Value {
@@ -183,4 +199,24 @@ fn the_key_follows_another_engines_renaming(lake: Lake) {
     pyiceberg(&lake, "rename");
     lake.run("INSERT INTO t VALUES (1, 2)");
     lake.assert_holds(json!([{"id": 1, "v": 2}]));
+}
+
+fn a_key_outlasts_a_return_to_earlier_columns(lake: Lake) {
+    let mut schema = ids_only();
+    create(&lake, schema.clone(), json!({}));
+    schema["identifier-field-ids"] = json!([1]);
+    update(
+        &route(&lake),
+        json!([{"action": "add-schema", "schema": schema}, {"action": "set-current-schema", "schema-id": -1}]),
+    );
+    lake.run("INSERT INTO t VALUES (1); ALTER TABLE t ADD COLUMN x INT; ALTER TABLE t DROP COLUMN x; INSERT INTO t VALUES (1)");
+    lake.assert_holds(json!([{"id": 1}]));
+}
+
+fn nested_identifier_fields_outlast_a_new_column(lake: Lake) {
+    let inner = json!({"type": "struct", "fields": [{"id": 2, "name": "k", "type": "int", "required": true}]});
+    let column = json!({"id": 1, "name": "r", "type": inner, "required": true});
+    create(&lake, json!({"type": "struct", "fields": [column], "identifier-field-ids": [2]}), json!({}));
+    lake.run("ALTER TABLE t ADD COLUMN x INT");
+    assert_eq!(metadata(&lake)["schemas"][1]["identifier-field-ids"], json!([2]));
 }
