@@ -27,18 +27,36 @@ fn age(snapshot: &Snapshot) -> Duration {
     Duration::from_millis((chrono::Utc::now().timestamp_millis() - snapshot.timestamp_ms).max(0) as u64)
 }
 
-/// The oldest of main's history, as far as the limits allow and no tag or branch stands on it.
+/// The ids of the snapshots that tags and branches stand on, and of those that a branch's retention policy keeps.
+fn retained(metadata: &Metadata) -> HashSet<i64> {
+    let mut ids = HashSet::new();
+    for reference in metadata.stored.refs.values() {
+        let setting = |name: &str| -> u64 {
+            let default = metadata.stored.properties.get(&format!("history.expire.{name}"));
+            // One that cannot be read keeps everything.
+            let value = reference[name].as_u64().or(default.map(|text| text.parse().unwrap_or(u64::MAX)));
+            value.filter(|_| reference["type"] == "branch").unwrap_or(0)
+        };
+        let (fewest, longest) =
+            (setting("min-snapshots-to-keep").max(1), Duration::from_millis(setting("max-snapshot-age-ms")));
+        let ancestry = metadata.ancestry(reference["snapshot-id"].as_i64()).zip(0..);
+        let kept = ancestry.take_while(|(snapshot, newer)| *newer < fewest || age(snapshot) < longest);
+        ids.extend(kept.map(|(snapshot, _)| snapshot.snapshot_id));
+    }
+    ids
+}
+
+/// The oldest of main's history, as far as the limits and the table's own policy allow.
 fn expirable(metadata: &Metadata, limits: Limits) -> Vec<&Snapshot> {
     let mut history: Vec<_> = metadata.history().collect();
     history.reverse();
-    let is_named =
-        |snapshot: &Snapshot| metadata.stored.refs.values().any(|own| own["snapshot-id"] == snapshot.snapshot_id);
     // Our last snapshot says how far the pipelines are.
     let last_own = metadata.last_own().map(|own| own.snapshot_id);
     let free = history.windows(2).take_while(|pair| {
         Some(pair[0].snapshot_id) != last_own && limits.frees(pair[1].sequence_number, age(pair[1]))
     });
-    free.map(|pair| pair[0]).take(MOST_AT_ONCE).filter(|snapshot| !is_named(snapshot)).collect()
+    let retained = retained(metadata);
+    free.map(|pair| pair[0]).filter(|snapshot| !retained.contains(&snapshot.snapshot_id)).take(MOST_AT_ONCE).collect()
 }
 
 impl Iceberg {

@@ -158,7 +158,7 @@ impl Format for Iceberg {
     }
 
     async fn clean(&mut self, _: &Table, limits: Limits, removes_orphans: bool) -> Result<usize> {
-        if self.metadata.stored.properties.get("gc.enabled").is_some_and(|value| value == "false") {
+        if self.metadata.stored.properties.get("gc.enabled").is_some_and(|value| !value.eq_ignore_ascii_case("true")) {
             return Ok(0);
         }
         Ok(self.expire(limits).await? + if removes_orphans { self.remove_orphans().await? } else { 0 })

@@ -159,12 +159,14 @@ impl Metadata {
         self.stored.snapshots.iter().rfind(|snapshot| Some(snapshot.snapshot_id) == id)
     }
 
-    /// The current snapshot, and its ancestors as far as they are kept.
-    pub fn history(&self) -> impl Iterator<Item = &Snapshot> {
-        let all = std::iter::successors(self.snapshot(self.stored.current_snapshot_id), |own| {
-            self.snapshot(own.parent_snapshot_id)
-        });
+    /// A snapshot, and its ancestors as far as they are kept.
+    pub fn ancestry(&self, id: Option<i64>) -> impl Iterator<Item = &Snapshot> {
+        let all = std::iter::successors(self.snapshot(id), |own| self.snapshot(own.parent_snapshot_id));
         all.take(self.stored.snapshots.len())
+    }
+
+    pub fn history(&self) -> impl Iterator<Item = &Snapshot> {
+        self.ancestry(self.stored.current_snapshot_id)
     }
 
     pub fn current(&self) -> Option<&Snapshot> {

@@ -19,6 +19,7 @@ in_lakes!([iceberg] [
     the_key_follows_another_engines_renaming,
     a_key_outlasts_a_return_to_earlier_columns,
     nested_identifier_fields_outlast_a_new_column,
+    expiry_follows_the_retention_policy,
 ]);
 
 fn route(lake: &Lake) -> String {
@@ -219,4 +220,30 @@ fn nested_identifier_fields_outlast_a_new_column(lake: Lake) {
     create(&lake, json!({"type": "struct", "fields": [column], "identifier-field-ids": [2]}), json!({}));
     lake.run("ALTER TABLE t ADD COLUMN x INT");
     assert_eq!(metadata(&lake)["schemas"][1]["identifier-field-ids"], json!([2]));
+}
+
+fn expiry_follows_the_retention_policy(lake: Lake) {
+    create(&lake, ids_only(), json!({"gc.enabled": "FALSE"}));
+    lake.run(&(0..6).map(|id| format!("INSERT INTO t VALUES ({id});")).collect::<String>());
+    let (route, before) = (route(&lake), metadata(&lake));
+    let all = before["snapshots"].as_array().unwrap().len();
+    let set = |properties: Value| json!({"action": "set-properties", "updates": properties});
+    let branch = |name: &str, id: &Value, count: u32| json!({"action": "set-snapshot-ref", "type": "branch", "ref-name": name, "snapshot-id": id, "min-snapshots-to-keep": count});
+    let (second, last) = (&before["snapshot-log"][1]["snapshot-id"], &before["current-snapshot-id"]);
+    for (updates, kept) in [
+        (json!([branch("side", second, 2)]), all),
+        (json!([set(json!({"gc.enabled": "true", "history.expire.max-snapshot-age-ms": "86400000"}))]), all),
+        (
+            json!([set(
+                json!({"history.expire.max-snapshot-age-ms": "0", "history.expire.min-snapshots-to-keep": "3"})
+            )]),
+            5,
+        ),
+        (json!([branch("main", last, 2)]), 4),
+    ] {
+        update(&route, updates);
+        lake.run("VACUUM t");
+        assert_eq!(metadata(&lake)["snapshots"].as_array().unwrap().len(), kept);
+    }
+    lake.assert_holds((0..6).map(|id| json!({"id": id})).collect());
 }
