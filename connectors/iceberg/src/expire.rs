@@ -22,6 +22,8 @@ use crate::{
 
 /// Bounds the work of one round.
 const MOST_AT_ONCE: usize = 500;
+/// A writer's commits move main all the time.
+const TRIES: usize = 5;
 
 fn age(snapshot: &Snapshot) -> Duration {
     Duration::from_millis((chrono::Utc::now().timestamp_millis() - snapshot.timestamp_ms).max(0) as u64)
@@ -72,6 +74,25 @@ impl Iceberg {
         Ok(entries.iter().flat_map(|entries| entries.iter()).map(|entry| entry.path.clone()).collect())
     }
 
+    /// Returns whether they are gone. A catalog drops a tag or a branch along with its snapshot, even main after a
+    /// rollback, so none may have moved.
+    async fn remove_snapshots(&mut self, ids: &[i64], limits: Limits) -> Result<bool> {
+        let are_gone = |now: &Metadata| ids.iter().all(|id| now.snapshot(Some(*id)).is_none());
+        for _ in 0..TRIES {
+            let free: HashSet<_> = expirable(&self.metadata, limits).iter().map(|own| own.snapshot_id).collect();
+            if !ids.iter().all(|id| free.contains(id)) {
+                break;
+            }
+            let unmoved: Vec<_> = (self.metadata.stored.refs.iter())
+                .map(|(name, own)| json!({"type": "assert-ref-snapshot-id", "ref": name, "snapshot-id": own["snapshot-id"]}))
+                .collect();
+            if self.commit(&unmoved, &[json!({"action": "remove-snapshots", "snapshot-ids": ids})], are_gone).await? {
+                return Ok(are_gone(&self.metadata));
+            }
+        }
+        Ok(false)
+    }
+
     /// Returns the number of data files that it removed.
     pub(crate) async fn expire(&mut self, limits: Limits) -> Result<usize> {
         let before = Arc::clone(&self.metadata);
@@ -81,10 +102,7 @@ impl Iceberg {
         }
         let mut manifests = self.manifests_of(&expired).await?;
         let ids: Vec<_> = expired.iter().map(|snapshot| snapshot.snapshot_id).collect();
-        let are_gone = |now: &Metadata| ids.iter().all(|id| now.snapshot(Some(*id)).is_none());
-        if !self.commit(&[], &[json!({"action": "remove-snapshots", "snapshot-ids": ids})], are_gone).await?
-            || !are_gone(&self.metadata)
-        {
+        if !self.remove_snapshots(&ids, limits).await? {
             return Ok(0);
         }
         // A later snapshot that Freshet has made has no old file that its parent lacks.

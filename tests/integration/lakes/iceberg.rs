@@ -1,10 +1,13 @@
 //! Iceberg's snapshots, field ids and partitions, and tables that it shares with other engines.
 
-use std::path::Path;
+use std::{path::Path, sync::Once};
 
 use serde_json::{Value, json};
 
-use super::lake::{Lake, rest, variable};
+use super::{
+    lake::{Lake, rest, variable},
+    proxy::Proxy,
+};
 use crate::{readers::python, support::*};
 
 in_lakes!([iceberg] [
@@ -20,6 +23,7 @@ in_lakes!([iceberg] [
     a_key_outlasts_a_return_to_earlier_columns,
     nested_identifier_fields_outlast_a_new_column,
     expiry_follows_the_retention_policy,
+    a_rollback_during_expiry_keeps_its_snapshot,
 ]);
 
 fn route(lake: &Lake) -> String {
@@ -246,4 +250,19 @@ fn expiry_follows_the_retention_policy(lake: Lake) {
         assert_eq!(metadata(&lake)["snapshots"].as_array().unwrap().len(), kept);
     }
     lake.assert_holds((0..6).map(|id| json!({"id": id})).collect());
+}
+
+fn a_rollback_during_expiry_keeps_its_snapshot(mut lake: Lake) {
+    lake.run("CREATE TABLE t (id INT); INSERT INTO t VALUES (1); INSERT OVERWRITE t VALUES (2)");
+    let (route, first, once) = (route(&lake), metadata(&lake)["snapshot-log"][0]["snapshot-id"].take(), Once::new());
+    let rollback = json!({"action": "set-snapshot-ref", "type": "branch", "ref-name": "main", "snapshot-id": first});
+    let proxy = Proxy::new(variable("ICEBERG"), move |_, line| {
+        if line.starts_with("POST") && line.contains(&route) {
+            once.call_once(|| update(&route, json!([rollback])));
+        }
+        None
+    });
+    lake.options = format!("type = iceberg, uri = '{}'", proxy.address);
+    lake.run("VACUUM t");
+    lake.assert_holds(json!([{"id": 1}]));
 }
