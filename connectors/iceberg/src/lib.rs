@@ -17,6 +17,7 @@ mod schema;
 mod snapshot;
 mod storage;
 mod style;
+mod summary;
 
 use std::sync::Arc;
 

@@ -64,6 +64,7 @@ impl Iceberg {
             self.remove_rows(&making, change, edit, &mut changes).await?;
         }
         let manifests = self.write_manifests(&making, &mut changes).await?;
+        let summary = self.summary(change, edit, &changes, &manifests).await?;
         let list = format!("metadata/{}", own_file_name(&metadata, "-list.avro"));
         save(&self.home.store, &list, making.list(&manifests)?).await?;
 
@@ -71,7 +72,7 @@ impl Iceberg {
         let mut snapshot = json!({
             "snapshot-id": id, "sequence-number": making.sequence, "schema-id": schema["schema-id"],
             "timestamp-ms": chrono::Utc::now().timestamp_millis().max(stored.last_updated_ms),
-            "manifest-list": metadata.absolute(&list), "summary": making.summary(change, edit, &changes, &manifests),
+            "manifest-list": metadata.absolute(&list), "summary": summary,
         });
         parent.into_iter().for_each(|parent| snapshot["parent-snapshot-id"] = parent.into());
         let mut main = stored.refs.get("main").cloned().unwrap_or_else(|| json!({"type": "branch"}));

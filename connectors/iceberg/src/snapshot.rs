@@ -42,6 +42,8 @@ pub struct Changes {
     pub added: Vec<Entry>,
     /// Full paths.
     removed: HashSet<String>,
+    /// The entries of those, once the manifests are written.
+    pub ended: Vec<Entry>,
     /// The files that only this try needs.
     pub written: Vec<String>,
 }
@@ -76,44 +78,6 @@ impl Making<'_> {
         let values: Vec<_> =
             entry.partition.iter().cloned().zip(&data_types).map(|(value, own)| normalized(value, own)).collect();
         Ok(format!("{} {values:?}", entry.spec_id))
-    }
-
-    pub fn summary(
-        &self,
-        change: &Transaction<'_>,
-        edit: &Edit,
-        changes: &Changes,
-        manifests: &[Manifest],
-    ) -> BTreeMap<String, String> {
-        let operation = match (edit.dropped.is_empty() && edit.thinned.is_empty(), edit.added.is_empty()) {
-            (true, _) => "append",
-            _ if !change.changes_rows => "replace",
-            (false, true) => "delete",
-            (false, false) => "overwrite",
-        };
-        let added = |content| changes.added.iter().filter(move |entry| entry.content == content);
-        let total = |has_deletes, count: fn(&Manifest) -> i64| -> i64 {
-            manifests.iter().filter(|manifest| manifest.has_deletes() == has_deletes).map(count).sum()
-        };
-        let counts = [
-            ("added-data-files", added(Content::Data).count() as i64),
-            ("added-records", added(Content::Data).map(|entry| entry.rows).sum()),
-            ("added-delete-files", added(Content::PositionDeletes).count() as i64),
-            ("added-position-deletes", added(Content::PositionDeletes).map(|entry| entry.rows).sum()),
-            ("added-files-size", changes.added.iter().map(|entry| entry.size).sum()),
-            ("deleted-data-files", edit.dropped.len() as i64),
-            ("total-data-files", total(false, Manifest::live_files)),
-            ("total-records", total(false, Manifest::live_rows)),
-            ("total-delete-files", total(true, Manifest::live_files)),
-            ("total-position-deletes", total(true, Manifest::live_rows)),
-        ];
-        let texts =
-            [("operation", operation), ("engine-name", "freshet"), ("engine-version", env!("CARGO_PKG_VERSION"))];
-        let counts = counts.into_iter().chain(change.fence.map(|fence| (fence.app_id, fence.to)));
-        let mut summary = self.metadata.txns();
-        summary.extend(counts.map(|(key, count)| (key.into(), count.to_string())));
-        summary.extend(texts.map(|(key, text)| (key.into(), text.into())));
-        summary
     }
 }
 
@@ -212,6 +176,7 @@ impl Iceberg {
                     false => Entry { status: Status::Existing, ..entry },
                 });
             }
+            changes.ended.extend(entries.iter().filter(|entry| entry.status == Status::Deleted).cloned());
             for entries in entries.chunks(2 * FULL_MANIFEST as usize) {
                 let path = format!("metadata/{}", own_file_name(making.metadata, ".avro"));
                 let (manifest, bytes) =

@@ -24,6 +24,7 @@ in_lakes!([iceberg] [
     nested_identifier_fields_outlast_a_new_column,
     expiry_follows_the_retention_policy,
     a_rollback_during_expiry_keeps_its_snapshot,
+    a_summary_counts_what_goes_and_what_stays,
 ]);
 
 fn route(lake: &Lake) -> String {
@@ -265,4 +266,17 @@ fn a_rollback_during_expiry_keeps_its_snapshot(mut lake: Lake) {
     lake.options = format!("type = iceberg, uri = '{}'", proxy.address);
     lake.run("VACUUM t");
     lake.assert_holds(json!([{"id": 1}]));
+}
+
+fn a_summary_counts_what_goes_and_what_stays(lake: Lake) {
+    lake.run(
+        "CREATE TABLE t (id INT, PRIMARY KEY (id) NOT ENFORCED); INSERT INTO t VALUES (1), (2), (3);
+         DELETE FROM t WHERE id = 1; INSERT OVERWRITE t VALUES (4)",
+    );
+    let summary = last_summary(&lake);
+    lake.run("VACUUM t");
+    let file = lake.files().into_iter().find(|path| path.ends_with(".parquet")).unwrap();
+    assert_eq!(summary["total-files-size"], lake.file(&file).metadata().unwrap().len().to_string());
+    let counts = ["deleted-records", "removed-delete-files", "removed-position-deletes", "total-equality-deletes"];
+    assert_eq!(counts.map(|key| &summary[key]), ["3", "1", "1", "0"]);
 }
