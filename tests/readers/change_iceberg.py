@@ -38,6 +38,9 @@ if step == "append":
     append(table, (5, "e", "x"))
 elif step == "rename":
     table.update_schema().rename_column("old", "id").commit()
+elif step == "drop-partition":
+    table.update_spec().remove_field("p").commit()
+    table.update_schema().delete_column("p").commit()
 elif step == "roll-back":
     table.manage_snapshots().rollback_to_snapshot(table.current_snapshot().parent_snapshot_id).commit()
 elif step == "tag":

@@ -179,6 +179,7 @@ pub struct Making<'a> {
     pub id: i64,
     pub sequence: i64,
     pub schema: &'a serde_json::Value,
+    /// With the dropped ones that a spec needs.
     pub columns: &'a Fields,
 }
 

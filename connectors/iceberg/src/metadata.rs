@@ -1,7 +1,7 @@
 //! A table's metadata, as its catalog gives it.
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::{BTreeMap, HashMap, HashSet},
     sync::Arc,
 };
 
@@ -144,6 +144,22 @@ impl Metadata {
             options: stored.properties.iter().filter_map(option).collect(),
         };
         Ok(Self { stored, schema, columns, spec, definition, names: Arc::new(names) })
+    }
+
+    /// `columns`, and the dropped fields that earlier specs partition by, which give their values a type.
+    pub fn with_dropped_sources(&self, columns: &Fields) -> Fields {
+        let sources = self.stored.partition_specs.iter().flat_map(|spec| &spec.fields).map(|field| field.source_id);
+        let (mut dropped, mut all) = (sources.collect::<HashSet<_>>(), columns.to_vec());
+        schema::walk(columns, "", &mut |_, field| _ = dropped.remove(&schema::id_of(field)));
+        for earlier in self.stored.schemas.iter().rev() {
+            if dropped.is_empty() {
+                break;
+            }
+            schema::walk(&schema::from_json(earlier).unwrap_or_default(), "", &mut |_, field| {
+                all.extend(dropped.remove(&schema::id_of(field)).then(|| Arc::clone(field)));
+            });
+        }
+        all.into()
     }
 
     pub fn own_folder(&self) -> String {

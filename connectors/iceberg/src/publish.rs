@@ -47,7 +47,7 @@ impl Iceberg {
             id,
             sequence: stored.last_sequence_number as i64 + 1,
             schema: &schema,
-            columns: &columns,
+            columns: &metadata.with_dropped_sources(&columns),
         };
         let mut changes = Changes::default();
         for file in &edit.added {

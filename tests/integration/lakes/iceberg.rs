@@ -25,6 +25,7 @@ in_lakes!([iceberg] [
     expiry_follows_the_retention_policy,
     a_rollback_during_expiry_keeps_its_snapshot,
     a_summary_counts_what_goes_and_what_stays,
+    rows_go_from_a_partition_whose_column_was_dropped,
 ]);
 
 fn route(lake: &Lake) -> String {
@@ -279,4 +280,11 @@ fn a_summary_counts_what_goes_and_what_stays(lake: Lake) {
     assert_eq!(summary["total-files-size"], lake.file(&file).metadata().unwrap().len().to_string());
     let counts = ["deleted-records", "removed-delete-files", "removed-position-deletes", "total-equality-deletes"];
     assert_eq!(counts.map(|key| &summary[key]), ["3", "1", "1", "0"]);
+}
+
+fn rows_go_from_a_partition_whose_column_was_dropped(lake: Lake) {
+    pyiceberg(&lake, "create");
+    pyiceberg(&lake, "drop-partition");
+    lake.run("DELETE FROM t WHERE id = 3");
+    lake.assert_holds(json!([{"id": 1, "name": "a"}, {"id": 2, "name": "b"}]));
 }
