@@ -43,6 +43,14 @@ elif step == "drop-partition":
     table.update_schema().delete_column("p").commit()
 elif step == "roll-back":
     table.manage_snapshots().rollback_to_snapshot(table.current_snapshot().parent_snapshot_id).commit()
+elif step == "upgrade":
+    append(table, (1,))
+    append(table, (2,))
+    table.transaction().upgrade_table_version(2).commit_transaction()
+elif step == "sequences":
+    manifests = table.current_snapshot().manifests(table.io)
+    entries = [entry for manifest in manifests for entry in manifest.fetch_manifest_entry(table.io)]
+    print([(entry.sequence_number, entry.file_sequence_number) for entry in entries])
 elif step == "tag":
     table.manage_snapshots().create_tag(table.current_snapshot().snapshot_id, "first").commit()
 elif step == "tagged":

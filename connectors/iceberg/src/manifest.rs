@@ -288,7 +288,9 @@ impl Home {
         let entry = |mut record: Record| {
             let mut rest = Record::of(record.0.remove("data_file")?);
             let Value::Record(partition) = rest.0.remove("partition")? else { return None };
-            let inherited = Some(manifest.number("sequence_number")).filter(|_| record.number("status") == Some(1));
+            // Every entry from format version 1 has the sequence numbers 0.
+            let is_added = record.number("status") == Some(Status::Added as i64);
+            let inherited = Some(manifest.number("sequence_number")).filter(|sequence| is_added || *sequence == 0);
             Some(Entry {
                 status: Status::Existing,
                 snapshot_id: record.number("snapshot_id").unwrap_or(manifest.number("added_snapshot_id")),

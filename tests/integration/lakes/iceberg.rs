@@ -26,6 +26,7 @@ in_lakes!([iceberg] [
     a_rollback_during_expiry_keeps_its_snapshot,
     a_summary_counts_what_goes_and_what_stays,
     rows_go_from_a_partition_whose_column_was_dropped,
+    files_from_version_1_have_the_sequence_number_0,
 ]);
 
 fn route(lake: &Lake) -> String {
@@ -287,4 +288,12 @@ fn rows_go_from_a_partition_whose_column_was_dropped(lake: Lake) {
     pyiceberg(&lake, "drop-partition");
     lake.run("DELETE FROM t WHERE id = 3");
     lake.assert_holds(json!([{"id": 1, "name": "a"}, {"id": 2, "name": "b"}]));
+}
+
+fn files_from_version_1_have_the_sequence_number_0(lake: Lake) {
+    let merges = json!({"format-version": "1", "commit.manifest-merge.enabled": "true", "commit.manifest.min-count-to-merge": "2"});
+    create(&lake, ids_only(), merges);
+    pyiceberg(&lake, "upgrade");
+    lake.run("DELETE FROM t WHERE id = 2");
+    assert_eq!(pyiceberg(&lake, "sequences"), "[(0, 0)]\n");
 }
