@@ -97,7 +97,7 @@ fn deletions(paths: &[&str]) -> Value {
     let describe = |(partition, files): (&str, Vec<&str>)| {
         let described = json!({
             "partitionPath": partition, "policy": CLEANING_POLICY, "deletePathPatterns": files,
-            "successDeleteFiles": files, "failedDeleteFiles": [],
+            "successDeleteFiles": files, "failedDeleteFiles": [], "isPartitionDeleted": false,
         });
         (partition.to_owned(), described)
     };
@@ -109,7 +109,9 @@ fn totals() -> Vec<(&'static str, Value)> {
 }
 
 fn clean_metadata() -> Value {
-    let fields = [deletion_fields(), vec![("policy", text()), ("deletePathPatterns", list(text()))]].concat();
+    // The last is optional in Hudi's schema, but its sync with a metastore fails on NULL.
+    let own = vec![("policy", text()), ("deletePathPatterns", list(text())), ("isPartitionDeleted", maybe("boolean"))];
+    let fields = [deletion_fields(), own].concat();
     let partitions = ("partitionMetadata", map(record("HoodieCleanPartitionMetadata", &fields)));
     record(
         "HoodieCleanMetadata",
@@ -183,4 +185,19 @@ pub fn archived() -> Result<Schema> {
         ("stateTransitionTime", maybe(text())),
     ];
     Schema::new(&record("HoodieArchivedMetaEntry", &fields))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_clean_says_that_its_partitions_stay() {
+        let instant = "20250309100000000";
+        let bytes = clean(instant, instant, &[&format!("p=a/group-0_0-0-0_{instant}.parquet")]).unwrap();
+        let outcome = avro::records("clean", &bytes).unwrap().remove(0);
+        let partitions = avro::Record::of(outcome.0["partitionMetadata"].clone());
+        let partition = avro::Record::of(partitions.0["p=a"].clone());
+        assert_eq!(partition.0["isPartitionDeleted"], avro::Value::Union(1, Box::new(avro::Value::Boolean(false))));
+    }
 }
