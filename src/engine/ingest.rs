@@ -227,6 +227,7 @@ impl Session {
             query,
             targets,
             partition_by,
+            is_hudi: target.kind() == Some(Kind::Hudi),
             dimensions: self.dimensions(feeds, earlier, &mut definition)?,
             ..Recipe::new(Arc::clone(&input))
         };

@@ -2,7 +2,10 @@
 
 use std::{collections::HashMap, ops::Range, sync::Arc};
 
-use arrow::datatypes::{DataType, FieldRef, Fields};
+use arrow::{
+    array::RecordBatch,
+    datatypes::{DataType, FieldRef, Fields},
+};
 use freshet_api::{
     Error, Result,
     change::Matching,
@@ -35,6 +38,8 @@ pub struct Recipe {
     /// As [`Rules::timestamp_digits`].
     pub timestamp_digits: HashMap<String, u8>,
     pub partition_by: Vec<String>,
+    /// Whether its table is Hudi's, where not every value can name a partition.
+    pub is_hudi: bool,
     pub keys: Keys,
     /// The source's columns as planning found them.
     pub source_columns: Fields,
@@ -113,6 +118,7 @@ impl Recipe {
             targets: None,
             declared: Fields::empty(),
             partition_by: Vec::new(),
+            is_hudi: false,
             keys: Keys::default(),
             source_columns: Fields::empty(),
             shares_table: false,
@@ -288,7 +294,8 @@ impl Recipe {
         let mut raw = self.input.assemble(source, decoded, rows.clone(), &stage.raw, &stage.lore)?;
         if let Some(route) = &stage.route {
             let meaning = Meaning { changes: decoded.changes.as_ref(), rows, is_upsert: self.has_only_upserts() };
-            return changes::route(self, stage, route, &raw, meaning).await.map(Output::Changes);
+            let changes = changes::route(self, stage, route, &raw, meaning).await?;
+            return self.check_partitions(&changes.inserted).map(|()| Output::Changes(changes));
         }
         if let Some(transform) = &stage.transform {
             raw = transform.run(raw).await?;
@@ -298,7 +305,15 @@ impl Recipe {
             }
             .map_err(|error| error.message())?;
         }
-        convert::batch(&raw, &stage.columns, &self.input.zone).map(Output::Appended)
+        let rows = convert::batch(&raw, &stage.columns, &self.input.zone)?;
+        self.check_partitions(&rows).map(|()| Output::Appended(rows))
+    }
+
+    fn check_partitions(&self, rows: &RecordBatch) -> Result<(), String> {
+        match self.is_hudi {
+            true => freshet_hudi::check_partitions(rows, &self.partition_by).map_err(|error| error.message()),
+            false => Ok(()),
+        }
     }
 }
 

@@ -26,6 +26,7 @@ use freshet_api::{Error, OptionSpec, Options, Result, options::units, types::wid
 use freshet_storage::{Store, style::Style};
 use freshet_table::{DataFile, Definition, Edit, Format, Head, Kind, Limits, Location, Table, Transaction};
 use object_store::prefix::PrefixStore;
+pub use style::check_partitions;
 
 use self::{properties::Properties, state::State, timeline::Timeline, writer::Writer};
 

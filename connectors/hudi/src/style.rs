@@ -75,6 +75,37 @@ pub fn in_partition(partition: &str, file: &str) -> String {
     if partition.is_empty() { file.into() } else { format!("{partition}/{file}") }
 }
 
+fn folder_name(column: &str, value: &str) -> Result<String> {
+    let mut name = format!("{column}=");
+    for c in value.chars() {
+        match c.is_ascii_control() || "\"#%'*/:=?\\{[]^".contains(c) {
+            true => name += &format!("%{:02X}", c as u32),
+            false => name.push(c),
+        }
+    }
+    if name.len() > LONGEST_FOLDER_NAME {
+        return Err(Error::new(format!(
+            "the value `{}` of `{column}` is too long for a Hudi partition, whose folder's name has {LONGEST_FOLDER_NAME} bytes at most",
+            excerpt(value)
+        ))
+        .hint("filter such rows out in a query, or partition by a shorter column"));
+    }
+    Ok(name)
+}
+
+/// Refuses rows whose partition can have no folder.
+pub fn check_partitions(rows: &RecordBatch, partition_by: &[String]) -> Result<()> {
+    for column in partition_by {
+        let values = types::find(rows.schema_ref().fields(), column).map(|(index, _)| rows.column(index));
+        let Some(texts) = values.and_then(|values| values.as_string_opt::<i32>()) else { continue };
+        // An escape makes three bytes of one.
+        for value in texts.iter().flatten().filter(|value| column.len() + 3 * value.len() >= LONGEST_FOLDER_NAME) {
+            folder_name(column, value)?;
+        }
+    }
+    Ok(())
+}
+
 fn texts(values: &ArrayRef) -> Result<StringArray> {
     if values.data_type().is_integer() || *values.data_type() == DataType::Utf8 {
         return Ok(arrow::compute::cast(values, &DataType::Utf8)?.as_string::<i32>().clone());
@@ -169,21 +200,7 @@ impl HudiStyle {
                 Some(value) => value.clone(),
                 None => "__HIVE_DEFAULT_PARTITION__".into(),
             };
-            let mut step = format!("{column}=");
-            for c in value.chars() {
-                match c.is_ascii_control() || "\"#%'*/:=?\\{[]^".contains(c) {
-                    true => step += &format!("%{:02X}", c as u32),
-                    false => step.push(c),
-                }
-            }
-            if step.len() > LONGEST_FOLDER_NAME {
-                return Err(Error::new(format!(
-                    "the value `{}` of `{column}` is too long for a Hudi partition",
-                    excerpt(&value)
-                ))
-                .hint("a folder's name has 255 bytes at most; filter such rows out in a query, or partition by a shorter column"));
-            }
-            steps.push(step);
+            steps.push(folder_name(column, &value)?);
         }
         Ok(steps.join("/"))
     }

@@ -14,6 +14,7 @@ in_lakes!([hudi] [
     what_hudi_cannot_take_is_refused_by_name,
     a_running_pipeline_is_the_only_writer,
     a_request_to_a_running_pipeline_waits_for_it_to_stop,
+    a_value_too_long_for_a_folder_is_a_bad_record,
 ]);
 in_lakes!([hudi_on_s3][a_writer_on_another_machine_is_refused_until_the_first_is_gone]);
 
@@ -144,4 +145,17 @@ fn a_writer_on_another_machine_is_refused_until_the_first_is_gone(lake: Lake) {
     assert_mentions(&live.log(), &["has another writer"]);
     lake.run(&sync("@"));
     lake.assert_holds(json!([{"id": 0}, {"id": 1}, {"id": 2}, {"id": 9}]));
+}
+
+fn a_value_too_long_for_a_folder_is_a_bad_record(lake: Lake) {
+    let rows =
+        [json!({"id": 1, "p": "a"}), json!({"id": 2, "p": "/".repeat(85)}), json!({"id": 3, "p": "x".repeat(253)})];
+    lake.append(EVENTS, rows.iter().map(|row| format!("{row}\n")).collect::<String>());
+    lake.run(&sync("@").replace("t WITH", "t PARTITIONED BY (p) WITH"));
+    lake.assert_holds(json!([rows[0], rows[2]]));
+    assert_eq!(lake.project.rows("SELECT count(*) FROM t__rejected"), json!([[1]]));
+    let reason = "too long for a Hudi partition";
+    assert_mentions(&lake.fails("INSERT INTO t VALUES (4, repeat('x', 254))"), &[reason]);
+    let keyed = sync("@").replace("t WITH", &format!("u {KEY} PARTITIONED BY (p) WITH"));
+    assert_mentions(&lake.fails(&keyed), &[reason, "line 2"]);
 }
