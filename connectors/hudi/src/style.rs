@@ -197,8 +197,9 @@ impl HudiStyle {
         for ((column, value), is_local_time) in self.partition_by.iter().zip(values).zip(&self.is_local_time) {
             let value = match value {
                 Some(time) if *is_local_time => time.replace(' ', "T") + "Z",
-                Some(value) => value.clone(),
-                None => "__HIVE_DEFAULT_PARTITION__".into(),
+                Some(value) if !value.is_empty() => value.clone(),
+                // Hudi's readers fail on a name that ends in `=`.
+                _ => "__HIVE_DEFAULT_PARTITION__".into(),
             };
             steps.push(folder_name(column, &value)?);
         }

@@ -15,6 +15,7 @@ in_lakes!([hudi] [
     a_running_pipeline_is_the_only_writer,
     a_request_to_a_running_pipeline_waits_for_it_to_stop,
     a_value_too_long_for_a_folder_is_a_bad_record,
+    an_empty_string_shares_the_folder_of_null,
 ]);
 in_lakes!([hudi_on_s3][a_writer_on_another_machine_is_refused_until_the_first_is_gone]);
 
@@ -158,4 +159,16 @@ fn a_value_too_long_for_a_folder_is_a_bad_record(lake: Lake) {
     assert_mentions(&lake.fails("INSERT INTO t VALUES (4, repeat('x', 254))"), &[reason]);
     let keyed = sync("@").replace("t WITH", &format!("u {KEY} PARTITIONED BY (p) WITH"));
     assert_mentions(&lake.fails(&keyed), &[reason, "line 2"]);
+}
+
+fn an_empty_string_shares_the_folder_of_null(lake: Lake) {
+    lake.run(
+        "CREATE TABLE t (id INT, p STRING, PRIMARY KEY (id) NOT ENFORCED) PARTITIONED BY (p) WITH (@);
+         INSERT INTO t VALUES (1, ''), (2, NULL), (3, ''); INSERT INTO t VALUES (1, NULL), (2, ''), (3, '')",
+    );
+    assert_eq!(lake.count_files("p=/"), 0);
+    for upkeep in ["", "OPTIMIZE t; VACUUM t"] {
+        lake.run(upkeep);
+        lake.assert_holds(json!([{"id": 1, "p": null}, {"id": 2, "p": ""}, {"id": 3, "p": ""}]));
+    }
 }
