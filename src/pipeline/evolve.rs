@@ -63,7 +63,7 @@ pub fn evolve(
     for Implied { change, or_renamed_to } in changes {
         match change {
             TableChange::Truncate => evolution.empty("truncated")?,
-            TableChange::DropTable => evolution.empty("dropped")?,
+            TableChange::DropTable => evolution.drop_table()?,
             TableChange::Reload(key) => evolution.reload(key)?,
             TableChange::Unreadable(sql) => evolution.unreadable(sql)?,
             TableChange::RenameTable => evolution.note_table_rename()?,
@@ -149,9 +149,21 @@ impl Evolution<'_> {
             self.mirrors(&format!("was {verb}"), "TRUNCATE the table and SKIP the record", "its rows stay", rows)?
         {
             self.result.cleared = Some(rows);
+            self.result.source.left_in.clear();
             self.result.history.push(SchemaChange::emptied(verb));
         }
         Ok(())
+    }
+
+    fn drop_table(&mut self) -> Result<()> {
+        let source = &mut self.result.source;
+        if let Some(before) = self.tables.iter().find(|before| before.is_same_table(source)) {
+            let had = self.result.columns.iter().map(|column| column.name());
+            source
+                .left_in
+                .extend(had.filter(|name| before.has_column(name) && !has_name(&before.left_in, name)).cloned());
+        }
+        self.empty("dropped")
     }
 
     fn reload(&mut self, key: &[String]) -> Result<()> {
@@ -168,6 +180,7 @@ impl Evolution<'_> {
         }
         self.result.is_reloaded = true;
         self.result.source.unfilled.clear();
+        self.result.source.left_in.clear();
         self.result.history.push(SchemaChange::emptied("copied again"));
         Ok(())
     }
@@ -273,10 +286,37 @@ impl Evolution<'_> {
         self.result.history.push(SchemaChange::dropped(column));
     }
 
+    /// Whether another of its sequences may still bring rows with the column.
+    fn is_still_coming(&self, name: &str) -> bool {
+        self.result.source.sequences.len() > 1 && self.result.source.has_column(name)
+    }
+
     /// Whether rows with a value in the column have come, or may still come, from anywhere else.
     fn is_in_use(&self, name: &str) -> bool {
-        let source = &self.result.source;
-        (source.sequences.len() > 1 && source.has_column(name)) || self.others().any(|other| other.has_column(name))
+        self.is_still_coming(name)
+            || self.others().any(|other| other.has_column(name) || has_name(&other.left_in, name))
+    }
+
+    /// Takes this source table's values out of a column that stays for others.
+    fn vacate(&mut self, name: &str) {
+        match self.own_rows() {
+            _ if self.is_still_coming(name) => {}
+            Ok(rows) => self.result.edits.backfills.push(Backfill { column: name.into(), value: Filling::Null, rows }),
+            Err(obstacle) => self.result.warnings.push(format!(
+                "`{}` no longer has the column `{name}`; its earlier rows keep their values, since {obstacle}",
+                self.result.source.name
+            )),
+        }
+    }
+
+    /// The stored column with the values that this source table's rows have in `name`, after the edits so far.
+    fn stored_name(&self, name: &str) -> Option<String> {
+        let ColumnEdits { moves, backfills } = &self.result.edits;
+        match backfills.iter().rfind(|backfill| same_name(&backfill.column, name)).map(|backfill| &backfill.value) {
+            Some(Filling::Column(stored)) => Some(stored.clone()),
+            Some(Filling::Null) => None,
+            _ => moves.iter().find(|(to, _)| same_name(to, name)).map_or(Some(name.into()), |(_, from)| from.clone()),
+        }
     }
 
     fn drop(&mut self, name: &str, successor: Option<&SourceColumn>) -> Result<()> {
@@ -287,7 +327,7 @@ impl Evolution<'_> {
             cure += &format!(" or RENAME COLUMN {} TO {}", quote_name(name), quote_name(&successor.name));
             how = how.and(Err(format!("its schemas do not tell whether it was renamed to `{}`", successor.name)));
         }
-        let is_in_use = self.is_in_use(name);
+        let (is_in_use, is_certain) = (self.is_in_use(name), how.is_ok());
         let what = format!("no longer has the column `{name}`");
         let mirrored = self.mirrors(
             &what,
@@ -297,6 +337,8 @@ impl Evolution<'_> {
         )?;
         if mirrored.is_some() && !is_in_use {
             self.remove(&column);
+        } else if mirrored.is_some() && is_certain {
+            self.vacate(name);
         }
         self.result
             .source
@@ -318,11 +360,7 @@ impl Evolution<'_> {
             "earlier rows keep their values under the old name",
             how,
         )?;
-        let moves = &self.result.edits.moves;
-        let stored_name = moves
-            .iter()
-            .find(|(name, _)| same_name(name, from))
-            .map_or(Some(from.to_owned()), |(_, stored)| stored.clone());
+        let stored_name = self.stored_name(from);
         let (is_in_use, is_free) = (self.is_in_use(from), self.column(to).is_none());
         if rows.is_some() && is_free && !is_in_use && self.others().next().is_none() {
             self.result.shape.rules.check_free(to).map_err(Error::new)?;
@@ -352,9 +390,7 @@ impl Evolution<'_> {
                     value: Filling::Column(name),
                     rows,
                 }));
-                if !is_in_use {
-                    self.remove(&column);
-                }
+                if is_in_use { self.vacate(from) } else { self.remove(&column) }
             }
             None if !has_name(&self.result.source.unfilled, to) => self.result.source.unfilled.push(to.into()),
             None => {}

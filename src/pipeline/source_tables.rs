@@ -35,6 +35,9 @@ pub struct SourceTable {
     /// Columns that it has renamed to, where the table's earlier rows have NULL.
     pub unfilled: Vec<String>,
     pub is_dropped: bool,
+    /// The columns that it had when it was dropped, as long as its rows stay in the table.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub left_in: Vec<String>,
 }
 
 impl SourceTable {
@@ -197,6 +200,7 @@ impl SourceTables {
             gone: Vec::new(),
             unfilled: Vec::new(),
             is_dropped: false,
+            left_in: Vec::new(),
         };
         self.tables.get(&unknown.split()).map_or(unknown, |known| SourceTable::clone(known))
     }

@@ -11,6 +11,8 @@ on!([mysql, mariadb, postgres] [
     lenient_keeps_what_the_source_has_lost,
     new_shards_come_and_a_swapped_table_stays_whole,
     a_column_that_is_added_again_has_no_old_values,
+    a_shard_takes_only_its_own_values_out_of_a_column,
+    a_column_stays_for_the_rows_of_a_dropped_shard,
     a_lost_key_stops_the_pipeline_and_leaves_its_rows,
     a_table_that_went_while_it_was_stopped_is_followed_to_its_end,
 ]);
@@ -121,6 +123,43 @@ fn a_column_that_is_added_again_has_no_old_values(server: Server) {
     assert_eq!(project.column("SELECT a FROM t"), json!([9, 9]));
     server.run("ALTER TABLE users ADD COLUMN c INT DEFAULT 1");
     assert_mentions(&project.fails("VERIFY TABLE t"), &["differs"]);
+}
+
+/// `s_1` has the ids 1 and 3, and `s_2` has 2.
+fn create_shards(server: &Server, key: &str) {
+    for name in ["s_1", "s_2"] {
+        server.run(&format!("CREATE TABLE {name} (id INT {key}, a INT, b INT)"));
+        server.run(&server.either("DO 0".into(), format!("ALTER TABLE {name} REPLICA IDENTITY FULL")));
+    }
+    server.run("INSERT INTO s_1 VALUES (1, 10, 11), (3, 30, 31); INSERT INTO s_2 VALUES (2, 20, 21)");
+}
+
+/// They have no key, so a delete finds its row only if that is the same as in the source.
+fn a_shard_takes_only_its_own_values_out_of_a_column(server: Server) {
+    let (project, mirror) = (Project::new(), server.mirror("default.`s_*`", EVOLVE));
+    create_shards(&server, "");
+    project.run(&mirror);
+    let reuse = server.either(
+        "ALTER TABLE s_1 RENAME COLUMN b TO c, ADD b INT DEFAULT 7",
+        "ALTER TABLE s_1 RENAME COLUMN b TO c; ALTER TABLE s_1 ADD b INT DEFAULT 7",
+    );
+    for step in ["ALTER TABLE s_1 DROP COLUMN a", "DELETE FROM s_1 WHERE id = 3", reuse] {
+        server.run(step);
+        project.run(&mirror);
+        assert_verifies(&project, "t");
+    }
+    assert_eq!(project.rows("SELECT id, a, b, c FROM t ORDER BY id"), json!([[1, null, 7, 11], [2, 20, 21, null]]));
+}
+
+fn a_column_stays_for_the_rows_of_a_dropped_shard(server: Server) {
+    let options = "'schema.change.behavior' = try_evolve, 'merge.origin-columns' = false";
+    let (project, mirror) = (Project::new(), server.mirror("default.`s_*`", options));
+    create_shards(&server, "PRIMARY KEY");
+    for step in ["SELECT 1", "DROP TABLE s_2", "ALTER TABLE s_1 DROP COLUMN a"] {
+        server.run(step);
+        project.run(&mirror);
+    }
+    assert_eq!(project.column("SELECT a FROM t WHERE id = 2"), json!([20]));
 }
 
 fn a_lost_key_stops_the_pipeline_and_leaves_its_rows(server: Server) {
