@@ -6,14 +6,14 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use freshet_api::{
     Error, Result,
-    change::{Absence, Heading, SourceColumn, TableChange},
+    change::{Absence, Heading, Notice, SourceColumn, TableChange},
     progress::{Advance, Position, Progress, SplitId},
     source::TableName,
     types::{self, has_name, same_name},
 };
 use serde::{Deserialize, Serialize};
 
-use super::{input::Merges, recipe::Recipe};
+use super::{input::Merges, options::Behavior, recipe::Recipe};
 
 /// No connector's splits start like this.
 pub const SPLIT_PREFIX: &str = "freshet:";
@@ -145,6 +145,25 @@ impl From<TableChange> for Implied {
     }
 }
 
+/// Whether the table follows one table of a database, whose columns it has had since before any row came.
+fn mirrors_columns(recipe: &Recipe) -> bool {
+    let (origin, behavior) = (&recipe.input.origin, recipe.input.options.behavior);
+    matches!(behavior, Behavior::Evolve | Behavior::TryEvolve)
+        && recipe.evolves()
+        && !recipe.is_internal
+        && origin.merges == Merges::Nothing
+        && origin.current_rows().is_some()
+}
+
+/// How a table has changed between the planning of the statement and its first row, which has `columns`.
+fn changes_since_planning(recipe: &Recipe, columns: &[SourceColumn]) -> Vec<Implied> {
+    let Some((planned, _)) = recipe.input.described() else { return Vec::new() };
+    let added = columns.iter().filter(|column| types::find(&planned, &column.name).is_none());
+    let lost = planned.iter().filter(|field| !columns.iter().any(|column| same_name(&column.name, field.name())));
+    let lost = lost.map(|field| TableChange::DropColumn(field.name().clone()));
+    added.cloned().map(TableChange::AddColumn).chain(lost).map(Implied::from).collect()
+}
+
 /// Where a record came from.
 #[derive(Clone, Copy)]
 pub struct Carrier<'a> {
@@ -215,14 +234,41 @@ impl SourceTables {
         if is_new || !heading.key.is_empty() {
             table.check_key(recipe, &heading.key)?;
         }
-        let implied = heading.columns.as_ref().map(|columns| table.compare(heading, columns)).unwrap_or_default();
+        let mut implied = Vec::new();
+        if let Some(columns) = &heading.columns {
+            implied = table.compare(heading, columns);
+            if is_new && mirrors_columns(recipe) {
+                implied.extend(changes_since_planning(recipe, columns));
+            }
+        }
         table.is_dropped = false;
         table.sequences.entry(heading.sequence).or_default();
         Ok((table, implied))
     }
 
+    /// Returns the table of a statement, as it is after it, and the changes that matter. Before a table's first row,
+    /// only the columns of a mirror do.
+    pub fn hear(&self, recipe: &Recipe, carrier: Carrier, notice: &Notice) -> Option<(SourceTable, Vec<Implied>)> {
+        let (mut table, mut changes) = (self.get(recipe, carrier, notice.table.as_ref()), notice.changes.clone());
+        if table.sequences.is_empty() {
+            changes.retain_mut(|change| match change {
+                TableChange::AddColumn(column) => {
+                    (column.is_required, column.default) = (false, None);
+                    true
+                }
+                TableChange::DropColumn(_) | TableChange::RenameColumn { .. } => true,
+                _ => false,
+            });
+            if changes.is_empty() || !mirrors_columns(recipe) {
+                return None;
+            }
+        }
+        changes.iter().for_each(|change| table.follow(change));
+        Some((table, changes.into_iter().map(Implied::from).collect()))
+    }
+
     fn check_second_table(&self, recipe: &Recipe, table: &SourceTable) -> Result<()> {
-        match self.iter().find(|other| other.carrier == table.carrier) {
+        match self.iter().find(|other| other.carrier == table.carrier && !other.is_same_table(table)) {
 Some(other) if recipe.input.origin.merges == Merges::Nothing && !recipe.input.options.picks_tables => {
                 Err(Error::new(format!("`{}` carries several tables: `{}`, and now `{}`", table.carrier, other.name, table.name)).hint(
                     "pick one with '<format>.database.include' and '<format>.table.include', or merge them by naming the source with a pattern",

@@ -81,7 +81,7 @@ impl Flow<'_> {
     }
 
     /// The source table that a record speaks of as it is after that record, and how it has changed. `None` for a
-    /// statement about a table of which no row has come.
+    /// statement that does not concern the table.
     pub(super) fn consider(
         &self,
         tables: &SourceTables,
@@ -91,12 +91,7 @@ impl Flow<'_> {
         let recipe = &self.run.pipeline.recipe;
         match sighting {
             Sighting::Heading(heading) => tables.meet(recipe, carrier, heading).map(Some),
-            Sighting::Notice(notice) => {
-                let mut table = tables.get(recipe, carrier, notice.table.as_ref());
-                notice.changes.iter().for_each(|change| table.follow(change));
-                let changes = notice.changes.iter().cloned().map(Implied::from).collect();
-                Ok((!table.sequences.is_empty()).then_some((table, changes)))
-            }
+            Sighting::Notice(notice) => Ok(tables.hear(recipe, carrier, notice)),
         }
     }
 

@@ -11,6 +11,7 @@ on!([mysql, mariadb, postgres] [
     lenient_keeps_what_the_source_has_lost,
     new_shards_come_and_a_swapped_table_stays_whole,
     a_column_that_is_added_again_has_no_old_values,
+    columns_change_before_the_first_row,
     a_shard_takes_only_its_own_values_out_of_a_column,
     a_column_stays_for_the_rows_of_a_dropped_shard,
     a_lost_key_stops_the_pipeline_and_leaves_its_rows,
@@ -125,6 +126,20 @@ fn a_column_that_is_added_again_has_no_old_values(server: Server) {
     assert_mentions(&project.fails("VERIFY TABLE t"), &["differs"]);
 }
 
+fn columns_change_before_the_first_row(server: Server) {
+    let (project, mirror) = (Project::new(), server.mirror("default.users", EVOLVE));
+    let steps = [
+        "CREATE TABLE users (id INT PRIMARY KEY, a INT, b INT)",
+        "ALTER TABLE users DROP COLUMN a; ALTER TABLE users RENAME COLUMN b TO c",
+        "INSERT INTO users VALUES (1, 5)",
+    ];
+    for step in steps {
+        server.run(step);
+        project.run(&mirror);
+    }
+    assert_eq!((project.column("DESCRIBE t"), all_rows(&project)), (json!(["id", "c"]), json!([[1, 5]])));
+}
+
 /// `s_1` has the ids 1 and 3, and `s_2` has 2.
 fn create_shards(server: &Server, key: &str) {
     for name in ["s_1", "s_2"] {
@@ -209,5 +224,26 @@ mod statements {
             project.run(&mirror);
             assert_eq!(project.call(&["sql", "-e", "VERIFY TABLE t"]).code, Some(0), "{step}");
         }
+    }
+}
+
+mod catalogs {
+    use super::*;
+
+    on!([postgres][a_column_is_renamed_before_the_first_copy]);
+
+    /// An open transaction holds the slot back, and with it the copy.
+    fn a_column_is_renamed_before_the_first_copy(shared: Server) {
+        let (project, server) = (Project::new(), shared.private());
+        server.run(TABLE);
+        let mut open = server.connect();
+        open.run("BEGIN; SELECT txid_current()");
+        let live = project.start(&server.mirror("default.users", EVOLVE));
+        eventually(|| !server.slots().is_empty());
+        open.run("ALTER TABLE users RENAME COLUMN b TO c; COMMIT");
+        eventually(|| project.count("t") == 2);
+        assert_eq!(project.column("DESCRIBE t"), json!(["id", "a", "c"]));
+        assert_verifies(&project, "t");
+        live.stop();
     }
 }
