@@ -3,7 +3,7 @@
 
 use freshet_api::{
     change::{SourceColumn, TableChange, constant},
-    types::Zone,
+    types::{Zone, same_name},
 };
 use freshet_database::{Layout, Verdict};
 
@@ -42,6 +42,8 @@ fn between(before: &Table, now: &Table, layout: &Layout) -> Result<Table, String
     let columns = columns.filter(|columns| columns.is_sorted_by(|a, b| a.number < b.number));
     let mut then = before.clone();
     (then.columns, then.stamp) = (columns.ok_or("was altered several times over")?, String::new());
+    then.last_number =
+        before.last_number.map(|last| then.columns.iter().map(|column| column.number).fold(last, i32::max));
     Ok(then)
 }
 
@@ -52,7 +54,9 @@ fn default_of(column: &Column, is_rewritten: bool) -> Result<Option<String>, Str
         // A rewrite stores the default, which may have been dropped since.
         return if is_rewritten { Err(unknown()) } else { Ok(None) };
     };
-    let Some(text) = items(missing).ok_or_else(unknown)?.pop().flatten() else { return Ok(None) };
+    // An array of boxes has other separators.
+    let mut values = items(missing).filter(|values| values.len() == 1).ok_or_else(unknown)?;
+    let Some(text) = values.pop().flatten() else { return Ok(None) };
     let text = match column.kind {
         Kind::Boolean => (text == "t").to_string(),
         Kind::Instant => text + ":00",
@@ -61,6 +65,18 @@ fn default_of(column: &Column, is_rewritten: bool) -> Result<Option<String>, Str
     };
     let is_plain = Zone::utc().is_ok_and(|utc| constant(&text, &column.kind.data_type(), &utc).is_ok());
     if is_plain { Ok(Some(text)) } else { Err(unknown()) }
+}
+
+/// Refuses new columns that may have had values which the log does not show, or shows under the name of another.
+fn check_new_columns(before: &Table, after: &Table) -> Result<(), String> {
+    let Some((last, now)) = before.last_number.zip(after.last_number) else { return Ok(()) };
+    let is_new = |column: &&Column| before.columns.iter().all(|other| other.number != column.number);
+    let new: Vec<_> = after.columns.iter().filter(is_new).collect();
+    match new.first() {
+        Some(first) if first.number <= last => Err(format!("no longer generates `{}`", first.name)),
+        Some(_) if now - last > new.len() as i32 => Err("was altered several times over".into()),
+        _ => Ok(()),
+    }
 }
 
 fn changes(before: &Table, after: &Table) -> Result<Vec<TableChange>, String> {
@@ -75,6 +91,7 @@ fn changes(before: &Table, after: &Table) -> Result<Vec<TableChange>, String> {
     } else if after.is_partitioned && (is_rewritten || has_attached) {
         return Err("has had partitions changed".into());
     }
+    check_new_columns(before, after)?;
     let twin =
         |table: &Table, column: &Column| table.columns.iter().find(|other| other.number == column.number).cloned();
     let dropped = before.columns.iter().filter(|column| twin(after, column).is_none());
@@ -82,7 +99,7 @@ fn changes(before: &Table, after: &Table) -> Result<Vec<TableChange>, String> {
     for column in &after.columns {
         let (name, old) = (column.name.clone(), twin(before, column));
         // The log does not show when a name passed from one column to another.
-        if before.column(&name).is_some_and(|holder| holder.number != column.number) {
+        if before.columns.iter().any(|holder| same_name(&holder.name, &name) && holder.number != column.number) {
             return Err(format!("has given the name `{name}` to another column"));
         }
         match old {
@@ -90,23 +107,24 @@ fn changes(before: &Table, after: &Table) -> Result<Vec<TableChange>, String> {
                 let (data_type, default) = (column.kind.data_type(), default_of(column, is_rewritten)?);
                 changes.push(TableChange::AddColumn(SourceColumn { name, data_type, is_required: false, default }));
             }
-            Some(old) if (is_rewritten && old.altered_by != column.altered_by) || old.kind.is_unlike(&column.kind) => {
+            Some(old) if (is_rewritten && old.altered_by != column.altered_by) || old.is_unlike(column) => {
                 return Err(format!("has had `{name}` redefined, which can change its values"));
             }
             Some(old) if old.labels.iter().any(|label| !column.labels.contains(label)) => {
                 return Err(format!("has had a value of `{name}` renamed"));
             }
-            Some(old) => {
-                changes.extend((old.name != name).then_some(TableChange::RenameColumn { from: old.name, to: name }))
-            }
+            Some(old) if same_name(&old.name, &name) => {}
+            Some(old) => changes.push(TableChange::RenameColumn { from: old.name, to: name }),
         }
     }
     Ok(changes)
 }
 
-impl Kind {
-    /// More digits need no rewrite, and change no value.
-    fn is_unlike(&self, other: &Self) -> bool {
-        self != other && !matches!((self, other), (Self::Decimal { .. }, Self::Decimal { .. }))
+impl Column {
+    /// More digits need no rewrite, and change no value. Nor does `cidr` to `inet` need one, but it prints otherwise.
+    fn is_unlike(&self, new: &Self) -> bool {
+        const CIDR: u32 = 650;
+        let is_decimal = matches!((&self.kind, &new.kind), (Kind::Decimal { .. }, Kind::Decimal { .. }));
+        (self.kind != new.kind && !is_decimal) || (self.type_id.0 == CIDR && new.type_id.0 != CIDR)
     }
 }

@@ -43,7 +43,8 @@ pub struct Column {
     pub altered_by: u32,
     /// Those of an enum.
     pub labels: Vec<String>,
-    /// What the rows from before it was added have in it, as an array of one, until the table is rewritten.
+    /// What the rows from before it was added have in it, as an array of one, until the table is rewritten. A
+    /// partitioned table keeps that in its partitions.
     pub missing: Option<String>,
     #[serde(default = "unknown")]
     pub kind: Kind,
@@ -65,6 +66,9 @@ pub struct Table {
     pub files: BTreeMap<u32, (u32, u32, bool)>,
     pub columns: Vec<Column>,
     pub key: Vec<String>,
+    /// The highest number that a column has had, with the dropped and the generated ones.
+    #[serde(default)]
+    pub last_number: Option<i32>,
     #[serde(default, skip_serializing)]
     remarks: Remarks,
 }
@@ -191,7 +195,7 @@ fn entry_in_publication(server: &Server) -> String {
 fn stamp(server: &Server) -> String {
     let entry = entry_in_publication(server);
     format!(
-        "md5(concat_ws(' ', c.oid, t.xmin, {entry}, c.relfilenode, c.relpersistence, c.relreplident, (SELECT min(i.indexrelid) FROM {KEY}),
+        "md5(concat_ws(' ', c.oid, t.xmin, {entry}, c.relnatts, c.relfilenode, c.relpersistence, c.relreplident, (SELECT min(i.indexrelid) FROM {KEY}),
            (SELECT string_agg(concat(a.attnum, '/', a.xmin, '/', (SELECT max(e.xmin::text) FROM {LABELS})), ' ' ORDER BY a.attnum) FROM {COLUMNS}),
            CASE c.relkind WHEN 'p' THEN (SELECT string_agg(concat(p.oid, '/', p.relfilenode, '/', {ATTACHED_BY}), ' ' ORDER BY p.oid) FROM {LEAVES}) END))"
     )
@@ -228,7 +232,7 @@ pub async fn describe(server: &Server, client: &Client, names: &[TableName]) -> 
     let sql = format!(
         "SELECT nspname, c.relname, json_build_object(
            'identity', ARRAY[c.oid::bigint, t.xmin::text::bigint, {entry}], 'is_logged', c.relpersistence = 'p',
-           'stamp', {stamp}, 'is_partitioned', c.relkind = 'p',
+           'stamp', {stamp}, 'is_partitioned', c.relkind = 'p', 'last_number', c.relnatts,
            'files', CASE c.relkind WHEN 'r' THEN json_build_object(c.oid::text, json_build_array(c.relfilenode::bigint, 0, false))
              ELSE (SELECT coalesce(json_object_agg(p.oid, json_build_array(p.relfilenode::bigint, {ATTACHED_BY},
                NOT EXISTS (SELECT FROM pg_attribute own, pg_type born WHERE own.attrelid = p.oid AND own.attnum > 0
@@ -239,7 +243,8 @@ pub async fn describe(server: &Server, client: &Client, names: &[TableName]) -> 
                'is_built_in', (SELECT own.typtype = 'e' OR coalesce(base.typnamespace, own.typnamespace) = 'pg_catalog'::regnamespace
                  FROM pg_type own LEFT JOIN pg_type base ON base.oid = own.typbasetype WHERE own.oid = a.atttypid),
                'altered_by', a.xmin::text::bigint, 'labels', ARRAY(SELECT enumlabel FROM {LABELS}),
-               'missing', a.attmissingval::text)
+               'missing', CASE c.relkind WHEN 'r' THEN a.attmissingval::text ELSE (SELECT max(own.attmissingval::text)
+                 FROM pg_attribute own WHERE own.attname = a.attname AND own.attrelid IN (SELECT p.oid FROM {LEAVES})) END)
              FROM {COLUMNS} AND a.attgenerated = '' ORDER BY a.attnum),
            'key', ARRAY(SELECT a.attname FROM (SELECT i.indkey, i.indnkeyatts FROM {KEY}) i, generate_series(0, i.indnkeyatts - 1) place,
              {COLUMNS} AND a.attnum = i.indkey[place] ORDER BY place),

@@ -317,6 +317,7 @@ mod logs {
                 true,
             ),
             ("DROP TABLE part1", json!([2, 3]), true),
+            ("ALTER TABLE parted ADD n int DEFAULT 5", json!([2, 3]), false),
         ];
         for (step, ids, is_copied_again) in steps {
             server.run(step);
@@ -326,5 +327,6 @@ mod logs {
                 "{step}"
             );
         }
+        assert_eq!(project.column("SELECT n FROM t"), json!([5, 5]));
     }
 }

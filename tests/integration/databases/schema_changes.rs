@@ -230,7 +230,28 @@ mod statements {
 mod catalogs {
     use super::*;
 
-    on!([postgres][a_column_is_renamed_before_the_first_copy]);
+    on!([postgres] [a_column_is_renamed_before_the_first_copy, what_the_catalog_hides_of_a_column_is_mirrored]);
+
+    fn what_the_catalog_hides_of_a_column_is_mirrored(server: Server) {
+        let (project, mirror) = (Project::new(), server.mirror("default.odd", EVOLVE));
+        server.run(
+            "CREATE TABLE odd (id int PRIMARY KEY, a int, net cidr, twice int GENERATED ALWAYS AS (id * 2) STORED)",
+        );
+        server.run("INSERT INTO odd VALUES (1, 1, '1.2.3.4/32')");
+        project.run(&mirror);
+        let steps = [
+            r#"ALTER TABLE odd RENAME a TO "A""#,
+            "ALTER TABLE odd ALTER twice DROP EXPRESSION",
+            "ALTER TABLE odd ALTER net TYPE inet",
+            "ALTER TABLE odd ADD frame box DEFAULT '((0,0),(1,1))'",
+            "ALTER TABLE odd ADD c int; UPDATE odd SET c = 1; ALTER TABLE odd DROP c; ALTER TABLE odd ADD c int",
+        ];
+        for step in steps {
+            server.run(step);
+            project.run(&mirror);
+            assert_eq!(project.call(&["sql", "-e", "VERIFY TABLE t"]).code, Some(0), "{step}");
+        }
+    }
 
     /// An open transaction holds the slot back, and with it the copy.
     fn a_column_is_renamed_before_the_first_copy(shared: Server) {
