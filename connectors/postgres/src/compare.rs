@@ -86,7 +86,7 @@ fn changes(before: &Table, after: &Table) -> Result<Vec<TableChange>, String> {
         .any(|(oid, (file, since, _))| after.files.get(oid).is_none_or(|now| (now.0, now.1) != (*file, *since)));
     let has_attached =
         after.files.iter().any(|(oid, (.., is_attached))| *is_attached && !before.files.contains_key(oid));
-    if before.identity != after.identity || !after.is_logged {
+    if before.identity != after.identity || !after.is_logged_whole() {
         return Err("was renamed, replaced or kept out of the log".into());
     } else if after.is_partitioned && (is_rewritten || has_attached) {
         return Err("has had partitions changed".into());

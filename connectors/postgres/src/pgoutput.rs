@@ -20,7 +20,7 @@ use tokio::{
 use crate::{
     Postgres,
     slot::{self, HANDOVER, Position},
-    table::spelling,
+    table::{self, spelling},
     types::Kind,
 };
 
@@ -208,7 +208,8 @@ impl Stream {
             marks.push(spelling((oid, modifier)));
             kinds.push(kind);
         }
-        let layout = Arc::new(Layout { columns: fields.into(), marks, has_sparse_images: identity != b'f' });
+        let has_sparse_images = identity != b'f' || table::has_sparse_partition(&self.source.server, id).await?;
+        let layout = Arc::new(Layout { columns: fields.into(), marks, has_sparse_images });
         self.relations.insert(id, Relation { name, layout, kinds, message: message.to_vec().into() });
         Ok(())
     }

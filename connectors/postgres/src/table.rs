@@ -25,9 +25,12 @@ const LEAVES: &str = "pg_partition_tree(c.oid) tree JOIN pg_class p ON p.oid = t
 const ATTACHED_BY: &str = "(SELECT xmin::text::bigint FROM pg_inherits WHERE inhrelid = p.oid)";
 const LABELS: &str =
     "pg_enum e, pg_type own WHERE own.oid = a.atttypid AND e.enumtypid IN (own.oid, own.typelem, own.typbasetype)";
-/// The index that names a row in the log. A key that is checked late can hold two rows for a moment, and is none.
+/// The index that names a row in the log. A key that is checked late can hold two rows for a moment, and is none. Nor
+/// is one with a generated column, which the log lacks.
 const KEY: &str = "pg_index i WHERE i.indrelid = c.oid AND i.indimmediate
-    AND CASE c.relreplident WHEN 'i' THEN i.indisreplident ELSE i.indisprimary END";
+    AND CASE c.relreplident WHEN 'i' THEN i.indisreplident ELSE i.indisprimary END
+    AND NOT EXISTS (SELECT FROM pg_attribute g WHERE g.attrelid = c.oid AND g.attgenerated <> ''
+      AND g.attnum = ANY ((i.indkey::int2[])[0:i.indnkeyatts - 1]))";
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Column {
@@ -58,6 +61,7 @@ fn unknown() -> Kind {
 pub struct Table {
     /// Its oid, the transaction that last gave it a name or an owner, and its entry in the user's publication.
     pub identity: (u32, u32, u32),
+    /// With all its partitions.
     pub is_logged: bool,
     pub stamp: String,
     pub is_partitioned: bool,
@@ -79,6 +83,10 @@ struct Remarks {
     user: String,
     /// It and its partitions, as far as the log cannot name their rows.
     unidentified: Vec<String>,
+    /// As [`misidentified`].
+    misidentified: Vec<String>,
+    /// It and its partitions, as far as they write no log.
+    unlogged: Vec<String>,
     is_row_secured: bool,
     may_read: bool,
     may_publish: bool,
@@ -110,6 +118,11 @@ pub fn layout_of<'a>(columns: impl IntoIterator<Item = &'a Column>) -> Arc<Layou
 impl Table {
     pub fn column(&self, name: &str) -> Option<&Column> {
         self.columns.iter().find(|column| column.name == name)
+    }
+
+    /// Whether the log has each of its changes in full, and names the right row.
+    pub fn is_logged_whole(&self) -> bool {
+        self.is_logged && self.remarks.misidentified.is_empty() && !self.remarks.is_published_in_part
     }
 
     pub fn has_layout(&self, other: &Layout) -> bool {
@@ -151,15 +164,21 @@ impl TableInfo for Table {
     fn problems(&self, name: &TableName) -> Vec<Problem> {
         let (own, table, schema) = (&self.remarks, sql_name(name), quote(&name.database));
         let fatal = |what: &str, fix: String| Problem::fatal(format!("`{name}` {what}"), fix);
-        let identify = own.unidentified.iter().map(|name| format!("ALTER TABLE {name} REPLICA IDENTITY FULL;"));
+        let alter = |names: &[String], how: &str| {
+            names.iter().map(|name| format!("ALTER TABLE {name} {how};")).collect::<Vec<_>>().join(" ")
+        };
         let generated = format!(
             "the log lacks generated columns, so `{name}` comes without {}",
             freshet_api::error::some_of(&own.generated)
         );
         [
-            (own.unidentified.is_empty(), fatal("has no key that the log names its rows by", identify.collect::<Vec<_>>().join(" "))),
+            (own.unidentified.is_empty(), fatal("has no key that the log names its rows by", alter(&own.unidentified, "REPLICA IDENTITY FULL"))),
+            (
+                own.misidentified.is_empty(),
+                fatal("has partitions whose rows the log names by another key", alter(&own.misidentified, "REPLICA IDENTITY FULL")),
+            ),
             (!own.is_row_secured, fatal("hides rows from the role", format!("ALTER ROLE {} BYPASSRLS;", own.user))),
-            (self.is_logged, fatal("is unlogged", format!("ALTER TABLE {table} SET LOGGED;"))),
+            (self.is_logged, fatal("is unlogged", alter(&own.unlogged, "SET LOGGED"))),
             (own.may_read, fatal("may not be read", format!("GRANT USAGE ON SCHEMA {schema} TO {0}; GRANT SELECT ON {table} TO {0};", own.user))),
             (
                 own.may_publish,
@@ -191,14 +210,43 @@ fn entry_in_publication(server: &Server) -> String {
     server.publication.as_deref().map_or("0".into(), entry)
 }
 
+/// The names of the columns of [`KEY`], as an array.
+fn key_names() -> String {
+    format!(
+        "ARRAY(SELECT a.attname FROM (SELECT i.indkey, i.indnkeyatts FROM {KEY}) i, generate_series(0, i.indnkeyatts - 1) place,
+           {COLUMNS} AND a.attnum = i.indkey[place] ORDER BY place)"
+    )
+}
+
+/// The partitions with a key of their own that lacks some of the table's, as an array. Each logs old values by its own
+/// identity, whatever the log says of the table.
+fn misidentified() -> String {
+    let key = key_names();
+    format!(
+        "ARRAY(SELECT p.oid::regclass::text FROM {LEAVES} AND p.relreplident IN ('d', 'i')
+           AND (SELECT own <> '{{}}' AND (whole = '{{}}' OR NOT own @> whole)
+             FROM (SELECT {key} FROM pg_class c WHERE c.oid = p.oid) part (own), (SELECT {key}) root (whole)) ORDER BY 1)"
+    )
+}
+
 /// Differs after anything that [`describe`] would show.
 fn stamp(server: &Server) -> String {
-    let entry = entry_in_publication(server);
+    let (entry, misidentified) = (entry_in_publication(server), misidentified());
     format!(
         "md5(concat_ws(' ', c.oid, t.xmin, {entry}, c.relnatts, c.relfilenode, c.relpersistence, c.relreplident, (SELECT min(i.indexrelid) FROM {KEY}),
            (SELECT string_agg(concat(a.attnum, '/', a.xmin, '/', (SELECT max(e.xmin::text) FROM {LABELS})), ' ' ORDER BY a.attnum) FROM {COLUMNS}),
-           CASE c.relkind WHEN 'p' THEN (SELECT string_agg(concat(p.oid, '/', p.relfilenode, '/', {ATTACHED_BY}), ' ' ORDER BY p.oid) FROM {LEAVES}) END))"
+           CASE c.relkind WHEN 'p' THEN (SELECT string_agg(concat(p.oid, '/', p.relfilenode, '/', {ATTACHED_BY}), ' ' ORDER BY p.oid) FROM {LEAVES}) END,
+           CASE c.relkind WHEN 'p' THEN {misidentified} END))"
     )
+}
+
+/// Whether a partition of the table logs only the key of old rows, which the log sends as whole ones if the table's
+/// own identity is `FULL`.
+pub async fn has_sparse_partition(server: &Server, oid: u32) -> Result<bool> {
+    let sql = format!(
+        "SELECT 1 FROM pg_class c, {LEAVES} AND c.oid = {oid} AND c.relkind = 'p' AND p.relreplident <> 'f' LIMIT 1"
+    );
+    Ok(!server.ask(&sql).await?.is_empty())
 }
 
 pub async fn schemas(server: &Server) -> Result<Vec<String>> {
@@ -229,9 +277,13 @@ pub async fn describe(server: &Server, client: &Client, names: &[TableName]) -> 
     let published = format!(
         "pg_publication_tables p WHERE pubname = {publication} AND schemaname = nspname AND tablename = c.relname"
     );
+    let unlogged = format!(
+        "ARRAY(SELECT c.oid::regclass::text WHERE c.relpersistence <> 'p'
+           UNION SELECT p.oid::regclass::text FROM {LEAVES} AND p.relpersistence <> 'p')"
+    );
     let sql = format!(
         "SELECT nspname, c.relname, json_build_object(
-           'identity', ARRAY[c.oid::bigint, t.xmin::text::bigint, {entry}], 'is_logged', c.relpersistence = 'p',
+           'identity', ARRAY[c.oid::bigint, t.xmin::text::bigint, {entry}], 'is_logged', {unlogged} = '{{}}',
            'stamp', {stamp}, 'is_partitioned', c.relkind = 'p', 'last_number', c.relnatts,
            'files', CASE c.relkind WHEN 'r' THEN json_build_object(c.oid::text, json_build_array(c.relfilenode::bigint, 0, false))
              ELSE (SELECT coalesce(json_object_agg(p.oid, json_build_array(p.relfilenode::bigint, {ATTACHED_BY},
@@ -246,12 +298,12 @@ pub async fn describe(server: &Server, client: &Client, names: &[TableName]) -> 
                'missing', CASE c.relkind WHEN 'r' THEN a.attmissingval::text ELSE (SELECT max(own.attmissingval::text)
                  FROM pg_attribute own WHERE own.attname = a.attname AND own.attrelid IN (SELECT p.oid FROM {LEAVES})) END)
              FROM {COLUMNS} AND a.attgenerated = '' ORDER BY a.attnum),
-           'key', ARRAY(SELECT a.attname FROM (SELECT i.indkey, i.indnkeyatts FROM {KEY}) i, generate_series(0, i.indnkeyatts - 1) place,
-             {COLUMNS} AND a.attnum = i.indkey[place] ORDER BY place),
+           'key', {key},
            'remarks', json_build_object(
              'user', quote_ident(current_user), 'is_row_secured', row_security_active(c.oid),
              'unidentified', ARRAY(SELECT parts.oid::regclass::text FROM (SELECT c.oid UNION SELECT p.oid FROM {LEAVES}) parts
                WHERE NOT (SELECT c.relreplident = 'f' OR (c.relreplident <> 'n' AND EXISTS (SELECT FROM {KEY})) FROM pg_class c WHERE c.oid = parts.oid)),
+             'misidentified', {misidentified}, 'unlogged', {unlogged},
              'may_read', has_schema_privilege(n.oid, 'USAGE') AND has_table_privilege(c.oid, 'SELECT'),
              'may_publish', pg_has_role(c.relowner, 'USAGE') OR EXISTS (SELECT FROM {published}),
              'is_published_in_part', EXISTS (SELECT FROM {published} AND (to_jsonb(p) ->> 'rowfilter' IS NOT NULL
@@ -260,6 +312,8 @@ pub async fn describe(server: &Server, client: &Client, names: &[TableName]) -> 
              'generated', ARRAY(SELECT a.attname FROM {COLUMNS} AND a.attgenerated <> '')))
          FROM {TABLES} AND (nspname, c.relname) IN (SELECT a::name, b::name FROM (VALUES {wanted}) wanted (a, b))",
         stamp = stamp(server),
+        key = key_names(),
+        misidentified = misidentified(),
         entry = entry_in_publication(server),
         wanted = wanted.join(", ")
     );

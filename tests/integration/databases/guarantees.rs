@@ -225,6 +225,7 @@ mod logs {
 
     on!([mysql, mariadb] [xa_counts_once_it_commits, what_cannot_be_decoded_stops_only_its_table]);
     on!([postgres] [large_values_survive_updates_that_leave_them_out, what_keeps_changes_out_of_the_log_is_noticed, partitions_are_one_table]);
+    on!([postgres] [what_the_log_cannot_name_is_refused_until_it_is_mended, a_full_identity_is_only_as_full_as_the_partitions]);
 
     fn xa_counts_once_it_commits(server: Server) {
         let (project, mirror) = (Project::new(), server.mirror("default.users", ""));
@@ -299,6 +300,41 @@ mod logs {
             &Project::new().fails(&server.mirror("default.other", "")),
             &["app.leaf REPLICA IDENTITY FULL;"],
         );
+    }
+
+    const PARTED: &str = "CREATE TABLE parted (id int PRIMARY KEY, n int NOT NULL) PARTITION BY LIST (id);
+        CREATE TABLE leaf PARTITION OF parted DEFAULT; INSERT INTO parted VALUES (1, 1), (2, 2)";
+
+    fn what_the_log_cannot_name_is_refused_until_it_is_mended(server: Server) {
+        let (project, mirror) = (Project::new(), server.mirror("default.parted", ""));
+        server.run(PARTED);
+        project.run(&mirror);
+        let steps = [
+            (
+                "CREATE UNIQUE INDEX own ON leaf (n); ALTER TABLE leaf REPLICA IDENTITY USING INDEX own",
+                "leaf REPLICA IDENTITY FULL;",
+            ),
+            ("CREATE UNLOGGED TABLE fast PARTITION OF parted FOR VALUES IN (21)", "fast SET LOGGED;"),
+        ];
+        for (step, cure) in steps {
+            server.run(step);
+            server.run("UPDATE parted SET id = id + 10 WHERE n = 1");
+            assert_mentions(&project.fails(&mirror), &[cure]);
+            server.run(&format!("ALTER TABLE {cure}"));
+            project.run(&mirror);
+            assert_verifies(&project, "t");
+        }
+        server.run("CREATE TABLE made (n int, id int GENERATED ALWAYS AS (n * 2) STORED PRIMARY KEY)");
+        assert_mentions(&Project::new().fails(&server.mirror("default.made", "")), &["made REPLICA IDENTITY FULL;"]);
+    }
+
+    fn a_full_identity_is_only_as_full_as_the_partitions(server: Server) {
+        let (project, script) =
+            (Project::new(), server.catalog("") + "CREATE TABLE IF NOT EXISTS t AS SELECT n FROM src.default.parted");
+        server.run(&format!("{PARTED}; ALTER TABLE parted REPLICA IDENTITY FULL"));
+        project.run(&script);
+        server.run("DELETE FROM parted WHERE id = 1");
+        assert_mentions(&project.fails(&script), &["no old values but its key"]);
     }
 
     fn partitions_are_one_table(server: Server) {
