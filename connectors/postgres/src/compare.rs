@@ -88,6 +88,8 @@ fn changes(before: &Table, after: &Table) -> Result<Vec<TableChange>, String> {
         after.files.iter().any(|(oid, (.., is_attached))| *is_attached && !before.files.contains_key(oid));
     if before.identity != after.identity || !after.is_logged_whole() {
         return Err("was renamed, replaced or kept out of the log".into());
+    } else if before.published_by.is_some_and(|by| after.published_by != Some(by)) {
+        return Err("has had its publication changed".into());
     } else if after.is_partitioned && (is_rewritten || has_attached) {
         return Err("has had partitions changed".into());
     }

@@ -63,6 +63,9 @@ pub struct Table {
     pub identity: (u32, u32, u32),
     /// With all its partitions.
     pub is_logged: bool,
+    /// The transaction that last changed the options of the user's publication.
+    #[serde(default)]
+    pub published_by: Option<u32>,
     pub stamp: String,
     pub is_partitioned: bool,
     /// The oid of each relation that holds its rows, with its file, the transaction that made it a partition, and whether
@@ -189,7 +192,7 @@ impl TableInfo for Table {
             ),
             (
                 !own.is_published_in_part,
-                fatal("is published only in part", "use a publication with publish_via_partition_root, and without a filter or a list of columns".into()),
+                fatal("is published only in part", "use a publication of all kinds of change, with publish_via_partition_root, and without a filter or a list of columns".into()),
             ),
             (own.generated.is_empty(), Problem::warning(generated, "compute them with ADD COLUMN")),
         ]
@@ -208,6 +211,12 @@ fn entry_in_publication(server: &Server) -> String {
         )
     };
     server.publication.as_deref().map_or("0".into(), entry)
+}
+
+/// As [`Table::published_by`]. A publication can leave some kinds of change out for a while.
+fn published_by(server: &Server) -> String {
+    let publication = server.publication.as_deref().map_or("NULL".into(), text_literal);
+    format!("(SELECT xmin::text::bigint FROM pg_publication WHERE pubname = {publication})")
 }
 
 /// The names of the columns of [`KEY`], as an array.
@@ -231,9 +240,9 @@ fn misidentified() -> String {
 
 /// Differs after anything that [`describe`] would show.
 fn stamp(server: &Server) -> String {
-    let (entry, misidentified) = (entry_in_publication(server), misidentified());
+    let (entry, published_by, misidentified) = (entry_in_publication(server), published_by(server), misidentified());
     format!(
-        "md5(concat_ws(' ', c.oid, t.xmin, {entry}, c.relnatts, c.relfilenode, c.relpersistence, c.relreplident, (SELECT min(i.indexrelid) FROM {KEY}),
+        "md5(concat_ws(' ', c.oid, t.xmin, {entry}, {published_by}, c.relnatts, c.relfilenode, c.relpersistence, c.relreplident, (SELECT min(i.indexrelid) FROM {KEY}),
            (SELECT string_agg(concat(a.attnum, '/', a.xmin, '/', (SELECT max(e.xmin::text) FROM {LABELS})), ' ' ORDER BY a.attnum) FROM {COLUMNS}),
            CASE c.relkind WHEN 'p' THEN (SELECT string_agg(concat(p.oid, '/', p.relfilenode, '/', {ATTACHED_BY}), ' ' ORDER BY p.oid) FROM {LEAVES}) END,
            CASE c.relkind WHEN 'p' THEN {misidentified} END))"
@@ -284,7 +293,7 @@ pub async fn describe(server: &Server, client: &Client, names: &[TableName]) -> 
     let sql = format!(
         "SELECT nspname, c.relname, json_build_object(
            'identity', ARRAY[c.oid::bigint, t.xmin::text::bigint, {entry}], 'is_logged', {unlogged} = '{{}}',
-           'stamp', {stamp}, 'is_partitioned', c.relkind = 'p', 'last_number', c.relnatts,
+           'published_by', {published_by}, 'stamp', {stamp}, 'is_partitioned', c.relkind = 'p', 'last_number', c.relnatts,
            'files', CASE c.relkind WHEN 'r' THEN json_build_object(c.oid::text, json_build_array(c.relfilenode::bigint, 0, false))
              ELSE (SELECT coalesce(json_object_agg(p.oid, json_build_array(p.relfilenode::bigint, {ATTACHED_BY},
                NOT EXISTS (SELECT FROM pg_attribute own, pg_type born WHERE own.attrelid = p.oid AND own.attnum > 0
@@ -308,10 +317,12 @@ pub async fn describe(server: &Server, client: &Client, names: &[TableName]) -> 
              'may_publish', pg_has_role(c.relowner, 'USAGE') OR EXISTS (SELECT FROM {published}),
              'is_published_in_part', EXISTS (SELECT FROM {published} AND (to_jsonb(p) ->> 'rowfilter' IS NOT NULL
                  OR jsonb_array_length(to_jsonb(p) -> 'attnames') < (SELECT count(*) FROM {COLUMNS} AND a.attgenerated = '')))
-               OR (c.relkind = 'p' AND EXISTS (SELECT FROM pg_publication WHERE pubname = {publication} AND NOT pubviaroot)),
+               OR EXISTS (SELECT FROM pg_publication WHERE pubname = {publication}
+                 AND NOT ((pubviaroot OR c.relkind = 'r') AND pubinsert AND pubupdate AND pubdelete AND pubtruncate)),
              'generated', ARRAY(SELECT a.attname FROM {COLUMNS} AND a.attgenerated <> '')))
          FROM {TABLES} AND (nspname, c.relname) IN (SELECT a::name, b::name FROM (VALUES {wanted}) wanted (a, b))",
         stamp = stamp(server),
+        published_by = published_by(server),
         key = key_names(),
         misidentified = misidentified(),
         entry = entry_in_publication(server),

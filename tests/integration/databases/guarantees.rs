@@ -286,6 +286,8 @@ mod logs {
         let steps = [
             r#"CREATE PUBLICATION "Mine" FOR TABLE users"#,
             r#"ALTER PUBLICATION "Mine" SET TABLE other; INSERT INTO users VALUES ('d')"#,
+            r#"ALTER PUBLICATION "Mine" SET (publish = 'insert'); UPDATE users SET moods = '{ok}';
+               ALTER PUBLICATION "Mine" SET (publish = 'insert, update, delete, truncate')"#,
             "ALTER TYPE mood RENAME VALUE 'ok' TO 'fine'",
             "ALTER TABLE users RENAME TO away; INSERT INTO away VALUES ('E'); ALTER TABLE away RENAME TO users",
         ];
