@@ -276,6 +276,9 @@ impl Binlog {
             _ if transaction.is_void => {}
             "BEGIN" => transaction.is_open = true,
             "COMMIT" => return Ok(true),
+            _ if let Some(held) = transaction.held.as_mut().filter(|_| sql.starts_with("ROLLBACK TO")) => {
+                held.give_up()
+            }
             // The log has one only where some tables could not roll back, and does not say which.
             _ if sql.starts_with("ROLLBACK") => {
                 for table in std::mem::take(&mut transaction.tables) {

@@ -24,6 +24,11 @@ impl Held {
             self.events.clear();
         }
     }
+
+    /// Has its tables copied again if it commits.
+    pub(super) fn give_up(&mut self) {
+        *self = Self { events: Vec::new(), size: MOST_BYTES + 1 };
+    }
 }
 
 impl Binlog {
