@@ -204,7 +204,23 @@ fn a_table_that_went_while_it_was_stopped_is_followed_to_its_end(server: Server)
 mod statements {
     use super::*;
 
-    on!([mysql, mariadb][what_the_server_makes_of_a_definition_is_mirrored]);
+    on!([mysql, mariadb] [what_the_server_makes_of_a_definition_is_mirrored, a_statement_is_in_the_character_set_of_its_client]);
+
+    /// The server reads the two bytes of each `é` as two letters.
+    fn a_statement_is_in_the_character_set_of_its_client(server: Server) {
+        let (project, mirror) = (Project::new(), server.mirror("default.`cafÃ©`", EVOLVE));
+        let steps = [
+            "CREATE TABLE `café` (id INT PRIMARY KEY); INSERT INTO `café` VALUES (1)",
+            "TRUNCATE `café`; INSERT INTO `café` VALUES (2); ALTER TABLE `café` ADD s VARCHAR(9) DEFAULT 'é'",
+        ];
+        for step in steps {
+            let mut source = server.connect();
+            source.run("SET NAMES latin1, auto_increment_increment = 2");
+            source.run(step);
+            project.run(&mirror);
+        }
+        assert_eq!(all_rows(&project), json!([[2, "Ã©"]]));
+    }
 
     fn what_the_server_makes_of_a_definition_is_mirrored(server: Server) {
         let (project, mirror) = (Project::new(), server.mirror("default.odd", EVOLVE));

@@ -26,12 +26,13 @@ use mysql_async::{
 
 use self::{
     bytes::Bytes,
-    statements::Context,
+    statements::{Context, client_collation},
     table_map::{Collations, TableMap},
     xa::Held,
 };
 use crate::{
     MySql,
+    charset::Charset,
     connection::{Server, explain},
     position::{Place, Position},
 };
@@ -263,12 +264,11 @@ impl Binlog {
             let database = String::from_utf8_lossy(bytes.take(length as usize)?);
             bytes.take(1)?;
             let is_compressed = event.header().event_type_raw() == kind::COMPRESSED_QUERY;
-            let sql = if is_compressed {
-                String::from_utf8_lossy(&bytes.inflated()?).into_owned().into()
-            } else {
-                String::from_utf8_lossy(bytes.0)
-            };
-            Some((Context::new(database.into(), settings, self.folds_case), sql))
+            let charset = client_collation(settings).and_then(|id| Charset::named(self.collations.charsets.get(&id)?));
+            let inflated = if is_compressed { Some(Bytes(bytes.0).inflated()?) } else { None };
+            let text = inflated.as_deref().unwrap_or(bytes.0);
+            let sql = charset.and_then(|charset| charset.decode(text)).unwrap_or_else(|| String::from_utf8_lossy(text));
+            Some((Context::new(database.into(), settings, self.folds_case), sql.into_owned()))
         };
         let (context, sql) = read().ok_or_else(|| self.undecodable("a damaged statement"))?;
         let transaction = self.transaction.get_or_insert_default();

@@ -5,6 +5,7 @@ use freshet_database::{Happening, Subject};
 use freshet_formats::mysql::{Tokens, tokenize};
 use sqlparser::tokenizer::Token;
 
+use super::bytes::Bytes;
 use crate::alter::Alteration;
 
 type Effects = Vec<(Subject, Happening<Alteration>)>;
@@ -19,6 +20,21 @@ fn words(sql: &str) -> Subject {
     Subject::Named(plain.chain(sql.split(['`', '"'])).filter(|word| !word.is_empty()).map(String::from).collect())
 }
 
+/// The collation of the client's character set, in which a statement is logged.
+pub fn client_collation(settings: &[u8]) -> Option<u64> {
+    let mut bytes = Bytes(settings);
+    loop {
+        // The flags, the steps of counters, the mode and the catalog can come before it.
+        match bytes.little(1)? {
+            0 | 3 => bytes.take(4)?,
+            1 => bytes.take(8)?,
+            6 => bytes.counted(1)?,
+            4 => return bytes.little(2),
+            _ => return None,
+        };
+    }
+}
+
 /// What a statement ran under.
 pub struct Context {
     database: String,
@@ -31,7 +47,7 @@ impl Context {
     /// `settings` start with the session's flags, and then its mode, each after a byte that says so.
     pub fn new(database: String, settings: &[u8], folds_case: bool) -> Self {
         let mode = match settings {
-            [0, _, _, _, _, 1, mode @ ..] | [1, mode @ ..] => super::bytes::Bytes(mode).little(8),
+            [0, _, _, _, _, 1, mode @ ..] | [1, mode @ ..] => Bytes(mode).little(8),
             _ => None,
         };
         Self { database, mode: mode.unwrap_or_default(), folds_case }
