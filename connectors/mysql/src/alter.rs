@@ -13,6 +13,8 @@ use crate::table::{Column, Table, stored_type, type_name};
 
 /// With these, the server fills a column's values in.
 const COMPUTED: [&str; 2] = ["AS", "PRIMARY KEY"];
+/// The types that are stored as text, apart from those that end in `text`.
+const TEXTS: [&str; 8] = ["char", "varchar", "enum", "set", "time", "json", "decimal", "numeric"];
 const CONVERTED: [&str; 3] = ["CHARACTER SET", "CHARSET", "COLLATE"];
 
 struct Definition {
@@ -32,8 +34,15 @@ enum Clause {
     Drop(String),
     Rename(String, String),
     Redefine(String, Definition),
+    SetDefault(String),
     /// It may change any row. This says what was done to the table.
     Unknown(&'static str),
+}
+
+impl Clause {
+    fn adds(&self, name: &str) -> bool {
+        matches!(self, Self::Add(own, _) if same_name(&own.name, name))
+    }
 }
 
 #[derive(PartialEq)]
@@ -47,23 +56,29 @@ pub struct Alteration(Vec<Clause>);
 fn definition(mut tokens: Tokens) -> Option<Definition> {
     let name = tokens.name()?;
     let has = |words: &str| tokens.after(words).is_some();
-    let default = tokens.after("DEFAULT").filter(|value| !value.clone().eat("NULL"));
+    // Of several, the last counts.
+    let default = std::iter::successors(tokens.after("DEFAULT"), |rest| rest.after("DEFAULT")).last();
+    let default = default.filter(|value| !value.clone().eat("NULL"));
     // Two strings in a row are one value.
-    let is_whole = |value: &Tokens| !matches!(value.0.get(1), Some(Token::SingleQuotedString(_)));
+    let is_whole =
+        |value: &Tokens| !matches!(value.0.get(1), Some(Token::SingleQuotedString(_) | Token::DoubleQuotedString(_)));
     let spelling = type_of(tokens)?;
     // The server would first make a number of `007`.
     let is_misread = |value: &Tokens| {
         stored_type(&spelling) == DataType::Utf8 && !matches!(value.0, [Token::SingleQuotedString(_), ..])
     };
+    // Unless it says NULL, the server's settings can put the present time in the place of NULL.
+    let is_stamped = type_name(&spelling) == "timestamp" && (has("NOT NULL") || !has("NULL"));
     Some(Definition {
         name,
         spelling: spelling.clone(),
         is_required: has("NOT NULL") && default.is_none(),
-        is_computed: COMPUTED.into_iter().any(has),
+        is_computed: is_stamped || COMPUTED.into_iter().any(has),
         is_counted: has("AUTO_INCREMENT") || has("SERIAL"),
-        charset: CONVERTED
-            .into_iter()
-            .find_map(|words| Some(tokens.after(words)?.name().unwrap_or_default().to_lowercase())),
+        charset: has("BYTE").then(|| "binary".into()).or_else(|| {
+            let mut name = CONVERTED.into_iter().find_map(|words| tokens.after(words))?;
+            Some(literal(name.0).or_else(|| name.name()).unwrap_or_default().to_lowercase())
+        }),
         default: default.map(|value| literal(value.0).filter(|_| is_whole(&value) && !is_misread(&value))),
     })
 }
@@ -105,6 +120,9 @@ fn clauses(mut tokens: Tokens) -> Option<Vec<Clause>> {
         } else if tokens.eat("RENAME COLUMN") {
             column(&mut tokens);
             Clause::Rename(tokens.name()?, tokens.eat("TO").then(|| tokens.name())??)
+        } else if tokens.eat("ALTER") && tokens.after("SET DEFAULT").is_some() {
+            column(&mut tokens);
+            Clause::SetDefault(tokens.name()?)
         } else {
             return Some(Vec::new());
         };
@@ -115,14 +133,22 @@ fn clauses(mut tokens: Tokens) -> Option<Vec<Clause>> {
 fn default_of(own: &Definition, text: &str) -> Option<String> {
     let (data_type, kind) = (stored_type(&own.spelling), type_name(&own.spelling));
     let is_plain = match &*kind {
-        "char" => !text.ends_with(' '),
+        // The server may cut blanks off, and has no escapes for a bell or a form feed.
+        _ if text.ends_with(' ') || text.contains(['\x07', '\x0c']) => false,
         "enum" => own.spelling.contains(&format!("'{text}'")),
-        "datetime" => !text.contains(['.', '+']),
-        "varchar" | "date" | "decimal" | "numeric" | "bool" | "boolean" | "integer" => true,
+        "datetime" => !text.contains(['.', '+']) && text.matches('-').count() == 2,
+        "char" | "varchar" | "date" | "decimal" | "numeric" | "bool" | "boolean" | "integer" => true,
         "double" => !own.spelling.contains('('),
         _ => kind.ends_with("int"),
     };
     (is_plain && constant(text, &data_type, &Zone::utc().ok()?).is_ok()).then(|| text.into())
+}
+
+/// Whether only the server can tell the column's type, which has many other names, such as `INT8` and `LONG VARBINARY`.
+fn has_unknown_type(own: &Definition) -> bool {
+    let kind = type_name(&own.spelling);
+    let is_text = kind.ends_with("text") || TEXTS.contains(&&*kind);
+    (stored_type(&own.spelling) == DataType::Utf8 && !is_text) || own.charset.as_deref() == Some("binary")
 }
 
 /// Whether every value stays what it was.
@@ -172,13 +198,16 @@ impl Alteration {
             let (from, to) = match clause {
                 Clause::Unknown(what) => return Err((*what).into()),
                 Clause::Add(own, Presence::MayExist) if place(&own.name).is_some() => continue,
+                Clause::Add(own, _) if has_unknown_type(own) => {
+                    return Err(format!("has the new column `{}`, whose type is not certain", own.name));
+                }
+                Clause::SetDefault(name) if self.0.iter().any(|other| other.adds(name)) => {
+                    return Err(format!("has the new column `{name}`, whose values the server has filled in"));
+                }
+                Clause::SetDefault(_) => continue,
                 Clause::Add(own, _) => {
                     let default = own.default.as_ref().map(|text| default_of(own, text.as_ref()?));
-                    if own.is_computed
-                        || own.is_counted
-                        || default == Some(None)
-                        || own.charset.as_deref() == Some("binary")
-                    {
+                    if own.is_computed || own.is_counted || default == Some(None) {
                         return Err(format!(
                             "has the new column `{}`, whose values the server has filled in",
                             own.name

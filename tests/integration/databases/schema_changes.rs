@@ -234,12 +234,30 @@ mod statements {
             "ALTER TABLE odd ADD `period` INT DEFAULT 5, ADD (`key` DOUBLE DEFAULT -1.5, day DATE DEFAULT '2025-03-09')",
             r"SET sql_mode = NO_BACKSLASH_ESCAPES; ALTER TABLE odd ADD path VARCHAR(9) DEFAULT 'a\tb'",
             "ALTER TABLE odd ADD one INT /*M!100100 , ADD two INT DEFAULT 2 */",
+            r"ALTER TABLE odd ADD escapes VARCHAR(9) DEFAULT '\a\f'",
+            r#"ALTER TABLE odd ADD joined VARCHAR(9) DEFAULT 'a' "b""#,
+            "ALTER TABLE odd ADD twice INT DEFAULT 1 DEFAULT 2",
+            "ALTER TABLE odd ADD blank ENUM('a ') DEFAULT 'a '",
+            "SET explicit_defaults_for_timestamp = 0; ALTER TABLE odd ADD stamped TIMESTAMP",
+            "ALTER TABLE odd ADD big INT8; UPDATE odd SET big = 1",
         ];
-        for step in steps {
+        let own: &[&str] = match server.kind {
+            "mysql" => &[
+                "ALTER TABLE odd ADD cut VARCHAR(2) DEFAULT 'a   '",
+                "ALTER TABLE odd ADD zoned DATETIME DEFAULT '2025-03-09 10:00:00-05:00'",
+            ],
+            _ => &[
+                "ALTER TABLE odd ADD late INT, ALTER late SET DEFAULT 4",
+                "SET sql_mode = EMPTY_STRING_IS_NULL; ALTER TABLE odd ADD nothing VARCHAR(9) DEFAULT ''",
+                "ALTER TABLE odd ADD unset TIMESTAMP NULL; ALTER TABLE odd MODIFY unset TIMESTAMP NOT NULL",
+            ],
+        };
+        for step in steps.iter().chain(own) {
             server.run(step);
             project.run(&mirror);
             assert_eq!(project.call(&["sql", "-e", "VERIFY TABLE t"]).code, Some(0), "{step}");
         }
+        assert_eq!(project.column("SELECT big FROM t"), json!([1]));
     }
 }
 

@@ -13,6 +13,8 @@ type Effects = Vec<(Subject, Happening<Alteration>)>;
 /// Bits of `sql_mode`.
 const NO_BACKSLASH_ESCAPES: u64 = 1 << 20;
 const STRICT: u64 = 3 << 21;
+/// MariaDB's.
+const EMPTY_STRING_IS_NULL: u64 = 1 << 32;
 
 /// The words of any text, among which are the names of its tables.
 fn words(sql: &str) -> Subject {
@@ -55,7 +57,8 @@ impl Context {
 
     pub fn effects(&self, sql: &str) -> Effects {
         let has_other_escapes = self.mode & NO_BACKSLASH_ESCAPES != 0 && sql.contains('\\');
-        let is_doubtful = has_other_escapes || sql.contains(char::REPLACEMENT_CHARACTER);
+        let has_other_nulls = self.mode & EMPTY_STRING_IS_NULL != 0 && (sql.contains("''") || sql.contains("\"\""));
+        let is_doubtful = has_other_escapes || has_other_nulls || sql.contains(char::REPLACEMENT_CHARACTER);
         let tokens = tokenize(sql).filter(|_| !sql.contains("/*M!"));
         let tokens = tokens.filter(|tokens| !(is_doubtful && Tokens(tokens).eat("ALTER")));
         let unknown = || Happening::Replaced(format!("may have been changed by `{}`", excerpt(sql)));
