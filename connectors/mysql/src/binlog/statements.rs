@@ -112,6 +112,8 @@ impl Context {
         for mut clause in tokens.split(Token::Comma) {
             if let Some(mut other) = clause.after("WITH TABLE").filter(|_| clause.eat("EXCHANGE")) {
                 effects.push((self.table(&mut other)?, Happening::Replaced("was exchanged with a partition".into())));
+            } else if clause.eat("CONVERT TABLE") {
+                effects.push((self.table(&mut clause)?, Happening::Dropped));
             } else if clause.eat("RENAME") && !clause.eat_any(&["COLUMN", "INDEX", "KEY"]) {
                 clause.eat_any(&["TO", "AS"]);
                 effects.extend(Self::renames(vec![(table.clone(), self.table(&mut clause)?)]));
@@ -124,6 +126,10 @@ impl Context {
     fn understood(&self, mut tokens: Tokens, sql: &str) -> Option<Effects> {
         if tokens.eat("SET STATEMENT") {
             tokens = tokens.after("FOR")?;
+        }
+        // MariaDB runs the statement that it analyzes.
+        if tokens.eat("ANALYZE") && tokens.eat("FORMAT") {
+            tokens = tokens.after("JSON").or_else(|| tokens.after("TRADITIONAL"))?;
         }
         Some(if tokens.eat_any(&["ALTER TABLE", "ALTER ONLINE TABLE"]) {
             self.alter(tokens)?
@@ -160,5 +166,22 @@ impl Context {
         } else {
             Vec::new()
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn mariadb_has_more_statements_that_change_rows() {
+        let users = Subject::Table(TableName { database: "d".into(), table: "users".into() });
+        let effect = |sql| Context::new("d".into(), &[], false).effects(sql).into_iter().find(|(own, _)| *own == users);
+        for sql in ["ANALYZE UPDATE users SET a = 1", "ANALYZE FORMAT = JSON DELETE FROM users"] {
+            assert!(matches!(effect(sql), Some((_, Happening::Undecodable(_)))), "{sql}");
+        }
+        assert!(effect("ANALYZE TABLE users").is_none());
+        let converted = effect("ALTER TABLE parted CONVERT TABLE users TO PARTITION p VALUES LESS THAN (9)");
+        assert!(matches!(converted, Some((_, Happening::Dropped))));
     }
 }
