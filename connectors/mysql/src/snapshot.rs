@@ -98,6 +98,10 @@ fn beyond(table: &Table, values: &[String], is_after: bool) -> Result<String> {
 fn query(name: &TableName, table: &Table, columns: &[&Column], rows: &Selection) -> Result<String> {
     let value = |column: &&Column| match (&*type_name(&column.spelling), quote(&column.name)) {
         ("inet4", name) => format!("CAST({name} AS BINARY(4))"),
+        // The log has no zeros in front.
+        ("decimal", name) if let Some(plain) = column.spelling.strip_suffix(" unsigned zerofill") => {
+            format!("CAST({name} AS {plain})")
+        }
         (kind, name) if LOGGED_AS_BYTES.contains(&kind) => format!("CAST({name} AS BINARY(16))"),
         (_, name) => name,
     };

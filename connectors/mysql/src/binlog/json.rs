@@ -79,7 +79,7 @@ fn opaque(kind: u8, data: &[u8]) -> Option<String> {
         }
         _ => {
             let lines: Vec<_> = data.chunks(57).map(|line| BASE64_STANDARD.encode(line)).collect();
-            format!("\"base64:type{kind}:{}\"", lines.join("\n"))
+            format!("\"base64:type{kind}:{}\"", lines.join("\\n"))
         }
     })
 }
