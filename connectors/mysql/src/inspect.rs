@@ -13,7 +13,11 @@ const NEEDED: [(&str, &str, &str); 4] = [
 ];
 
 pub async fn problems(server: &Server) -> Result<Vec<Problem>> {
-    let names = NEEDED.map(|(name, ..)| name).into_iter().chain(["log_bin", "gtid_mode"]).collect::<Vec<_>>();
+    let names = NEEDED
+        .map(|(name, ..)| name)
+        .into_iter()
+        .chain(["log_bin", "gtid_mode", "log_slave_updates", "gtid_slave_pos"])
+        .collect::<Vec<_>>();
     let (variables, mut problems) = (server.variables(&names).await?, Vec::new());
     if variables.get("binlog_row_metadata").is_none() {
         let version = variables.get("version").unwrap_or_default();
@@ -37,6 +41,11 @@ pub async fn problems(server: &Server) -> Result<Vec<Problem>> {
     if variables.get("gtid_mode").is_some_and(|mode| mode != "ON") {
         let what = "the server has no GTIDs, so a failover will take a new snapshot";
         problems.push(Problem::warning(what, "restart it with --gtid-mode=ON --enforce-gtid-consistency=ON"));
+    }
+    // MariaDB has it off by default, and shows by a position that it has replicated.
+    if variables.get("log_slave_updates") == Some("OFF") && variables.get("gtid_slave_pos") != Some("") {
+        let what = "the log lacks what the server replicates from another";
+        problems.push(Problem::warning(what, "if it is a replica, restart it with --log-slave-updates"));
     }
     let grants = server.ask("SHOW GRANTS").await?.concat();
     let global: Vec<_> = grants.iter().filter_map(|grant| Some(grant.split_once(" ON *.* ")?.0)).collect();

@@ -69,6 +69,8 @@ struct Remarks {
     is_versioned: bool,
     /// A foreign key that changes its rows.
     cascade: Option<String>,
+    /// Whether the server's log leaves its database out.
+    is_filtered: bool,
 }
 
 impl PartialEq for Remarks {
@@ -167,7 +169,7 @@ impl TableInfo for Table {
     }
 
     fn problems(&self, name: &TableName) -> Vec<Problem> {
-        let (Remarks { engine, is_versioned, cascade }, table) = (&self.remarks, sql_name(name));
+        let (Remarks { engine, is_versioned, cascade, is_filtered }, table) = (&self.remarks, sql_name(name));
         let is_transactional = ["InnoDB", "ROCKSDB", "TokuDB"].iter().any(|known| known.eq_ignore_ascii_case(engine));
         let engine = (!is_transactional).then(|| {
             let what =
@@ -184,13 +186,19 @@ impl TableInfo for Table {
                 format!("ALTER TABLE {table} DROP SYSTEM VERSIONING;"),
             )
         });
+        let filtered = is_filtered.then(|| {
+            Problem::fatal(
+                format!("the log leaves the database of `{name}` out"),
+                "restart without --binlog-do-db and --binlog-ignore-db",
+            )
+        });
         // MariaDB puts a comment after a type that it stores in a form of its own.
         let odd = self.columns.iter().filter(|column| column.spelling.ends_with("*/")).map(|column| {
             let plain = column.spelling.split("/*").next().unwrap_or_default().trim();
             let what = format!("`{name}` logs `{}` in a form that is not supported", column.name);
             Problem::fatal(what, format!("ALTER TABLE {table} MODIFY {} {plain};", quote(&column.name)))
         });
-        [engine, cascade, versioned].into_iter().flatten().chain(odd).collect()
+        [engine, cascade, versioned, filtered].into_iter().flatten().chain(odd).collect()
     }
 }
 
@@ -226,8 +234,24 @@ pub async fn list(server: &Server) -> Result<Vec<Listed>> {
     Ok(names.iter().filter(|name| !is_shadow(name)).map(|name| Listed { name: name.clone(), stamp: None }).collect())
 }
 
+/// Tells the databases that the log leaves out. An account that only reads tables may not ask, and need not know.
+async fn log_filter(server: &Server) -> impl Fn(&str) -> bool {
+    let status = match server.ask("SHOW BINARY LOG STATUS").await {
+        Ok(status) => status.concat(),
+        Err(_) => server.ask("SHOW MASTER STATUS").await.unwrap_or_default().concat(),
+    };
+    move |database: &str| {
+        let has = |list: &str| format!(",{list},").to_lowercase().contains(&format!(",{database},").to_lowercase());
+        match &status[..] {
+            [_, _, only, ..] if !only.is_empty() => !has(only),
+            [_, _, _, ignored, ..] => has(ignored),
+            _ => false,
+        }
+    }
+}
+
 pub async fn describe(server: &Server, names: &[TableName]) -> Result<Vec<(TableName, Table)>> {
-    let mut tables = BTreeMap::new();
+    let (mut tables, is_filtered) = (BTreeMap::new(), log_filter(server).await);
     for some in names.chunk_by(|a, b| a.database == b.database).flat_map(|some| some.chunks(500)) {
         // The session's mode makes a backslash an escape. A plain string lets the server open just these tables.
         let string = |text: &str| format!("'{}'", text.replace('\\', "\\\\").replace('\'', "''"));
@@ -242,7 +266,12 @@ pub async fn describe(server: &Server, names: &[TableName]) -> Result<Vec<(Table
                 .await
         };
         for row in ask("engine, table_type", "table_schema", "tables", &format!("AND {IS_TABLE}")).await? {
-            let remarks = Remarks { engine: row[2].clone(), is_versioned: row[3] != "BASE TABLE", cascade: None };
+            let remarks = Remarks {
+                engine: row[2].clone(),
+                is_versioned: row[3] != "BASE TABLE",
+                cascade: None,
+                is_filtered: is_filtered(&row[0]),
+            };
             tables
                 .insert(name_in(&row), Table { columns: Vec::new(), key: Vec::new(), has_prefix_key: false, remarks });
         }

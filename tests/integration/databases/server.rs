@@ -143,6 +143,13 @@ impl Server {
         eventually(|| self.try_connect().is_ok());
     }
 
+    /// Restarts MySQL or MariaDB with more lines in its configuration.
+    pub fn restart_with(&self, lines: &str) {
+        let path = self.private.as_ref().unwrap().0.path().join(self.kind).join("my.cnf");
+        std::fs::write(&path, std::fs::read_to_string(&path).unwrap() + lines).unwrap();
+        self.restart();
+    }
+
     /// The numbers from 1 to `count`, as the column `n` of a table.
     pub fn numbers(&self, count: u32) -> String {
         let digits = "(SELECT 0 d UNION SELECT 1 UNION SELECT 2 UNION SELECT 3 UNION SELECT 4 UNION SELECT 5 UNION SELECT 6 UNION SELECT 7 UNION SELECT 8 UNION SELECT 9)";

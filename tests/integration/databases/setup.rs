@@ -55,3 +55,22 @@ fn check_prints_the_statements_that_mend_a_server(shared: Server) {
     project.run(&mirror);
     assert_eq!(project.ids(), json!([2]));
 }
+
+mod filters {
+    use super::*;
+
+    on!([mysql, mariadb][what_a_server_keeps_out_of_its_log_is_named]);
+
+    fn what_a_server_keeps_out_of_its_log_is_named(shared: Server) {
+        let server = shared.private();
+        server.run(
+            "CREATE TABLE users (id INT PRIMARY KEY); CREATE DATABASE logged; CREATE TABLE logged.users LIKE users",
+        );
+        server.restart_with("binlog-do-db = logged\nlog-slave-updates = OFF\n");
+        if server.kind == "mariadb" {
+            server.run("SET GLOBAL gtid_slave_pos = '1-2-3'");
+        }
+        assert_mentions(&Project::new().fails(&server.mirror("default.users", "")), &["--binlog-do-db"]);
+        assert_mentions(&Project::new().run(&server.mirror("logged.users", "")), &["--log-slave-updates"]);
+    }
+}
