@@ -24,9 +24,10 @@ use tokio_postgres_rustls::MakeRustlsConnect;
 use crate::types::Kind;
 
 /// Snapshots and the log both give values as text, and these make it the same whatever the server's own settings.
+/// The server takes our questions of its catalog for costly, and would compile them each time.
 const SESSION: &str = "-c DateStyle=ISO -c TimeZone=UTC -c IntervalStyle=iso_8601 -c extra_float_digits=3 -c bytea_output=hex \
     -c lc_monetary=C -c standard_conforming_strings=on -c search_path=pg_catalog -c row_security=off \
-    -c statement_timeout=0 -c idle_in_transaction_session_timeout=0 -c synchronous_commit=local";
+    -c statement_timeout=0 -c idle_in_transaction_session_timeout=0 -c synchronous_commit=local -c jit=off";
 
 pub struct Server {
     pub settings: Settings,
