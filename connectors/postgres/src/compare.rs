@@ -84,13 +84,16 @@ fn changes(before: &Table, after: &Table) -> Result<Vec<TableChange>, String> {
         .files
         .iter()
         .any(|(oid, (file, since, _))| after.files.get(oid).is_none_or(|now| (now.0, now.1) != (*file, *since)));
-    let has_attached =
-        after.files.iter().any(|(oid, (.., is_attached))| *is_attached && !before.files.contains_key(oid));
+    // A file has the number of its table until that is truncated or made logged, of which the log says nothing.
+    let has_unlogged_past = after
+        .files
+        .iter()
+        .any(|(oid, (file, _, is_attached))| (*is_attached || file != oid) && !before.files.contains_key(oid));
     if before.identity != after.identity || !after.is_logged_whole() {
         return Err("was renamed, replaced or kept out of the log".into());
     } else if before.published_by.is_some_and(|by| after.published_by != Some(by)) {
         return Err("has had its publication changed".into());
-    } else if after.is_partitioned && (is_rewritten || has_attached) {
+    } else if after.is_partitioned && (is_rewritten || has_unlogged_past) {
         return Err("has had partitions changed".into());
     }
     check_new_columns(before, after)?;

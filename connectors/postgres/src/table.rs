@@ -178,7 +178,7 @@ impl TableInfo for Table {
             (own.unidentified.is_empty(), fatal("has no key that the log names its rows by", alter(&own.unidentified, "REPLICA IDENTITY FULL"))),
             (
                 own.misidentified.is_empty(),
-                fatal("has partitions whose rows the log names by another key", alter(&own.misidentified, "REPLICA IDENTITY FULL")),
+                fatal("has partitions whose rows the log names by another key", alter(&own.misidentified, "REPLICA IDENTITY FULL") + " -- and RESNAPSHOT its mirrors"),
             ),
             (!own.is_row_secured, fatal("hides rows from the role", format!("ALTER ROLE {} BYPASSRLS;", own.user))),
             (self.is_logged, fatal("is unlogged", alter(&own.unlogged, "SET LOGGED"))),

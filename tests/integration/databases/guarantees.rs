@@ -329,21 +329,14 @@ mod logs {
         let (project, mirror) = (Project::new(), server.mirror("default.parted", ""));
         server.run(PARTED);
         project.run(&mirror);
-        let steps = [
-            (
-                "CREATE UNIQUE INDEX own ON leaf (n); ALTER TABLE leaf REPLICA IDENTITY USING INDEX own",
-                "leaf REPLICA IDENTITY FULL;",
-            ),
-            ("CREATE UNLOGGED TABLE fast PARTITION OF parted FOR VALUES IN (21)", "fast SET LOGGED;"),
-        ];
-        for (step, cure) in steps {
-            server.run(step);
-            server.run("UPDATE parted SET id = id + 10 WHERE n = 1");
-            assert_mentions(&project.fails(&mirror), &[cure]);
-            server.run(&format!("ALTER TABLE {cure}"));
-            project.run(&mirror);
-            assert_verifies(&project, "t");
-        }
+        server
+            .run("CREATE UNLOGGED TABLE fast PARTITION OF parted FOR VALUES IN (3); INSERT INTO parted VALUES (3, 3)");
+        assert_mentions(&project.fails(&mirror), &["fast SET LOGGED;"]);
+        server.run("ALTER TABLE fast SET LOGGED");
+        project.run(&mirror);
+        assert_eq!(project.ids(), json!([1, 2, 3]));
+        server.run("CREATE UNIQUE INDEX own ON leaf (n); ALTER TABLE leaf REPLICA IDENTITY USING INDEX own");
+        assert_mentions(&project.fails(&mirror), &["leaf REPLICA IDENTITY FULL;", "RESNAPSHOT"]);
         server.run("CREATE TABLE made (n int, id int GENERATED ALWAYS AS (n * 2) STORED PRIMARY KEY)");
         assert_mentions(&Project::new().fails(&server.mirror("default.made", "")), &["made REPLICA IDENTITY FULL;"]);
     }
