@@ -224,9 +224,13 @@ mod logs {
     use super::*;
 
     on!([mysql, mariadb] [xa_counts_once_it_commits, what_cannot_be_decoded_stops_only_its_table]);
-    on!([mariadb][xa_leaves_out_what_it_has_rolled_back]);
-    on!([postgres] [large_values_survive_updates_that_leave_them_out, what_keeps_changes_out_of_the_log_is_noticed, partitions_are_one_table]);
-    on!([postgres] [what_the_log_cannot_name_is_refused_until_it_is_mended, a_full_identity_is_only_as_full_as_the_partitions]);
+    on!([postgres] [
+        large_values_survive_updates_that_leave_them_out,
+        what_keeps_changes_out_of_the_log_is_noticed,
+        what_the_log_cannot_name_is_refused_until_it_is_mended,
+        a_full_identity_is_only_as_full_as_the_partitions,
+        partitions_are_one_table,
+    ]);
 
     fn xa_counts_once_it_commits(server: Server) {
         let (project, mirror) = (Project::new(), server.mirror("default.users", ""));
@@ -245,23 +249,6 @@ mod logs {
         source.run("XA COMMIT '@4'");
         project.run(&mirror);
         assert_eq!(project.ids(), json!([0, 2, 3, 4]));
-    }
-
-    /// The log keeps those rows if a table that cannot roll back was written to.
-    fn xa_leaves_out_what_it_has_rolled_back(server: Server) {
-        let (project, mirror, mut source) = (Project::new(), server.mirror("default.users", ""), server.connect());
-        source.run("CREATE TABLE users (id INT PRIMARY KEY); CREATE TABLE plain (id INT) ENGINE = MyISAM; INSERT INTO users VALUES (0)");
-        let steps = [
-            "DO 0",
-            "XA START '@x'; INSERT INTO users VALUES (1); SAVEPOINT s; INSERT INTO plain VALUES (1); INSERT INTO users VALUES (2);
-             ROLLBACK TO s; XA END '@x'; XA PREPARE '@x'",
-            "XA COMMIT '@x'",
-        ];
-        for step in steps {
-            source.run(step);
-            project.run(&mirror);
-        }
-        assert_eq!(project.ids(), json!([0, 1]));
     }
 
     fn what_cannot_be_decoded_stops_only_its_table(server: Server) {
@@ -377,5 +364,28 @@ mod logs {
             );
         }
         assert_eq!(project.column("SELECT n FROM t"), json!([5, 5]));
+    }
+}
+
+mod savepoints {
+    use super::*;
+
+    on!([mariadb][xa_leaves_out_what_it_has_rolled_back]);
+
+    /// The log keeps those rows if a table that cannot roll back was written to.
+    fn xa_leaves_out_what_it_has_rolled_back(server: Server) {
+        let (project, mirror, mut source) = (Project::new(), server.mirror("default.users", ""), server.connect());
+        source.run("CREATE TABLE users (id INT PRIMARY KEY); CREATE TABLE plain (id INT) ENGINE = MyISAM; INSERT INTO users VALUES (0)");
+        let steps = [
+            "DO 0",
+            "XA START '@x'; INSERT INTO users VALUES (1); SAVEPOINT s; INSERT INTO plain VALUES (1); INSERT INTO users VALUES (2);
+             ROLLBACK TO s; XA END '@x'; XA PREPARE '@x'",
+            "XA COMMIT '@x'",
+        ];
+        for step in steps {
+            source.run(step);
+            project.run(&mirror);
+        }
+        assert_eq!(project.ids(), json!([0, 1]));
     }
 }
