@@ -1,6 +1,6 @@
 //! A server that only one test uses, so that it may be harmed.
 
-use std::{collections::HashMap, process::Command};
+use std::{collections::HashMap, path::PathBuf, process::Command};
 
 use crate::support::repository;
 
@@ -18,6 +18,10 @@ impl Private {
         let output = command.args([action, self.1]).env("FRESHET_SERVICES_DIR", self.0.path()).output().unwrap();
         assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
         String::from_utf8(output.stdout).unwrap()
+    }
+
+    pub fn folder(&self) -> PathBuf {
+        self.0.path().join(self.1)
     }
 
     pub fn variables(&self) -> HashMap<String, String> {

@@ -145,7 +145,7 @@ impl Server {
 
     /// Restarts MySQL or MariaDB with more lines in its configuration.
     pub fn restart_with(&self, lines: &str) {
-        let path = self.private.as_ref().unwrap().0.path().join(self.kind).join("my.cnf");
+        let path = self.private.as_ref().unwrap().folder().join("my.cnf");
         std::fs::write(&path, std::fs::read_to_string(&path).unwrap() + lines).unwrap();
         self.restart();
     }
