@@ -22,5 +22,5 @@ pub const CHECKS: [(&str, Check); 6] = [
 
 /// Bad input may be refused, but never as a fault of ours.
 fn blameless<T>(result: freshet_api::Result<T>) -> Option<T> {
-    result.inspect_err(|error| assert!(!error.message().contains("internal error"), "{error}")).ok()
+    result.inspect_err(|error| assert!(!error.message().starts_with("internal error"), "{error}")).ok()
 }

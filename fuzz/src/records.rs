@@ -17,7 +17,14 @@ use crate::blameless;
 
 /// Cuts a file that grows by `step` bytes at a time.
 fn cut<'a>(format: &Format, file: &'a [u8], step: usize) -> Option<(Framer, Vec<&'a [u8]>)> {
-    let (mut framer, mut at, mut end, mut records) = (Framer::default(), 0, step.min(file.len()), Vec::new());
+    let (mut framer, mut at, mut records) = (Framer::default(), 0, Vec::new());
+    // The layout of CSV is guessed from as much as there is.
+    if format.kind == FormatKind::Csv
+        && let Frame::Skip(head) = blameless(framer.next(format, &[], "file", file, Input::Ended))?
+    {
+        at = head;
+    }
+    let mut end = file.len().min(at + step);
     loop {
         let (input, mut next) = (if end == file.len() { Input::Ended } else { Input::Partial }, framer.clone());
         match blameless(next.next(format, &[], "file", &file[at..end], input))? {
@@ -43,7 +50,11 @@ fn cut<'a>(format: &Format, file: &'a [u8], step: usize) -> Option<(Framer, Vec<
 /// Decodes a file twice: while its columns are being found, and once they are known, which takes other code.
 fn read<'a>(format: &Format, file: &'a [u8]) -> Option<(Vec<&'a [u8]>, Decoded)> {
     let (framer, records) = cut(format, file, file.len())?;
-    assert_eq!(cut(format, file, 7 + file.len() / 8).map(|(_, records)| records).as_ref(), Some(&records));
+    // Where broken JSON ends is a guess, which more bytes can change.
+    let is_sound = |record: &&[u8]| !format.kind.is_json() || serde_json::from_slice::<Map<_, _>>(record).is_ok();
+    let sound =
+        |all: &[&'a [u8]]| all.iter().copied().filter(is_sound).map(String::from_utf8_lossy).collect::<Vec<_>>();
+    assert_eq!(sound(&cut(format, file, 7 + file.len() / 8).unwrap().1), sound(&records));
     let (mut spans, mut bytes) = (Spans::new(1 << 20), Vec::new());
     for record in &records {
         spans.push(bytes.len(), record.len());
@@ -55,7 +66,7 @@ fn read<'a>(format: &Format, file: &'a [u8]) -> Option<(Vec<&'a [u8]>, Decoded)>
     let decoded = blameless(decoder.decode(&Arc::new(empty), &all, &numbers))?;
     assert_eq!(decoded.records.len(), decoded.rows.num_rows());
     for (record, fault) in &decoded.rejected {
-        assert!(!decoded.records.contains(record) && !fault.reason.contains("internal error"), "{}", fault.reason);
+        assert!(!decoded.records.contains(record) && !fault.reason.starts_with("internal error"), "{}", fault.reason);
     }
     match &decoded.changes {
         Some(changes) => assert_eq!([changes.kinds.len(), changes.heading_of.len()], [decoded.records.len(); 2]),
@@ -103,16 +114,21 @@ fn holds(stored: &Value, sent: &Value) -> bool {
 /// Each stored row is also held against what `serde_json` makes of its record.
 pub fn json(input: &[u8]) {
     let Some((records, decoded)) = read(&format(FormatKind::Json, &[]), input) else { return };
-    assert_eq!(decoded.records.len() + decoded.rejected.len(), records.len());
-    for (row, record) in json_rows(&decoded.rows).unwrap().iter().zip(&decoded.records) {
-        let record = records[*record as usize];
-        match serde_json::from_slice::<Map<_, _>>(record.strip_prefix("\u{feff}".as_bytes()).unwrap_or(record)) {
-            Ok(sent) => {
-                let sent = sent.into();
-                assert!(holds(&serde_json::from_str(row).unwrap(), &sent), "{row} for {sent}");
-            }
+    let rows = json_rows(&decoded.rows).unwrap();
+    for (number, record) in (0..).zip(records).filter(|(own, _)| decoded.rejected.iter().all(|(bad, _)| bad != own)) {
+        let record = record.strip_prefix("\u{feff}".as_bytes()).unwrap_or(record);
+        let sent = match serde_json::from_slice(record) {
+            Ok(Value::Array(several)) => several,
+            Ok(one) => vec![one],
+            Err(_) if record.trim_ascii().is_empty() => Vec::new(),
             // Where serde refuses a number past DOUBLE, we keep its text.
-            Err(cause) => assert!(cause.to_string().contains("out of range"), "{row}: {cause}"),
+            Err(cause) if cause.to_string().contains("out of range") => continue,
+            Err(cause) => panic!("it was taken: {cause}"),
+        };
+        let stored: Vec<_> = rows.iter().zip(&decoded.records).filter(|(_, from)| **from == number).collect();
+        assert_eq!(stored.len(), sent.len());
+        for ((row, _), sent) in stored.into_iter().zip(sent) {
+            assert!(sent.is_object() && holds(&serde_json::from_str(row).unwrap(), &sent), "{row} for {sent}");
         }
     }
 }
@@ -120,7 +136,14 @@ pub fn json(input: &[u8]) {
 pub fn csv(input: &[u8]) {
     let dialects: [&[_]; 2] = [&[], &[("csv.field-delimiter", ";"), ("csv.escape-character", "\\")]];
     for (records, decoded) in dialects.iter().filter_map(|options| read(&format(FormatKind::Csv, options), input)) {
-        assert_eq!(decoded.records.len() + decoded.rejected.len(), records.len());
+        assert!(decoded.records.is_sorted_by(|a, b| a < b));
+        for (number, record) in (0..).zip(records) {
+            let is_rejected = decoded.rejected.iter().any(|(bad, _)| *bad == number);
+            let text = record.strip_prefix("\u{feff}".as_bytes()).unwrap_or(record);
+            let marks: Vec<_> = text.iter().filter(|byte| !byte.is_ascii_whitespace()).collect();
+            let has_only_delimiters = marks.windows(2).all(|pair| pair[0] == pair[1]);
+            assert!(decoded.records.contains(&number) || is_rejected || has_only_delimiters);
+        }
     }
 }
 

@@ -131,12 +131,15 @@ impl Store {
 
     fn error(&self, cause: rusqlite::Error) -> Error {
         use rusqlite::ErrorCode::*;
+        const START_ANEW: &str =
+            "move it away and run the pipeline files again; rows and positions are kept with the tables";
         let message = format!("cannot use the catalog `{}`: {cause}", self.path.display());
         match cause.sqlite_error_code() {
-            // SQLite gives no cause for a file or journal that it cannot open, and a full disk is one.
-            Some(DatabaseBusy | DiskFull | SystemIoFailure | CannotOpen) => Error::transient(message),
-            Some(NotADatabase | DatabaseCorrupt) => Error::new(message)
-                .hint("move it away and run the pipeline files again; rows and positions are kept with the tables"),
+            // On a full or failing disk, SQLite also finds that it cannot open the file, or only for reading.
+            Some(DatabaseBusy | DiskFull | SystemIoFailure | CannotOpen | ReadOnly) => Error::transient(message),
+            // It takes a read that fails for damage.
+            Some(DatabaseCorrupt) => Error::transient(message).hint(format!("if the disk is sound, {START_ANEW}")),
+            Some(NotADatabase) => Error::new(message).hint(START_ANEW),
             _ => Error::new(message),
         }
     }

@@ -120,7 +120,13 @@ impl Kind {
     #[inline]
     pub fn push(&self, text: &str, out: &mut RowsBuilder, column: usize) {
         let pushed = match self {
-            Self::Bytes => bytes(text).map(|bytes| out.push(column, &Cell::Bytes(&bytes))),
+            // Other bytes need not be text, so their column cannot become a STRING.
+            Self::Bytes => {
+                return match bytes(text) {
+                    Some(bytes) => out.push(column, &Cell::Bytes(&bytes)),
+                    None => out.push_fault(column, "the bytes are not in the hex format"),
+                };
+            }
             Self::Array(element) => items(text).and_then(|items| element.push_list(&items, out, column)),
             _ => self.cell(text).map(|cell| out.push(column, &cell)),
         };
