@@ -15,6 +15,7 @@ use freshet_api::{
     progress::{Advance, SplitId},
     source::ON_DATA_LOSS,
 };
+use freshet_storage::lookup::found;
 
 use crate::{
     Settings,
@@ -74,14 +75,16 @@ fn is_gzip_name(path: &Path) -> bool {
 }
 
 /// Whether the names say that `file` is the one that was read at `old`.
-fn is_kin(old: &Path, state: &FileState, file: &SourceFile) -> bool {
+fn is_kin(old: &Path, state: &FileState, file: &SourceFile) -> Result<bool> {
     let (old_name, name) = (last_name(old), file.file_name());
     let stem = old_name.split('.').next().unwrap_or_default();
     let compressed = is_gzip_name(&file.path) && !is_gzip_name(old) && name.starts_with(stem);
     let suffixed = old.extension().is_some() && name.starts_with(&old_name);
     let rotated = old.parent() == file.path.parent() && (compressed || suffixed);
     let moved = old.iter().rev().take(3).eq(file.path.iter().rev().take(3));
-    state.name == file.name || ((rotated || moved) && !old.exists())
+    let look =
+        || found(old.metadata()).map_err(|cause| Error::io(format_args!("look for `{}`", old.display()), &cause));
+    Ok(state.name == file.name || ((rotated || moved) && look()?.is_none()))
 }
 
 struct Matching<'a> {
@@ -167,8 +170,10 @@ impl<'a> Matching<'a> {
             let beside = replaced.iter().filter(|(split, _)| path_of(split).parent() == file.path.parent());
             let heads = if by_head.is_empty() { Vec::new() } else { self.fingerprints(file, &sizes)? };
             let alike = heads.iter().filter_map(|head| by_head.get(head)).flatten();
-            let (kin, strangers): (Vec<_>, Vec<_>) =
-                alike.partition(|(split, state)| is_kin(path_of(split), state, file));
+            let (mut kin, mut strangers) = (Vec::new(), Vec::new());
+            for stored @ (split, state) in alike {
+                if is_kin(path_of(split), state, file)? { kin.push(stored) } else { strangers.push(stored) }
+            }
             for (stored, _) in beside.chain(kin) {
                 if self.offer(file, stored)? {
                     break;
