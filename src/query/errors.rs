@@ -84,7 +84,7 @@ fn translate(cause: &DataFusionError) -> (Error, Option<String>) {
             rest.split(" not found").next().unwrap_or(rest)
         )),
         DataFusionError::ObjectStore(cause) => freshet_storage::store_error("read a data file", cause),
-        _ => Error::new(message),
+        _ => freshet_storage::relayed_error("read or write a file", root).unwrap_or_else(|| Error::new(message)),
     };
     (error, None)
 }

@@ -7,6 +7,7 @@ pub mod collapse;
 pub mod digest;
 pub mod durable;
 mod encoding;
+mod failure;
 pub mod index;
 pub mod lookup;
 pub mod network;
@@ -23,6 +24,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 pub use encoding::{COMPRESSION, compression, has_statistics};
+pub use failure::{relayed_error, store_error};
 use freshet_api::Error;
 use futures::{StreamExt, TryStreamExt, future::BoxFuture};
 use object_store::{ObjectStore, ObjectStoreExt, path::Path};
@@ -30,21 +32,6 @@ pub use parquet::basic::Compression;
 
 /// The files of one table, with paths relative to it.
 pub type Store = Arc<dyn ObjectStore>;
-
-/// A failed store operation. `action` reads like "write a data file".
-pub fn store_error(action: impl std::fmt::Display, cause: &object_store::Error) -> Error {
-    let mut causes = std::iter::successors(Some(cause as &dyn std::error::Error), |cause| cause.source());
-    if let Some(explained) = causes.clone().find_map(|cause| cause.downcast_ref::<Error>()) {
-        return explained.clone().context(format_args!("cannot {action}"));
-    }
-    match (cause, causes.find_map(|cause| cause.downcast_ref::<std::io::Error>())) {
-        (object_store::Error::NotFound { path, .. }, _) => {
-            Error::missing_file(format!("cannot {action}: `{path}` is missing"))
-        }
-        (_, Some(cause)) => Error::io(action, cause),
-        _ => Error::transient(format!("cannot {action}: {cause}")),
-    }
-}
 
 /// A path as it is, where `Path::from` would escape some characters again.
 pub fn exact_path(path: &str) -> Result<Path, Error> {

@@ -26,7 +26,7 @@ use parquet::{
 };
 use roaring::RoaringBitmap;
 
-use crate::{has_statistics, store_error, stored_file::StoredFile};
+use crate::{has_statistics, relayed_error, stored_file::StoredFile};
 
 const BATCH_BYTES: usize = 1 << 20;
 /// A file this small is fetched in one piece when it is opened for lookups.
@@ -98,12 +98,7 @@ pub struct Bounds {
 }
 
 fn read_error(path: &str, cause: &ParquetError) -> Error {
-    match cause {
-        ParquetError::External(inner) if let Some(cause) = inner.downcast_ref() => {
-            store_error("read a data file", cause)
-        }
-        _ => damaged(path, cause),
-    }
+    relayed_error("read a data file", cause).unwrap_or_else(|| damaged(path, cause))
 }
 
 pub fn damaged(path: &str, cause: impl std::fmt::Display) -> Error {

@@ -9,7 +9,7 @@ use deltalake_core::{
     logstore::{LogStoreRef, StorageConfig, default_logstore},
 };
 use freshet_api::{Error, Result};
-use freshet_storage::{Store, store_error};
+use freshet_storage::{Store, relayed_error, store_error};
 use futures::TryStreamExt;
 use object_store::{ObjectMeta, ObjectStoreExt, PutMode, path::Path};
 use serde_json::{Value, json};
@@ -34,14 +34,10 @@ pub(crate) fn log_store(store: &Store) -> Result<LogStoreRef> {
 }
 
 fn log_error(name: &str, cause: &DeltaTableError) -> Error {
-    let mut causes = std::iter::successors(Some(cause as &dyn std::error::Error), |cause| cause.source());
-    match causes.find_map(|cause| cause.downcast_ref()) {
-        Some(cause) => store_error(format_args!("read the log of `{name}`"), cause),
-        None => {
-            let cause = cause.to_string();
-            Error::new(format!("cannot read the log of `{name}`: {}", cause.lines().next().unwrap_or_default()))
-        }
-    }
+    relayed_error(format_args!("read the log of `{name}`"), cause).unwrap_or_else(|| {
+        let cause = cause.to_string();
+        Error::new(format!("cannot read the log of `{name}`: {}", cause.lines().next().unwrap_or_default()))
+    })
 }
 
 fn recode<T: serde::de::DeserializeOwned>(action: &impl serde::Serialize) -> Result<T> {
