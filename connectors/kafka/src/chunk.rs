@@ -20,7 +20,7 @@ use freshet_formats::{Decoder, Labels, Records, Spans};
 
 use crate::{
     native::Message,
-    position::{Offset, Partition, TopicId},
+    position::{Offset, Partition, RecordId, TopicId},
 };
 
 pub fn metadata_keys() -> Vec<(&'static str, DataType)> {
@@ -49,10 +49,10 @@ impl Topic {
         Partition { topic: self.name.table.clone(), number }
     }
 
-    /// The positions for pairs of partition number and next offset.
-    pub fn advance(&self, offsets: impl IntoIterator<Item = (i32, i64)>) -> Result<Advance> {
-        let entry = |(number, next)| {
-            let position = Offset { next, topic_id: self.id }.position(&self.name.table)?;
+    /// The positions for partition numbers, each with its next offset and its last record.
+    pub fn advance(&self, offsets: impl IntoIterator<Item = (i32, i64, Option<RecordId>)>) -> Result<Advance> {
+        let entry = |(number, next, last)| {
+            let position = Offset { next, topic_id: self.id, last }.position(&self.name.table)?;
             Ok((self.partition(number).split(&self.cluster_id), Some(position)))
         };
         offsets.into_iter().map(entry).collect()
@@ -63,7 +63,6 @@ impl Topic {
 #[derive(Default)]
 struct Details {
     timestamp: (Option<i64>, &'static str),
-    leader_epoch: Option<i32>,
     key: Option<Vec<u8>>,
     headers: Vec<(String, Option<Vec<u8>>)>,
 }
@@ -75,13 +74,14 @@ pub struct ChunkBuilder<'a> {
     bytes: Vec<u8>,
     spans: Spans,
     labels: Labels,
-    places: Vec<(i32, i64)>,
+    places: Vec<(i32, RecordId)>,
     details: Vec<Details>,
 }
 
 impl<'a> ChunkBuilder<'a> {
     pub fn new(topic: Arc<Topic>, request: &'a ReadRequest) -> Self {
-        let wants_details = request.metadata_keys.iter().any(|key| !["topic", "partition", "offset"].contains(&&**key));
+        let wants_details =
+            request.metadata_keys.iter().any(|key| ["timestamp", "timestamp-type", "headers", "key"].contains(&&**key));
         let (bytes, spans) = (Vec::with_capacity(CHUNK_BYTES), Spans::new(request.max_record_size));
         Self {
             topic,
@@ -102,7 +102,7 @@ impl<'a> ChunkBuilder<'a> {
     pub fn push(&mut self, message: &Message, value: &[u8]) {
         self.spans.push(self.bytes.len(), value.len());
         self.bytes.extend_from_slice(&value[..self.spans.kept(value.len())]);
-        self.places.push((message.partition(), message.offset()));
+        self.places.push((message.partition(), message.id()));
         if self.topic.decoder.reads_labels() {
             self.labels.push(message.key(), message.partition(), message.value().is_none());
         }
@@ -111,7 +111,6 @@ impl<'a> ChunkBuilder<'a> {
             let headers = if wants("headers") { message.headers() } else { Vec::new() };
             self.details.push(Details {
                 timestamp: message.timestamp(),
-                leader_epoch: message.leader_epoch(),
                 key: message.key().filter(|_| wants("key")).map(Vec::from),
                 headers: headers.into_iter().map(|(name, value)| (name.into(), value.map(Vec::from))).collect(),
             });
@@ -127,8 +126,8 @@ impl<'a> ChunkBuilder<'a> {
 struct Messages {
     topic: Arc<Topic>,
     records: Records,
-    /// Each record's partition and offset.
-    places: Vec<(i32, i64)>,
+    /// Each record with its partition.
+    places: Vec<(i32, RecordId)>,
     details: Vec<Details>,
 }
 
@@ -155,13 +154,13 @@ impl Chunk for Messages {
         Ok(match key {
             "topic" => Arc::new(StringArray::new_repeated(&self.topic.name.table, records.len())),
             "partition" => Arc::new(Int32Array::from_iter_values(places.map(|(partition, _)| partition))),
-            "offset" => Arc::new(Int64Array::from_iter_values(places.map(|(_, offset)| offset))),
+            "offset" => Arc::new(Int64Array::from_iter_values(places.map(|(_, id)| id.offset))),
             "timestamp" => {
                 let micros = details.map(|details| details.timestamp.0.and_then(|millis| millis.checked_mul(1000)));
                 Arc::new(micros.collect::<TimestampMicrosecondArray>().with_data_type(types::timestamp_ltz()))
             }
             "timestamp-type" => Arc::new(details.map(|details| Some(details.timestamp.1)).collect::<StringArray>()),
-            "leader-epoch" => Arc::new(details.map(|details| details.leader_epoch).collect::<Int32Array>()),
+            "leader-epoch" => Arc::new(places.map(|(_, id)| id.epoch).collect::<Int32Array>()),
             "key" => Arc::new(details.map(|details| details.key.as_ref()).collect::<BinaryArray>()),
             "headers" => headers(details)?,
             _ => self.topic.decoder.metadata(key, &self.records, records)?,
@@ -169,7 +168,7 @@ impl Chunk for Messages {
     }
 
     fn position(&self, record: u32) -> String {
-        let (number, offset) = self.places[record as usize];
+        let (number, RecordId { offset, .. }) = self.places[record as usize];
         format!("{}, offset {offset}", self.topic.partition(number))
     }
 
@@ -179,7 +178,7 @@ impl Chunk for Messages {
 
     fn advance(&self, taken: u32) -> Result<Advance> {
         let runs = self.places[..taken as usize].chunk_by(|a, b| a.0 == b.0);
-        self.topic.advance(runs.filter_map(<[_]>::last).map(|(number, offset)| (*number, offset + 1)))
+        self.topic.advance(runs.filter_map(<[_]>::last).map(|(number, id)| (*number, id.offset + 1, Some(*id))))
     }
 }
 

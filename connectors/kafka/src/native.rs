@@ -17,7 +17,7 @@ use rdkafka::{
     error::RDKafkaErrorCode,
 };
 
-use crate::position::TopicId;
+use crate::position::{RecordId, TopicId};
 
 /// Frees a librdkafka object when it goes out of scope.
 struct Owned<T>(NonNull<T>, unsafe extern "C" fn(*mut T));
@@ -170,8 +170,9 @@ impl Message<'_> {
         unsafe { slice(self.fields().key.cast(), self.fields().key_len) }
     }
 
-    pub fn leader_epoch(&self) -> Option<i32> {
-        Some(unsafe { c::rd_kafka_message_leader_epoch(self.fields()) }).filter(|epoch| *epoch >= 0)
+    pub fn id(&self) -> RecordId {
+        let epoch = unsafe { c::rd_kafka_message_leader_epoch(self.fields()) };
+        RecordId { offset: self.offset(), epoch: (epoch >= 0).then_some(epoch) }
     }
 
     /// Milliseconds since 1970, and their kind under Kafka's name for it.

@@ -38,12 +38,29 @@ impl Partition {
 /// The id that a broker gives a topic, which a topic created again under the same name does not share.
 pub type TopicId = [i64; 2];
 
+/// Which record of a partition this is. One that takes the offset of a lost record comes from a later leader.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct RecordId {
+    pub offset: i64,
+    pub epoch: Option<i32>,
+}
+
+impl RecordId {
+    /// Whether the log that has `self` below the position is not the one in which `last` was read last.
+    pub fn replaces(self, last: Self) -> bool {
+        self.offset >= last.offset && last.epoch.is_some() && self.epoch > last.epoch
+    }
+}
+
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Offset {
     /// The first offset that has not been read.
     pub next: i64,
     /// Brokers before 2.8 have none.
     pub topic_id: Option<TopicId>,
+    /// The record that was read last. A reader begins with it, to see that it is still there.
+    #[serde(default)]
+    pub last: Option<RecordId>,
 }
 
 impl Offset {
@@ -53,5 +70,18 @@ impl Offset {
 
     pub fn position(self, topic: &str) -> Result<Arc<Position>> {
         Position::new(crate::table_name(topic).to_string(), format!("offset {}", self.next), VERSION, &self)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_position_without_its_last_record_is_read() {
+        let stored =
+            Position::new("t".into(), String::new(), VERSION, &serde_json::json!({"next": 3, "topic_id": null}));
+        let offset = Offset::read(&stored.unwrap()).unwrap();
+        assert!(offset.next == 3 && offset.last.is_none());
     }
 }

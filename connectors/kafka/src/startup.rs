@@ -35,6 +35,10 @@ pub fn resume(partition: &Partition, stored: Offset, extent: Extent, accepts_los
     } else {
         return Ok(next);
     };
+    go_on(partition, &loss, resume_at, accepts_loss).map(|()| resume_at)
+}
+
+fn go_on(partition: &Partition, loss: &str, resume_at: i64, accepts_loss: bool) -> Result<()> {
     if !accepts_loss {
         return Err(Error::new(format!("{partition}: {loss}")).hint(format!(
             "set '{}' = 'continue' on the source to accept the gap and go on from offset {resume_at}",
@@ -42,7 +46,7 @@ pub fn resume(partition: &Partition, stored: Offset, extent: Extent, accepts_los
         )));
     }
     tracing::warn!("{partition}: {loss}; going on from offset {resume_at}");
-    Ok(resume_at)
+    Ok(())
 }
 
 /// Where a new leader's log parts from the one that was read. The client tells that only in words.
@@ -51,21 +55,16 @@ pub fn divergence(reason: &str) -> Option<i64> {
     rest.split(' ').next()?.parse().ok()
 }
 
-/// A truncated log may have grown past `next` again, and then no later look at its offsets shows the loss.
-pub fn check_divergence(partition: &Partition, from: i64, next: i64, accepts_loss: bool) -> Result<()> {
-    if from >= next {
-        return Ok(());
-    }
-    let loss = format!(
-        "{partition}: a new leader has dropped offsets {from} to {} after they were read, \
-         and any records that take their place are missed",
-        next - 1
-    );
-    if !accepts_loss {
-        return Err(Error::new(loss).hint("start the pipeline again to accept the gap, or RESNAPSHOT it"));
-    }
-    tracing::warn!("{loss}");
-    Ok(())
+/// A truncated log may have grown past `next` again, and then its offsets do not show the loss. `from` is where it was
+/// cut, if that is known.
+pub fn check_divergence(partition: &Partition, from: Option<i64>, next: i64, accepts_loss: bool) -> Result<()> {
+    let offsets = match from {
+        Some(from) if from >= next => return Ok(()),
+        Some(from) => format!("offsets {from} to {}", next - 1),
+        None => format!("the last offsets before {next}"),
+    };
+    let loss = format!("the log has dropped {offsets} after they were read, and the records in their place are missed");
+    go_on(partition, &loss, next, accepts_loss)
 }
 
 /// The offsets that the startup mode gives. A partition that is left out starts at its beginning.
@@ -119,7 +118,8 @@ mod tests {
         let reason = "Partition log truncation detected at offset 5 (leader epoch 0): broker end offset is 2 \
                       (offset leader epoch 0). Reset to INVALID.: Local: Partition log truncation detected (broker 1)";
         assert_eq!((divergence(reason), divergence("Broker: Offset out of range")), (Some(2), None));
-        let check = |next, accepts| check_divergence(&Partition { topic: "t".into(), number: 0 }, 2, next, accepts);
+        let check =
+            |next, accepts| check_divergence(&Partition { topic: "t".into(), number: 0 }, Some(2), next, accepts);
         assert!(check(5, false).unwrap_err().to_string().contains("offsets 2 to 4"));
         assert!(check(5, true).is_ok() && check(2, false).is_ok());
     }

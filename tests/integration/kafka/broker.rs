@@ -51,15 +51,20 @@ impl Topic {
     }
 
     pub fn named(name: &str, partitions: i32, settings: &[(&str, &str)]) -> Self {
+        Self::on(&config(), name, partitions, settings)
+    }
+
+    pub fn on(broker: &ClientConfig, name: &str, partitions: i32, settings: &[(&str, &str)]) -> Self {
+        let admin: AdminClient<_> = broker.create().unwrap();
         let topic =
             settings.iter().fold(NewTopic::new(name, partitions, TopicReplication::Fixed(1)), |topic, (key, value)| {
                 topic.set(key, value)
             });
-        eventually(|| block_on(admin().create_topics([&topic], &AdminOptions::new())).unwrap()[0].is_ok());
-        Self { name: name.into(), producer: config().create().unwrap() }.with_leaders(partitions)
+        eventually(|| block_on(admin.create_topics([&topic], &AdminOptions::new())).unwrap()[0].is_ok());
+        Self { name: name.into(), producer: broker.create().unwrap() }.with_leaders(partitions)
     }
 
-    fn with_leaders(self, partitions: i32) -> Self {
+    pub fn with_leaders(self, partitions: i32) -> Self {
         let client = self.producer.client();
         eventually(|| {
             (0..partitions).all(|number| client.fetch_watermarks(&self.name, number, Duration::from_secs(2)).is_ok())

@@ -9,6 +9,7 @@ use serde_json::json;
 use super::broker::*;
 use crate::{
     exactly_once::{assert_each_once, evolving},
+    services::Private,
     support::*,
 };
 
@@ -110,6 +111,34 @@ fn a_topic_created_again_is_noticed_even_if_it_has_grown_past_the_position() {
     assert_mentions(&project.fails(&topic.sync("")), &["deleted and created again"]);
     project.run(&topic.sync("scan.on-data-loss = continue"));
     assert_eq!(project.ids(), json!([0, 1, 10, 11, 12, 13]));
+}
+
+#[test]
+#[ignore = "needs Kafka; run scripts/test"]
+fn a_log_that_lost_its_end_is_noticed_even_if_it_has_grown_past_the_position() {
+    let (project, broker) = (Project::new(), Private::start("kafka"));
+    let servers = &broker.variables()["FRESHET_TEST_KAFKA"];
+    let topic = Topic::on(rdkafka::ClientConfig::new().set("bootstrap.servers", servers), "events", 1, &[]);
+    let sync = |hint| topic.sync(hint).replace(&variable(""), servers);
+    topic.send_ids(0, 0..1);
+    let log = broker.folder().join("data/events-0/00000000000000000000.log");
+    let kept = std::fs::read(&log).unwrap();
+    topic.send_ids(0, 1..3);
+    project.run(&sync(""));
+
+    std::fs::write(&log, kept).unwrap();
+    broker.crash();
+    let scripts = ["", "scan.on-data-loss = continue"].map(sync);
+    let topic = topic.with_leaders(1);
+    topic.send_ids(0, 11..15);
+    assert_mentions(&project.fails(&scripts[0]), &["dropped the last offsets before 3", "'scan.on-data-loss'"]);
+    assert_mentions(&project.run(&scripts[1]), &["warning", "going on from offset 3"]);
+
+    // A new leader alone is no loss.
+    broker.crash();
+    topic.with_leaders(1).send_ids(0, 15..16);
+    project.run(&scripts[0]);
+    assert_eq!(project.ids(), json!([0, 1, 2, 13, 14, 15]));
 }
 
 fn follow(servers: &str) -> String {

@@ -1,5 +1,7 @@
 //! The read loop. Partitions are assigned by hand, so no consumer group has a say in where reading starts.
 
+mod assign;
+
 use std::{
     borrow::Cow,
     collections::{BTreeMap, HashMap, HashSet},
@@ -18,12 +20,11 @@ use rdkafka::{consumer::Consumer, error::RDKafkaErrorCode};
 use crate::{
     chunk::{ChunkBuilder, Topic},
     cluster::Cluster,
-    link::{self, Client, Offsets},
+    link::{self, Client},
     lookout::Sleeper,
     native::{Message, Queue},
-    position::{Offset, Partition},
-    startup::{self, Extent},
-    table_name,
+    position::{Offset, Partition, RecordId},
+    startup,
 };
 
 const BATCH: usize = 512;
@@ -38,10 +39,24 @@ const REST_AFTER: Duration = Duration::from_secs(10);
 struct Cursor {
     topic: Arc<Topic>,
     next: i64,
+    last: Option<RecordId>,
     /// What the events sent so far say that `next` is.
     reported: Option<i64>,
     /// The partition's end when it was last asked for. A read with an end stops there.
     end: i64,
+}
+
+impl Cursor {
+    fn offset(&self) -> Offset {
+        Offset { next: self.next, topic_id: self.topic.id, last: self.last }
+    }
+
+    /// Goes on although the log has other records than were read, if that is accepted.
+    fn diverge(&mut self, partition: &Partition, from: Option<i64>, accepts_loss: bool) -> Result<()> {
+        startup::check_divergence(partition, from, self.next, accepts_loss)?;
+        (self.last, self.reported) = (None, None);
+        Ok(())
+    }
 }
 
 struct Reader<'a> {
@@ -138,13 +153,12 @@ pub fn read(
             );
         }
         if let Some((partition, from)) = reader.diverged.take()
-            && let Some(cursor) = reader.cursors.get(&partition)
+            && let Some(cursor) = reader.cursors.get_mut(&partition)
         {
-            startup::check_divergence(&partition, from, cursor.next, cluster.settings.accepts_data_loss)?;
+            cursor.diverge(&partition, Some(from), cluster.settings.accepts_data_loss)?;
         }
         // A new assignment checks every position, and so names whatever else was lost.
-        let end =
-            |(partition, cursor): (_, Cursor)| (partition, Offset { next: cursor.next, topic_id: cursor.topic.id });
+        let end = |(partition, cursor): (_, Cursor)| (partition, cursor.offset());
         let ends: BTreeMap<_, _> = std::mem::take(&mut reader.cursors).into_iter().map(end).collect();
         reader.stored.extend(ends.clone());
         if assignment == Assignment::Quiet {
@@ -211,120 +225,12 @@ impl<'a> Reader<'a> {
         Ok(Assignment::Sound)
     }
 
-    /// Deleting a topic is routine under a pattern, and nothing tells whether it had more records.
-    fn report_deleted_topics(&self) -> Result<()> {
-        let is_gone = |partition: &Partition| {
-            let exists = self.cursors.contains_key(partition) || self.others.contains(partition);
-            (self.filter)(&table_name(&partition.topic)) && !exists
-        };
-        for (partition, stored) in self.stored.iter().filter(|(partition, _)| is_gone(partition)) {
-            let message =
-                format!("{partition} was deleted, with any records that it had from offset {} on", stored.next);
-            if self.cursors.is_empty() && self.others.is_empty() {
-                return Err(Error::transient(message).hint("there is no other topic to read"));
-            }
-            tracing::warn!("{message}");
-        }
-        Ok(())
+    fn accepts_loss(&self) -> bool {
+        self.cluster.settings.accepts_data_loss || self.request.start == Start::Sample
     }
 
     fn longest_silence(&self) -> Duration {
         if self.follow { Duration::MAX } else { Duration::from_secs(2) }
-    }
-
-    /// Checks that the assigned topics are still the same ones, and if `grow`, assigns any new partitions.
-    fn discover(&mut self, consumer: &Client, grow: bool) -> Result<Assignment> {
-        let mut topics = self.cluster.topics()?;
-        topics.retain(|topic, _| (self.filter)(&table_name(topic)));
-        let ids = self.cluster.topic_ids(&topics.keys().map(String::as_str).collect::<Vec<_>>())?;
-        for (partition, cursor) in &self.cursors {
-            match ids.get(&partition.topic) {
-                Some(id) if !startup::is_recreated(cursor.topic.id, *id) => continue,
-                Some(_) => {}
-                None if cursor.next < cursor.end => {
-                    let gone = Extent { first: cursor.end, end: cursor.end, topic_id: None };
-                    let stored = Offset { next: cursor.next, topic_id: None };
-                    startup::resume(partition, stored, gone, self.cluster.settings.accepts_data_loss)?;
-                }
-                None => {}
-            }
-            return Ok(Assignment::Stale);
-        }
-        if !grow {
-            return Ok(Assignment::Sound);
-        }
-        let described = topics.iter().filter(|(topic, _)| ids.contains_key(*topic));
-        let partitions: Vec<_> = described
-            .flat_map(|(topic, numbers)| {
-                numbers.iter().map(|number| Partition { topic: topic.clone(), number: *number })
-            })
-            .collect();
-        let ends = self.cluster.offsets(&partitions, rdkafka::Offset::End)?;
-        self.cluster.first_ends.lock().get_or_insert_with(|| ends.clone());
-        let is_others = |partition: &&Partition| {
-            self.request.share.as_ref().is_some_and(|share| !share.contains(&partition.split(&self.cluster_id)))
-        };
-        self.others = partitions.iter().filter(is_others).cloned().collect();
-        // Another member's partition has a cursor just long enough to report where it starts.
-        let is_new = |partition: &Partition| match self.others.contains(partition) {
-            true => self.start == Start::Configured && !self.stored.contains_key(partition),
-            false => !self.cursors.contains_key(partition),
-        };
-        let new: Vec<_> = partitions.into_iter().filter(is_new).collect();
-        for (partition, cursor) in &mut self.cursors {
-            cursor.end = ends.get(partition).copied().unwrap_or(cursor.end);
-        }
-        self.assign(consumer, new, &ids, &ends)?;
-        self.flush()?;
-        self.cursors.retain(|partition, _| !self.others.contains(partition));
-        self.report_lag();
-        Ok(Assignment::Sound)
-    }
-
-    fn assign(
-        &mut self,
-        consumer: &Client,
-        new: Vec<Partition>,
-        ids: &HashMap<String, Option<crate::position::TopicId>>,
-        ends: &Offsets,
-    ) -> Result<()> {
-        let firsts = self.cluster.offsets(&new, rdkafka::Offset::Beginning)?;
-        let is_new_topic = |partition: &&Partition| !self.stored.keys().any(|known| known.topic == partition.topic);
-        let configurable: Vec<_> = match self.start {
-            Start::Configured => new.iter().filter(is_new_topic).cloned().collect(),
-            Start::Beginning | Start::Sample => Vec::new(),
-        };
-        let configured = startup::configured(self.cluster, &configurable, ends)?;
-        let accepts_loss = self.cluster.settings.accepts_data_loss || self.request.start == Start::Sample;
-        let (mut topics, mut cursors) = (HashMap::new(), Vec::new());
-        for partition in new {
-            let (Some(first), Some(end)) = (firsts.get(&partition), ends.get(&partition)) else {
-                return Err(Error::transient(format!("{partition} has no offsets yet")));
-            };
-            let id = ids.get(&partition.topic).copied().flatten();
-            let extent = Extent { first: *first, end: *end, topic_id: id };
-            let stored = self.stored.get(&partition).copied();
-            let wanted = configured.get(&partition).filter(|_| configurable.contains(&partition));
-            let next = match stored.or(wanted.map(|next| Offset { next: *next, topic_id: id })) {
-                Some(offset) => startup::resume(&partition, offset, extent, accepts_loss)?,
-                None => extent.first,
-            };
-            let topic = topics.entry(partition.topic.clone()).or_insert_with(|| {
-                let (cluster_id, decoder) = (self.cluster_id.clone(), Arc::clone(&self.decoder));
-                Arc::new(Topic { name: table_name(&partition.topic), id, cluster_id, decoder })
-            });
-            let reported = stored.filter(|stored| stored.topic_id == id).map(|stored| stored.next);
-            cursors.push((partition, Cursor { topic: Arc::clone(topic), next, reported, end: extent.end }));
-        }
-        let own = cursors.iter().filter(|(partition, _)| !self.others.contains(partition));
-        let due = own.filter(|(_, cursor)| self.follow || cursor.next < cursor.end);
-        let list = link::list(due.map(|(partition, cursor)| (partition, rdkafka::Offset::Offset(cursor.next))))?;
-        if list.count() > 0 {
-            consumer.incremental_assign(&list).map_err(Error::internal)?;
-        }
-        self.cursors.extend(cursors);
-        self.start = Start::Beginning;
-        Ok(())
     }
 
     /// Takes messages that all belong to one partition.
@@ -349,7 +255,14 @@ impl<'a> Reader<'a> {
                         break;
                     }
                 }
-                None if message.offset() < cursor.next => {}
+                None if message.offset() < cursor.next => {
+                    if cursor.last.is_some_and(|last| message.id().replaces(last))
+                        && let Err(error) = cursor.diverge(&partition, None, self.accepts_loss())
+                    {
+                        outcome = Err(error);
+                        break;
+                    }
+                }
                 None if message.offset() >= end => cursor.next = end,
                 None => {
                     let is_upsert = self.cluster.settings.formats.is_upsert();
@@ -361,7 +274,7 @@ impl<'a> Reader<'a> {
                         self.chunk_for(&cursor.topic, value).push(message, value);
                         cursor.reported = Some(message.offset() + 1);
                     }
-                    cursor.next = message.offset() + 1;
+                    (cursor.next, cursor.last) = (message.offset() + 1, Some(message.id()));
                 }
             }
         }
@@ -414,7 +327,7 @@ impl<'a> Reader<'a> {
         let mut advance = Advance::new();
         for (partition, cursor) in &mut self.cursors {
             if cursor.reported.replace(cursor.next) != Some(cursor.next) {
-                advance.extend(cursor.topic.advance([(partition.number, cursor.next)])?);
+                advance.extend(cursor.topic.advance([(partition.number, cursor.next, cursor.last)])?);
             }
         }
         if sent || !advance.is_empty() {
