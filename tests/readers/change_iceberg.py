@@ -3,7 +3,9 @@
 import sys
 
 import pyarrow
+import pyarrow.parquet
 from pyiceberg.catalog.rest import RestCatalog
+from pyiceberg.manifest import DataFile
 from pyiceberg.schema import Schema
 from pyiceberg.types import IntegerType, NestedField, StringType
 
@@ -36,6 +38,22 @@ else:
 
 if step == "append":
     append(table, (5, "e", "x"))
+elif step == "add-bare-file":
+    model = next(iter(table.scan().plan_files())).file
+    path = f"{table.location()}/data/bare.parquet"
+    with table.io.new_output(path).create() as out:
+        pyarrow.parquet.write_table(pyarrow.table({"id": [2]}, table.schema().select("id").as_arrow()), out)
+    file = DataFile.from_args(
+        content=model.content,
+        file_path=path,
+        file_format=model.file_format,
+        partition=model.partition,
+        record_count=1,
+        file_size_in_bytes=len(table.io.new_input(path)),
+    )
+    file.spec_id = model.spec_id
+    with table.transaction() as change, change.update_snapshot().fast_append() as snapshot:
+        snapshot.append_data_file(file)
 elif step == "rename":
     table.update_schema().rename_column("old", "id").commit()
 elif step == "drop-partition":

@@ -7,7 +7,7 @@ use std::{
 
 use arrow::datatypes::{DataType, Fields};
 use freshet_api::{Error, Result};
-use freshet_storage::stored_file::FieldNames;
+use freshet_storage::stored_file::{FieldNames, FieldsById};
 use freshet_table::{Definition, Head, Kind};
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -143,7 +143,11 @@ impl Metadata {
             comment: stored.properties.get(COMMENT).cloned(),
             options: stored.properties.iter().filter_map(option).collect(),
         };
-        Ok(Self { stored, schema, columns, spec, definition, names: Arc::new(names) })
+        let is_in =
+            |spec: &Spec, id: i32| spec.fields.iter().any(|own| own.source_id == id && own.transform == "identity");
+        let ids = columns.iter().map(|column| schema::id_of(column));
+        let partition_ids = ids.filter(|id| stored.partition_specs.iter().all(|spec| is_in(spec, *id))).collect();
+        Ok(Self { stored, schema, columns, spec, definition, names: Arc::new(FieldsById { names, partition_ids }) })
     }
 
     /// `columns`, and the dropped fields that earlier specs partition by, which give their values a type.

@@ -11,11 +11,19 @@ use parquet::{
     file::metadata::{FileMetaData, PageIndexPolicy, ParquetMetaData, ParquetMetaDataBuilder, ParquetMetaDataReader},
     schema::types::{SchemaDescriptor, Type, TypePtr},
 };
+use serde::{Deserialize, Serialize};
 
 use crate::{Store, exact_path};
 
-/// The name that each field id has now.
-pub type FieldNames = Arc<HashMap<i32, String>>;
+pub type FieldNames = Arc<FieldsById>;
+
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub struct FieldsById {
+    /// The name that each field id has now.
+    pub names: HashMap<i32, String>,
+    /// The columns that every file is partitioned by, and so has values for.
+    pub partition_ids: Vec<i32>,
+}
 
 #[derive(Clone)]
 pub struct StoredFile {
@@ -29,7 +37,7 @@ pub struct StoredFile {
 }
 
 /// A field that has been dropped gets a name that no column can have, so that it cannot pass for a later one.
-fn renamed(field: &TypePtr, names: &FieldNames) -> Result<TypePtr> {
+fn renamed(field: &TypePtr, names: &HashMap<i32, String>) -> Result<TypePtr> {
     let info = field.get_basic_info();
     let name = match info.has_id() {
         true => names.get(&info.id()).cloned().unwrap_or_else(|| format!("\0{}", info.id())),
@@ -56,11 +64,15 @@ fn renamed(field: &TypePtr, names: &FieldNames) -> Result<TypePtr> {
     built.map(Arc::new)
 }
 
-fn with_names(footer: ParquetMetaData, names: &FieldNames) -> Result<ParquetMetaData> {
+fn with_names(footer: ParquetMetaData, FieldsById { names, partition_ids }: &FieldsById) -> Result<ParquetMetaData> {
     let about = footer.file_metadata();
     let columns = about.schema().get_fields();
     if columns.iter().any(|column| !column.get_basic_info().has_id()) {
         return Err(ParquetError::General("its columns have no field ids, and name mapping is not supported".into()));
+    }
+    let is_missing = |id: &&i32| columns.iter().all(|column| column.get_basic_info().id() != **id);
+    if let Some(name) = partition_ids.iter().filter(is_missing).find_map(|id| names.get(id)) {
+        return Err(ParquetError::General(format!("it lacks its partition column `{name}`, which is not supported")));
     }
     let columns = columns.iter().map(|column| renamed(column, names)).collect::<Result<_>>()?;
     let schema = SchemaDescriptor::new(Type::group_type_builder("table").with_fields(columns).build()?.into());

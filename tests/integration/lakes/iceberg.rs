@@ -18,6 +18,7 @@ in_lakes!([iceberg] [
     writers_side_by_side_lose_nothing,
     another_engines_table_is_read_and_written,
     what_is_not_supported_is_refused_by_name,
+    a_file_without_its_partition_column_is_refused,
     a_rollback_stops_the_pipeline_even_after_expiry,
     the_key_follows_another_engines_renaming,
     a_key_outlasts_a_return_to_earlier_columns,
@@ -184,6 +185,12 @@ fn what_is_not_supported_is_refused_by_name(lake: Lake) {
     lake.append(EVENTS, "{\"id\": 2, \"p\": 1.5}\n");
     assert_mentions(&lake.fails(&script), &["Iceberg cannot drop the partition column `p`, or change its type"]);
     lake.assert_holds(json!([{"id": 1, "p": 1}]));
+}
+
+fn a_file_without_its_partition_column_is_refused(lake: Lake) {
+    lake.run("CREATE TABLE t (id INT, p STRING) PARTITIONED BY (p); INSERT INTO t VALUES (1, 'x')");
+    pyiceberg(&lake, "add-bare-file");
+    assert_mentions(&lake.fails("SELECT * FROM t"), &["lacks its partition column `p`"]);
 }
 
 fn a_rollback_stops_the_pipeline_even_after_expiry(lake: Lake) {
