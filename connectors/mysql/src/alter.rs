@@ -83,6 +83,12 @@ fn definition(mut tokens: Tokens) -> Option<Definition> {
     })
 }
 
+fn becomes_blackhole(tokens: Tokens) -> bool {
+    let Some(Tokens(rest)) = tokens.after("ENGINE") else { return false };
+    let mut name = Tokens(rest.strip_prefix(&[Token::Eq]).unwrap_or(rest));
+    literal(name.0).or_else(|| name.name()).is_some_and(|name| name.eq_ignore_ascii_case("BLACKHOLE"))
+}
+
 /// `None` if it is not understood.
 fn clauses(mut tokens: Tokens) -> Option<Vec<Clause>> {
     let column = |tokens: &mut Tokens| {
@@ -98,6 +104,8 @@ fn clauses(mut tokens: Tokens) -> Option<Vec<Clause>> {
             || (tokens.clone().eat("ADD CONSTRAINT") && tokens.after("PRIMARY KEY").is_some())
         {
             Clause::Unknown("has had its key changed")
+        } else if becomes_blackhole(tokens) {
+            Clause::Unknown("has become a BLACKHOLE table")
         } else if tokens.eat("ADD SYSTEM VERSIONING") {
             Clause::Unknown("has become system-versioned")
         } else if tokens.eat_any(&["CONVERT TO CHARACTER SET", "CONVERT TO CHARSET"]) {

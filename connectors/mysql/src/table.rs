@@ -192,9 +192,10 @@ impl TableInfo for Table {
                 "restart without --binlog-do-db and --binlog-ignore-db",
             )
         });
-        // MariaDB puts a comment after a type that it stores in a form of its own.
-        let odd = self.columns.iter().filter(|column| column.spelling.ends_with("*/")).map(|column| {
-            let plain = column.spelling.split("/*").next().unwrap_or_default().trim();
+        // MariaDB puts a comment after a type that it stores in a form of its own, and logs a short year in full.
+        let is_odd = |column: &&Column| column.spelling.ends_with("*/") || column.spelling == "year(2)";
+        let odd = self.columns.iter().filter(is_odd).map(|column| {
+            let plain = column.spelling.split("/*").next().unwrap_or_default().trim().replace("year(2)", "year");
             let what = format!("`{name}` logs `{}` in a form that is not supported", column.name);
             Problem::fatal(what, format!("ALTER TABLE {table} MODIFY {} {plain};", quote(&column.name)))
         });

@@ -258,6 +258,14 @@ mod statements {
             assert_eq!(project.call(&["sql", "-e", "VERIFY TABLE t"]).code, Some(0), "{step}");
         }
         assert_eq!(project.column("SELECT big FROM t"), json!([1]));
+        if server.kind == "mysql" {
+            server.run("ALTER TABLE odd COMMENT 'gone' ENGINE = BLACKHOLE");
+            project.run(&mirror);
+            assert_eq!(project.count("t"), 0);
+        } else {
+            server.run("CREATE TABLE short (id INT PRIMARY KEY, y YEAR(2))");
+            assert_mentions(&Project::new().fails(&server.mirror("default.short", "")), &["MODIFY `y` year;"]);
+        }
     }
 }
 

@@ -187,3 +187,38 @@ fn ranges_follow_the_order_of_the_server(server: Server) {
         assert_eq!(Project::new().column(&count), json!([rows.len()]), "{kind}");
     }
 }
+
+mod charsets {
+    use super::*;
+
+    on!([mysql, mariadb][each_character_of_a_legacy_set_reads_as_on_the_server]);
+
+    fn each_character_of_a_legacy_set_reads_as_on_the_server(server: Server) {
+        let (project, mut source, bytes) = (Project::new(), server.connect(), server.numbers(255));
+        source.run(&format!(
+            "SET sql_mode = '', group_concat_max_len = 9999; CREATE TABLE bytes AS SELECT n FROM {bytes};
+             CREATE TABLE codes (n BIGINT, code VARBINARY(4)); INSERT INTO codes (n) SELECT n FROM bytes;
+             INSERT INTO codes (n) SELECT a.n * 256 + b.n FROM bytes a, bytes b WHERE a.n > 127 AND b.n > 63;
+             INSERT INTO codes (n) SELECT 0x8F0000 + n FROM codes WHERE n > 0xA1A0 AND n NOT BETWEEN 0xF3F3 AND 0xF4FE;
+             INSERT INTO codes (n) SELECT 0x81300030 + n * 256 FROM bytes; UPDATE codes SET code = unhex(hex(n))"
+        ));
+        let known = source.run("SHOW CHARACTER SET");
+        let sets = "big5 cp1250 cp1251 cp1256 cp1257 cp866 cp932 eucjpms euckr gb18030 gb2312 gbk greek hebrew koi8r \
+                    koi8u latin1 latin2 latin5 latin7 macroman sjis tis620 ujis";
+        let sets: Vec<_> = sets.split(' ').filter(|set| known.iter().any(|own| own == set)).collect();
+        for set in &sets {
+            let letter = format!("convert(convert(code USING {set}) USING utf32)");
+            source.run(&format!(
+                "CREATE TABLE in_{set} (id BIGINT PRIMARY KEY, own TEXT CHARSET {set}, wanted TEXT CHARSET utf8mb4);
+                 INSERT INTO in_{set} (id, own) SELECT n DIV 256, group_concat(code SEPARATOR '') FROM codes
+                 WHERE length(convert(code USING {set})) = length(code) AND length({letter}) = 4
+                 AND hex({letter}) NOT IN ('0000003F', '0000FFFD') GROUP BY 1;
+                 UPDATE in_{set} SET wanted = own"
+            ));
+        }
+        project.run(&server.mirror("default.`in_.*`", ""));
+        assert_eq!(project.column("SELECT DISTINCT _table_name FROM t WHERE own IS DISTINCT FROM wanted"), json!([]));
+        let filled = "SELECT count(DISTINCT _table_name) AS n FROM t WHERE octet_length(own) > char_length(own)";
+        assert_eq!(project.column(filled), json!([sets.len()]));
+    }
+}

@@ -1,14 +1,19 @@
 //! Text in a column's own character set. Snapshots and the log both give it so, and both are decoded here.
 
+mod deviations;
+
 use std::borrow::Cow;
 
 use encoding_rs::Encoding;
+
+use self::deviations::Deviations;
 
 #[derive(Clone, Copy)]
 pub enum Charset {
     Utf8,
     Utf32,
     Other(&'static Encoding),
+    Deviating(&'static Encoding, &'static Deviations),
 }
 
 impl Charset {
@@ -30,7 +35,8 @@ impl Charset {
             | "cp866" | "cp1250" | "cp1251" | "cp1256" | "cp1257" => name,
             _ => return None,
         };
-        Encoding::for_label(label.as_bytes()).map(Self::Other)
+        let encoding = Encoding::for_label(label.as_bytes())?;
+        Some(Deviations::of(name).map_or(Self::Other(encoding), |deviations| Self::Deviating(encoding, deviations)))
     }
 
     #[inline]
@@ -42,6 +48,16 @@ impl Charset {
                 letters.collect::<Option<String>>().map(Cow::Owned)
             }
             Self::Other(encoding) => encoding.decode_without_bom_handling_and_without_replacement(bytes),
+            Self::Deviating(encoding, deviations) => {
+                let plain = |bytes| encoding.decode_without_bom_handling_and_without_replacement(bytes);
+                let (mut text, mut rest) = (String::new(), bytes);
+                while let Some((before, letter, after)) = deviations.split(rest) {
+                    text += &plain(before)?;
+                    text.push(letter);
+                    rest = after;
+                }
+                Some(Cow::Owned(text + &plain(rest)?))
+            }
         }
     }
 }
