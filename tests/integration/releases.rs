@@ -51,4 +51,5 @@ fn the_archive_runs_the_quickstart_outside_the_checkout() {
     let printed = succeed(run.args(["run", "--once", "pipelines/quickstart.sql"]).current_dir(&root).env_clear()).out;
     assert!(printed.contains("WELCOME") && fs::read_to_string(root.join("README.md")).unwrap().contains(&printed));
     assert!(root.join("LICENSE").is_file() && root.join("docs/tutorial.md").is_file());
+    assert_mentions(&fs::read_to_string(root.join("THIRD-PARTY-NOTICES")).unwrap(), &["datafusion v", "librdkafka"]);
 }
