@@ -5,12 +5,14 @@ use freshet_api::{Error, Options, Result, error::some_of, types};
 
 use super::{
     Rows, Session,
-    create_table::{already_exists, cannot_replace, is_a_view, is_partitioned_by, names_of, warn_of_other_types},
-    feeds::{Feeds, Opened},
-    overwrite::Overwrite,
+    inspect::show::spec_of,
+    pipelines::feeds::{Feeds, Opened},
     resolve::{Existing, Relation},
     session::Place,
-    show::spec_of,
+    tables::{
+        create::{already_exists, cannot_replace, is_a_view, is_partitioned_by, names_of, warn_of_other_types},
+        overwrite::Overwrite,
+    },
 };
 use crate::{
     catalog::{
@@ -148,7 +150,11 @@ impl Session {
         let sink = self.table_ref(&name)?;
         let into = Destination::NewTable { spec: self.fitted(&sink, &name, spec)?, if_exists };
         check_name(&sink.table).map_err(|error| error.at(name.span()))?;
-        Ok(Fill {
+        Ok(self.new_fill(sink, name, from, into, place))
+    }
+
+    fn new_fill(&self, sink: TableRef, name: Name, from: Feed, into: Destination, place: &Place) -> Fill {
+        Fill {
             sink,
             name,
             from,
@@ -159,7 +165,7 @@ impl Session {
             is_unattended: false,
             is_in_background: false,
             has_request: false,
-        })
+        }
     }
 
     pub(super) async fn insert(&self, statement: Insert, place: &Place) -> Result<Option<Rows>> {
@@ -182,18 +188,7 @@ impl Session {
                 .at(entry.span));
         }
         let (sink, into) = (self.table_ref(&name)?, Destination::Columns { listed, hint, overwrite });
-        Ok(Fill {
-            sink,
-            name,
-            from: Feed::Query(self.bind(query)?),
-            into,
-            statement: self.store_statement(place),
-            goal: None,
-            epoch: None,
-            is_unattended: false,
-            is_in_background: false,
-            has_request: false,
-        })
+        Ok(self.new_fill(sink, name, Feed::Query(self.bind(query)?), into, place))
     }
 
     /// As far as the names tell, without reaching a source.
@@ -226,7 +221,7 @@ impl Session {
             let is_pipeline = outside > 0 || (has_stored && fill.spec().is_some());
             let attempt = if self.settings.is_batch()? || target.overwrite.is_some() || !is_pipeline {
                 if self.applied.is_some() && fill.spec().is_none() {
-                    return Err(super::pipeline_file::one_time("this INSERT"));
+                    return Err(super::pipelines::file::one_time("this INSERT"));
                 }
                 self.copy(fill, target, relations).await?
             } else {

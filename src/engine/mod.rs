@@ -1,43 +1,20 @@
 //! Executes statements.
 
 mod access;
-mod alter;
-mod alter_pipeline;
-mod copy;
-mod create_table;
-mod ddl;
+mod catalogs;
+mod drop;
 mod dynamic;
-mod feeds;
 mod fill;
-mod follow;
-mod ingest;
-mod keeper;
+mod inspect;
 mod keys;
-mod launch;
-mod like;
-mod mirror_database;
-mod modify;
-mod outline;
-mod overview;
-mod overwrite;
-mod pipeline_file;
-mod reference;
+mod pipelines;
 mod resolve;
-mod roles;
 mod rows;
 mod select;
 mod session;
 mod settings;
-mod show;
-mod sinks;
-mod staging;
-mod stateful;
-mod statement_set;
-mod system;
-mod upkeep;
-mod verify_mirror;
+mod tables;
 mod views;
-mod wait;
 
 use std::{collections::HashMap, path::PathBuf, sync::Arc};
 
@@ -46,8 +23,11 @@ use freshet_api::Result;
 use parking_lot::Mutex;
 
 pub(crate) use self::{
-    access::Access, dynamic::DynamicOverview, outline::TableOutline, overview::PipelineOverview,
-    pipeline_file::Applied, reference::option_reference, session::Outcome,
+    access::Access,
+    dynamic::DynamicOverview,
+    inspect::{outline::TableOutline, overview::PipelineOverview, reference::option_reference},
+    pipelines::file::Applied,
+    session::Outcome,
 };
 pub use self::{
     rows::Rows,
@@ -119,13 +99,13 @@ pub struct Engine {
 struct Shared {
     live: bool,
     is_daemon: bool,
-    keeper: keeper::Keeper,
+    keeper: pipelines::keeper::Keeper,
     supervisor: Supervisor,
     query_memory: Arc<dyn MemoryPool>,
     resources: Resources,
     triggers: dynamic::Triggers,
     /// By their keys, the tables whose statement waits for its source.
-    awaited_tables: Mutex<HashMap<String, launch::Awaited>>,
+    awaited_tables: Mutex<HashMap<String, pipelines::launch::Awaited>>,
     /// By their names, the posts of the statements whose pipelines must all run on one daemon.
     statement_posts: Mutex<HashMap<String, Arc<freshet_table::Post>>>,
 }

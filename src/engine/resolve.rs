@@ -9,7 +9,7 @@ use freshet_api::{
     types::same_name,
 };
 
-use super::{Session, system::SystemTable};
+use super::{Session, inspect::system::SystemTable};
 use crate::{
     catalog::{
         DEFAULT_DATABASE, SYSTEM_DATABASE, TableRef, WAREHOUSE, connectors,

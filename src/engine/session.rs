@@ -10,7 +10,7 @@ use freshet_api::{Error, Result, Span};
 use super::{
     Engine, Rows, Shared,
     access::{Client, Marker},
-    pipeline_file::Applied,
+    pipelines::file::Applied,
     settings::Settings,
 };
 use crate::{
@@ -279,7 +279,7 @@ impl Report {
     }
 
     pub fn add_columns(&mut self, columns: &arrow::datatypes::Fields) {
-        super::show::columns_of(columns).iter().for_each(|column| self.add("column", column));
+        super::inspect::show::columns_of(columns).iter().for_each(|column| self.add("column", column));
     }
 
     pub fn add_plan(&mut self, plan: &str) {

@@ -15,7 +15,7 @@ use crate::{
         origins::reader_name,
         scope::{self, Partitioning},
     },
-    engine::{Session, create_table, session::Place, settings::Settings, show::spec_of},
+    engine::{Session, inspect::show::spec_of, session::Place, settings::Settings, tables::create},
     sql::ast::{DynamicAction, Name, TableSpec},
 };
 
@@ -80,7 +80,7 @@ impl Session {
                 definition.source_columns = BTreeMap::new();
                 let (bound, _) = session.settle(&mut definition, &self.bind(*query)?).await?;
                 check_new_columns(&definition.name, &stored.definition, &bound.columns)?;
-                create_table::definition(&spec_of(&stored.definition), bound.columns, &[])?;
+                create::definition(&spec_of(&stored.definition), bound.columns, &[])?;
             }
         }
         self.warehouse.store.put_dynamic_table(&definition)?;

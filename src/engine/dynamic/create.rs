@@ -20,9 +20,9 @@ use crate::{
     },
     engine::{
         Rows, Session,
-        create_table::{self, is_partitioned_by, names_of},
         resolve::Existing,
         session::{Place, Report},
+        tables::create::{self, is_partitioned_by, names_of},
     },
     query::parameters::Arguments,
     sql::{
@@ -128,7 +128,7 @@ impl Session {
             is_suspended: false,
         };
         let (bound, plan) = self.settle(&mut definition, &query).await?;
-        let wanted = create_table::definition(&spec, bound.columns.clone(), &[])?;
+        let wanted = create::definition(&spec, bound.columns.clone(), &[])?;
         let (stored, earlier) = loop {
             let mut stored = match self.existing(&name).await? {
                 None => match self.check_unclaimed(&name).map(|()| self.warehouse.create_table(&name, &wanted))?.await?

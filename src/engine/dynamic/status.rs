@@ -23,9 +23,11 @@ use crate::{
     },
     engine::{
         Rows, Session,
+        inspect::{
+            show::spec_of,
+            system::{instants, numbers, table, texts},
+        },
         session::Report,
-        show::spec_of,
-        system::{instants, numbers, table, texts},
     },
     sql::ast::{Name, TableSpec},
     timing::Timing,

@@ -21,7 +21,7 @@ use crate::{
         ledger::{Entry, Ledger},
         scope::Partitioning,
     },
-    engine::{Rows, Session, verify_mirror::verdict},
+    engine::{Rows, Session, pipelines::verify_mirror::verdict},
     incremental::{
         Runner,
         plans::{self, WEIGHT, column},

@@ -19,7 +19,7 @@ use crate::{
         modes::Mode,
         scope::{Partitioning, Scope, state_folder, state_store},
     },
-    engine::show::spec_of,
+    engine::inspect::show::spec_of,
     incremental::{Evaluation, Relation, Runner, State, weights},
     query::as_stored,
 };
