@@ -1,5 +1,7 @@
 """The cases. Each takes a Context and returns its section of the report."""
 
+import os
+import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -25,7 +27,7 @@ from bench import (
     stateful_checkpoints,
     upsert,
 )
-from bench.common import progress
+from bench.common import CORES, progress
 from bench.contest import Entrant, contest
 from bench.context import Context
 from bench.engines import duck, flink, freshet, mirror
@@ -41,8 +43,9 @@ _ORDERS = 1_000_000
 _KEYS, _KEYS_UPDATED, _KEYS_LIMIT_MIB = 50_000_000, 1_000_000, 1024
 
 
-def _compare(context: Context, entrants: list[Entrant]) -> str:
-    return report.comparison(contest(entrants, context.rows, context.repeat))
+def _on_cores(count: int, job: Job) -> Job:
+    cores = ",".join(map(str, sorted(os.sched_getaffinity(0))[:count]))
+    return Job(f"{job.label}, on cores {cores}", ["taskset", "-c", cores, *job.command], job.check)
 
 
 def _files(context: Context) -> str:
@@ -50,13 +53,22 @@ def _files(context: Context) -> str:
     counts = Counts(context.rows, context.rows)
     entrants = []
     if "freshet" in context.engines:
-        entrants.append(Entrant("Freshet", freshet.from_files(context.binary, catalog, counts)))
+        job = freshet.from_files(context.binary, catalog, counts)
+        entrants.append(Entrant("Freshet", job))
+        if CORES > 1 and shutil.which("taskset"):
+            entrants.append(Entrant("Freshet, one core", _on_cores(1, job)))
     if "duckdb" in context.engines:
         entrants.append(Entrant("DuckDB", duck.from_files(catalog, counts), duck.start_up()))
+    results = contest(entrants, context.rows, context.repeat)
+    rates, walls = {own.engine: own.rate for own in results}, {own.engine: own.net_wall_seconds for own in results}
     size = sum(path.stat().st_size for path in clicks.files(catalog))
+    targets = [
+        report.at_least(2, "Rows per CPU second over DuckDB's", rates.get("Freshet"), rates.get("DuckDB")),
+        report.at_least(1.7, f"{CORES} cores over one", walls.get("Freshet, one core"), walls.get("Freshet")),
+    ]
     return (
-        f"{context.rows:,} JSON rows ({size / 1e6:,.0f} MB) in {clicks.PARTS} files, to Snappy Parquet. "
-        "DuckDB's net figures leave out starting Python and importing it.\n\n" + _compare(context, entrants)
+        f"{context.rows:,} JSON rows ({size / 1e6:,.0f} MB) in {clicks.PARTS} files, to Snappy Parquet. DuckDB's net "
+        f"figures leave out starting Python and importing it.\n\n{report.comparison(results)}\n\n" + "\n".join(targets)
     )
 
 
@@ -66,11 +78,20 @@ def _kafka(context: Context) -> str:
     if "freshet" in context.engines:
         entrants.append(Entrant("Freshet", freshet.from_kafka(context.binary, topic)))
     if "flink" in context.engines:
-        entrants.append(Entrant("Flink", flink.from_kafka(topic), flink.from_kafka(context.broker.topic(_HANDFUL))))
+        handful = context.broker.topic(_HANDFUL)
+        entrants.append(Entrant("Flink", flink.from_kafka(topic), flink.from_kafka(handful)))
+        entrants.append(Entrant("Flink, blackhole", flink.into_blackhole(topic), flink.into_blackhole(handful)))
+    results = contest(entrants, context.rows, context.repeat)
+    rates, peaks = {own.engine: own.rate for own in results}, {own.engine: own.usage.peak_mib for own in results}
+    targets = [
+        report.at_least(5, "Rows per CPU second over Flink's", rates.get("Freshet"), rates.get("Flink")),
+        report.at_least(3, "Over Flink's into its blackhole", rates.get("Freshet"), rates.get("Flink, blackhole")),
+        report.under(0.25, "Peak RSS over Flink's", peaks.get("Freshet"), peaks.get("Flink")),
+    ]
     return (
         f"{context.rows:,} JSON rows in {clicks.PARTS} partitions ({kafka.COMPRESSION} batches), to Snappy Parquet. "
         f"Flink's net figures leave out the same job on {_HANDFUL} rows. The broker's CPU is not counted.\n\n"
-        + _compare(context, entrants)
+        f"{report.comparison(results)}\n\n" + "\n".join(targets)
     )
 
 

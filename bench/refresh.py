@@ -161,6 +161,8 @@ def run(context: Context) -> str:
         targets.append(
             report.at_least(5, f"The {len(joins)} joins that change, over full{how}, geometric mean", mean, 1)
         )
+    over_duckdb = statistics.geometric_mean(timings[False, n].duckdb / timings[False, n].incremental for n in numbers)
+    targets.append(report.at_least(5, f"All {len(numbers)} over DuckDB, geometric mean", over_duckdb, 1))
     return (
         f"TPC-H at scale factor {context.scale:g}. Each round deletes the {context.scaled(_CHANGED_ORDERS):,} oldest "
         "orders with their lines and inserts as many new ones; a scattered round picks both at random.\n\n"

@@ -63,8 +63,7 @@ def _create_table(name: str, options: dict[str, str]) -> str:
     return f"CREATE TABLE {name} ({columns}) WITH ({pairs})"
 
 
-def from_kafka(topic: Topic) -> Job:
-    sink = OUTPUT / "clicks"
+def _copy(topic: Topic, sink_options: dict[str, str]) -> list[str]:
     source_options = {
         "connector": "kafka",
         "topic": topic.name,
@@ -74,19 +73,26 @@ def from_kafka(topic: Topic) -> Job:
         "scan.bounded.mode": "latest-offset",
         "format": "json",
     }
-    sink_options = {
-        "connector": "filesystem",
-        "path": f"file://{sink}",
-        "format": "parquet",
-        "parquet.compression": "SNAPPY",
-    }
     statements = [
         _create_table("events", source_options),
         _create_table("clicks", sink_options),
         "INSERT INTO clicks SELECT * FROM events",
     ]
-    return Job(
-        f"Flink, Kafka, {topic.counts.rows:,} rows",
-        command(_JVM_OPTIONS, SETTINGS, statements),
-        expect(topic.counts, count_parquet, sink),
-    )
+    return command(_JVM_OPTIONS, SETTINGS, statements)
+
+
+def from_kafka(topic: Topic) -> Job:
+    sink = OUTPUT / "clicks"
+    options = {
+        "connector": "filesystem",
+        "path": f"file://{sink}",
+        "format": "parquet",
+        "parquet.compression": "SNAPPY",
+    }
+    check = expect(topic.counts, count_parquet, sink)
+    return Job(f"Flink, Kafka, {topic.counts.rows:,} rows", _copy(topic, options), check)
+
+
+def into_blackhole(topic: Topic) -> Job:
+    """Leaves nothing to check. It ends well only once it has read to the topic's end."""
+    return Job(f"Flink, blackhole, {topic.counts.rows:,} rows", _copy(topic, {"connector": "blackhole"}), lambda: None)
