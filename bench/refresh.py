@@ -19,6 +19,7 @@ from deltalake import DeltaTable, QueryBuilder
 from bench import report, tpch
 from bench.common import BenchError, literal, progress
 from bench.context import Context
+from bench.engines.daemon import Daemon, serving
 from bench.job import OUTPUT, empty_output
 
 _CHANGED_ORDERS = 1_500
@@ -29,20 +30,24 @@ _GROWTH = 10
 # With less, a full refresh of Q18 spills, which would flatter the incremental one.
 _MEMORY_LIMIT = "4GiB"
 _WAREHOUSE = OUTPUT / "warehouse"
+# The tables of each query, and their modes.
+_MODES = {"auto": "auto", "full": "full", "served": "auto"}
 
 
 @dataclass(frozen=True)
 class _Timing:
+    """In seconds. Each refresh is a new process, but for `served`: an incremental one in a running daemon."""
+
     is_incremental: bool
     rows_read: float
     incremental: float
-    process: float
+    served: float
     full: float
     duckdb: float
 
 
 def _median(timings: list[_Timing]) -> _Timing:
-    fields = zip(*((t.rows_read, t.incremental, t.process, t.full, t.duckdb) for t in timings), strict=True)
+    fields = zip(*((t.rows_read, t.incremental, t.served, t.full, t.duckdb) for t in timings), strict=True)
     return _Timing(all(timing.is_incremental for timing in timings), *map(statistics.median, fields))
 
 
@@ -84,7 +89,7 @@ def create(binary: Path, workload: tpch.Workload, name: str, mode: str, query: s
 
 
 class _Trial:
-    """Keeps two dynamic tables for each query, one in each mode, and checks both against DuckDB after each refresh."""
+    """Keeps three dynamic tables for each query, and checks them against DuckDB after each refresh."""
 
     def __init__(self, context: Context, scale: float, tables: list[str], numbers: list[int]) -> None:
         self._binary = context.binary
@@ -97,24 +102,22 @@ class _Trial:
     def _load(self) -> None:
         load(self._binary, self._workload)
         for number, query in self._queries.items():
-            for mode in ("auto", "full"):
-                create(self._binary, self._workload, f"{mode}{number}", mode, query)
-                [first] = self._freshet(f"REFRESH DYNAMIC TABLE {mode}{number}")
-                progress(f"Q{number}, {mode}, first refresh: {first['duration_ms']} ms")
+            for name, mode in _MODES.items():
+                create(self._binary, self._workload, f"{name}{number}", mode, query)
+                [first] = self._freshet(f"REFRESH DYNAMIC TABLE {name}{number}")
+                progress(f"Q{number}, {name}, first refresh: {first['duration_ms']} ms")
 
-    def _time(self, number: int) -> _Timing:
-        began = time.monotonic()
-        [run] = self._freshet(f"REFRESH DYNAMIC TABLE auto{number}")
-        process = time.monotonic() - began
-        [full] = self._freshet(f"REFRESH DYNAMIC TABLE full{number}")
+    def _time(self, daemon: Daemon, number: int) -> _Timing:
+        [run], [full] = (self._freshet(f"REFRESH DYNAMIC TABLE {name}{number}") for name in ("auto", "full"))
+        served = daemon.record(f"REFRESH DYNAMIC TABLE served{number}")
         result, began = literal(OUTPUT / "duckdb.parquet"), time.monotonic()
         self._workload.duck.execute(f"COPY ({self._queries[number]}) TO {result}")
         duckdb = time.monotonic() - began
-        for mode in ("auto", "full"):
-            require_same(f"{mode}{number}", self._workload.duck.sql(f"FROM {result}").fetchall())
+        for name in _MODES:
+            require_same(f"{name}{number}", self._workload.duck.sql(f"FROM {result}").fetchall())
         # A duration is given in whole milliseconds, rounded down.
-        ours, whole = ((each["duration_ms"] + 0.5) / 1000 for each in (run, full))
-        timing = _Timing(run["mode"] == "incremental", run["rows_read"], ours, process, whole, duckdb)
+        ours, warm, whole = ((each["duration_ms"] + 0.5) / 1000 for each in (run, served, full))
+        timing = _Timing(run["mode"] == "incremental", run["rows_read"], ours, warm, whole, duckdb)
         progress(f"Q{number}: {timing} {run['reason'] or ''}")
         return timing
 
@@ -122,12 +125,13 @@ class _Trial:
         """By whether the change is scattered, and the query's number."""
         self._load()
         timings = defaultdict(list)
-        for change in self._workload.rounds:
-            self._freshet(self._workload.apply(change))
-            # Freshet's commits would wait for the disk to take what DuckDB has just written.
-            os.sync()
-            for number in self._queries:
-                timings[change.is_scattered, number].append(self._time(number))
+        with serving(self._binary, [], flags=["--memory-limit", _MEMORY_LIMIT]) as daemon:
+            for change in self._workload.rounds:
+                self._freshet(self._workload.apply(change))
+                # Freshet's commits would wait for the disk to take what DuckDB has just written.
+                os.sync()
+                for number in self._queries:
+                    timings[change.is_scattered, number].append(self._time(daemon, number))
         return {key: _median(own) for key, own in timings.items()}
 
 
@@ -142,10 +146,10 @@ def run(context: Context) -> str:
     rows = []
     for number in numbers:
         own, scattered = timings[False, number], timings[True, number]
-        times = [f"{seconds * 1000:,.0f}" for seconds in (own.incremental, own.process, own.full, own.duckdb)]
+        times = [f"{seconds * 1000:,.0f}" for seconds in (own.incremental, own.served, own.full, own.duckdb)]
         speed_ups = [report.ratio(each.full, each.incremental) for each in (own, scattered)]
         rows.append([f"Q{number}", f"{own.rows_read:,.0f}", *times, *speed_ups])
-    header = ["Query", "Rows read", "Incremental ms", "Its process ms", "Full ms", "DuckDB ms", "Over full"]
+    header = ["Query", "Rows read", "Incremental ms", "In a daemon ms", "Full ms", "DuckDB ms", "Over full"]
     incremental, of_scattered = (sum(timings[how, n].is_incremental for n in numbers) for how in (False, True))
     targets = [
         f"- Equal to DuckDB after each refresh: all {len(numbers)}. Incremental each time: {incremental} (target: 18), "
@@ -161,8 +165,13 @@ def run(context: Context) -> str:
         targets.append(
             report.at_least(5, f"The {len(joins)} joins that change, over full{how}, geometric mean", mean, 1)
         )
-    over_duckdb = statistics.geometric_mean(timings[False, n].duckdb / timings[False, n].incremental for n in numbers)
-    targets.append(report.at_least(5, f"All {len(numbers)} over DuckDB, geometric mean", over_duckdb, 1))
+    clustered = [timings[False, number] for number in numbers]
+    for how, ratios in (
+        ("", [own.duckdb / own.incremental for own in clustered]),
+        (", in a daemon", [own.duckdb / own.served for own in clustered]),
+    ):
+        mean = statistics.geometric_mean(ratios)
+        targets.append(report.at_least(5, f"All {len(numbers)} over DuckDB{how}, geometric mean", mean, 1))
     return (
         f"TPC-H at scale factor {context.scale:g}. Each round deletes the {context.scaled(_CHANGED_ORDERS):,} oldest "
         "orders with their lines and inserts as many new ones; a scattered round picks both at random.\n\n"

@@ -5,7 +5,7 @@ import os
 import re
 import subprocess
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from http import HTTPStatus
 from http.client import HTTPConnection, HTTPException
@@ -69,6 +69,12 @@ class Daemon:
     def sql(self, statement: str) -> list[list[Any]]:
         return list(json.loads(self._answer("/api/v1/sql", json.dumps({"sql": statement})))["rows"])
 
+    def record(self, statement: str) -> dict[str, Any]:
+        """Its one row, by the columns' names."""
+        answer = json.loads(self._answer("/api/v1/sql", json.dumps({"sql": statement})))
+        [row] = answer["rows"]
+        return dict(zip(answer["columns"], row, strict=True))
+
     def metrics(self) -> dict[str, float]:
         """By name and labels, as they are printed."""
         lines = (line.rpartition(" ") for line in self._answer("/metrics").splitlines() if not line.startswith("#"))
@@ -86,7 +92,7 @@ class Daemon:
 
 
 @contextmanager
-def serving(binary: Path, statements: list[str], suffix: str = "") -> Iterator[Daemon]:
+def serving(binary: Path, statements: list[str], suffix: str = "", flags: Sequence[str] = ()) -> Iterator[Daemon]:
     """A ready daemon with `statements` as its one file. It must drain cleanly on the way out.
 
     A `suffix` gives it a warehouse, files and a log of its own.
@@ -95,7 +101,7 @@ def serving(binary: Path, statements: list[str], suffix: str = "") -> Iterator[D
     pipelines.mkdir()
     (pipelines / "bench.sql").write_text("".join(f"{statement};\n" for statement in statements), encoding="utf-8")
     command = [str(binary), "serve", "--warehouse", str(warehouse), "--pipelines", str(pipelines)]
-    command += ["--pg-listen", "127.0.0.1:0", "--http-listen", "127.0.0.1:0"]
+    command += ["--pg-listen", "127.0.0.1:0", "--http-listen", "127.0.0.1:0", *flags]
     environment = {name: value for name, value in os.environ.items() if name != "FRESHET_PASSWORD"}
     with (
         log.open("wb") as out,

@@ -3,10 +3,11 @@
 
 pub mod address;
 pub mod avro;
+mod codec;
 pub mod collapse;
 pub mod digest;
 pub mod durable;
-mod encoding;
+mod encoder;
 mod failure;
 pub mod index;
 pub mod lookup;
@@ -23,7 +24,8 @@ pub mod write;
 use std::sync::Arc;
 
 use bytes::Bytes;
-pub use encoding::{COMPRESSION, compression, has_statistics};
+pub use codec::{COMPRESSION, compression};
+pub use encoder::has_statistics;
 pub use failure::{relayed_error, store_error};
 use freshet_api::Error;
 use futures::{StreamExt, TryStreamExt, future::BoxFuture};

@@ -1,12 +1,12 @@
 //! One Parquet file that is being written.
 
-use arrow::{array::RecordBatch, datatypes::SchemaRef};
+use arrow::array::RecordBatch;
 use freshet_api::{Error, Result, sink::StagedFile};
 use object_store::{MultipartUpload, ObjectStoreExt, PutPayload, PutPayloadMut};
-use parquet::arrow::ArrowWriter;
 
 use crate::{
-    encoding, exact_path, partition, store_error,
+    encoder::Encoder,
+    exact_path, partition, store_error,
     write::{Layout, ROW_GROUP_MEMORY},
 };
 
@@ -46,7 +46,7 @@ pub struct OpenFile {
     path: String,
     rows: u64,
     /// Made for the first rows.
-    writer: Option<(ArrowWriter<Blocks>, SchemaRef)>,
+    encoder: Option<Encoder<Blocks>>,
     /// Started only when the file outgrows a single write. The lock just makes it `Sync`.
     upload: Option<tokio::sync::Mutex<Box<dyn MultipartUpload>>>,
 }
@@ -54,42 +54,35 @@ pub struct OpenFile {
 impl OpenFile {
     /// It needs one batch at least, which may be empty.
     pub fn new(layout: Layout, path: String) -> Self {
-        Self { layout, path, rows: 0, writer: None, upload: None }
-    }
-
-    fn writer(&self) -> Option<&ArrowWriter<Blocks>> {
-        self.writer.as_ref().map(|(writer, _)| writer)
+        Self { layout, path, rows: 0, encoder: None, upload: None }
     }
 
     /// The memory that ending its row group frees.
     pub(crate) fn rows_memory(&self) -> usize {
-        self.writer().map_or(0, ArrowWriter::memory_size)
+        self.encoder.as_ref().map_or(0, Encoder::memory)
     }
 
     /// The memory that only closing it frees.
     pub(crate) fn file_memory(&self) -> usize {
-        let groups = self.writer().into_iter().flat_map(ArrowWriter::flushed_row_groups);
-        let unsent = self.writer().map_or(0, |writer| writer.inner().0.content_length());
-        unsent + groups.map(|group| (16 << 10) + group.num_columns() * COLUMN_METADATA_SIZE).sum::<usize>()
+        let Some(file) = self.encoder.as_ref().map(Encoder::file) else { return 0 };
+        let groups =
+            file.flushed_row_groups().iter().map(|group| (16 << 10) + group.num_columns() * COLUMN_METADATA_SIZE);
+        file.inner().0.content_length() + groups.sum::<usize>()
     }
 
     pub fn size(&self) -> usize {
-        self.writer().map_or(0, |writer| writer.bytes_written() + writer.in_progress_size())
+        self.encoder.as_ref().map_or(0, Encoder::size)
     }
 
     /// Adds rows, which stay in memory until their row group ends.
     pub fn push(&mut self, rows: RecordBatch) -> Result<()> {
         let rows = self.layout.style.dress(rows, &self.path, self.rows)?;
-        let (writer, _) = match &mut self.writer {
-            Some(open) => open,
-            none => {
-                let options = encoding::writer_options(&rows, &self.layout).map_err(encoding_error)?;
-                let writer = ArrowWriter::try_new_with_options(Blocks::default(), rows.schema(), options);
-                none.insert((writer.map_err(encoding_error)?, rows.schema()))
-            }
+        let encoder = match &mut self.encoder {
+            Some(encoder) => encoder,
+            none => none.insert(Encoder::new(Blocks::default(), &rows, &self.layout).map_err(encoding_error)?),
         };
         self.rows += rows.num_rows() as u64;
-        writer.write(&rows).map_err(encoding_error)
+        encoder.write(&rows).map_err(encoding_error)
     }
 
     /// Adds rows, and ends a row group that is large enough.
@@ -99,9 +92,9 @@ impl OpenFile {
     }
 
     pub(crate) async fn end_row_group(&mut self) -> Result<()> {
-        let Some((writer, _)) = &mut self.writer else { return Ok(()) };
-        writer.flush().map_err(encoding_error)?;
-        if writer.inner().0.content_length() < self.layout.least_part {
+        let Some(encoder) = &mut self.encoder else { return Ok(()) };
+        encoder.end_row_group().map_err(encoding_error)?;
+        if encoder.out().0.content_length() < self.layout.least_part {
             return Ok(());
         }
         let upload = match &mut self.upload {
@@ -109,21 +102,21 @@ impl OpenFile {
             none => none
                 .insert(self.layout.store.put_multipart(&exact_path(&self.path)?).await.map_err(write_error)?.into()),
         };
-        upload.get_mut().put_part(std::mem::take(writer.inner_mut()).0.freeze()).await.map_err(write_error)
+        upload.get_mut().put_part(std::mem::take(encoder.out()).0.freeze()).await.map_err(write_error)
     }
 
     /// Returns the bytes that have not been sent. After nothing but [`OpenFile::push`], those are all.
     pub fn finish(&mut self, values: partition::Values) -> Result<(StagedFile, PutPayload)> {
-        let (mut writer, schema) = self.writer.take().ok_or_else(|| Error::internal("a file without columns"))?;
-        let (metadata, style) = (writer.finish().map_err(encoding_error)?, &self.layout.style);
+        let mut encoder = self.encoder.take().ok_or_else(|| Error::internal("a file without columns"))?;
+        let (metadata, style) = (encoder.finish().map_err(encoding_error)?, &self.layout.style);
         let file = StagedFile {
             path: self.path.clone(),
-            size: writer.bytes_written() as u64,
+            size: encoder.size() as u64,
             rows: self.rows,
             partition: style.partition_by().iter().cloned().zip(values).collect(),
-            stats: style.stats(&metadata, &schema),
+            stats: style.stats(&metadata, encoder.schema()),
         };
-        Ok((file, std::mem::take(writer.inner_mut()).0.freeze()))
+        Ok((file, std::mem::take(encoder.out()).0.freeze()))
     }
 
     pub async fn close(mut self, values: partition::Values) -> Result<StagedFile> {
