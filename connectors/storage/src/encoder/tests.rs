@@ -74,7 +74,7 @@ impl Dice {
             6 => Arc::new(Date32Array::from_iter_values(numbers.map(|number| number as i32))),
             7 => Arc::new(TimestampMicrosecondArray::from_iter_values(numbers).with_timezone("UTC")),
             8 | 9 => decimals([1, 5, 9, 10, 18, 19, 38][self.below(7)]),
-            10 => Arc::new(BinaryArray::from_iter_values(numbers.map(|number| pieces(number, &[&[0], &[1], &[255]])))),
+            10 => Arc::new(BinaryArray::from_iter_values(numbers.map(|number| pieces(number, &[&[0], &[1], &[254]])))),
             11 | 12 => Arc::new(StringArray::from_iter_values(numbers.map(text))),
             13..16 => {
                 let parts = (0..=self.below(3)).map(|part| self.field(&format!("f{part}"), rows, depth - 1));
@@ -226,6 +226,13 @@ fn a_long_bound_is_cut_so_that_it_still_holds() {
         assert_eq!(stored.max_bytes_opt().unwrap(), upper.as_bytes());
         assert_eq!((stored.min_is_exact(), stored.max_is_exact()), (false, upper == value));
     }
+}
+
+#[test]
+fn a_long_binary_bound_is_raised_at_the_last_byte_that_can_be() {
+    let upper = |bound: Vec<u8>| bounds::shortened(values::Kind::Binary, &[Vec::new(), bound])[1].clone();
+    assert_eq!(upper([&[7, 9][..], &[255; 70]].concat()), [7, 10]);
+    assert_eq!(upper(vec![255; 70]), [255; 70]);
 }
 
 #[test]
