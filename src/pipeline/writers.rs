@@ -18,25 +18,29 @@ pub struct Writers {
     idle: BTreeMap<usize, Box<dyn Writer>>,
     busy: JoinSet<Result<(usize, Box<dyn Writer>)>>,
     file_counts: Vec<usize>,
+    memory_each: usize,
 }
 
 impl Writers {
     pub fn new(sink: &dyn Sink, memory: &Memory) -> Self {
         let count = if sink.keeps_order() { 1 } else { memory.parallelism() };
-        let idle: BTreeMap<_, _> = (0..count).map(|number| (number, sink.writer(memory.per_writer()))).collect();
-        Self { file_counts: vec![0; idle.len()], idle, busy: JoinSet::new() }
+        let memory_each = memory.per_writer();
+        let idle: BTreeMap<_, _> = (0..count).map(|number| (number, sink.writer(memory_each))).collect();
+        Self { file_counts: vec![0; idle.len()], idle, busy: JoinSet::new(), memory_each }
     }
 
-    /// Waits only until a writer is free.
+    /// Waits only until a writer is free. Rows that exceed its memory are written before anything else goes on.
     pub async fn write(&mut self, rows: RecordBatch) -> Result<()> {
         while let Some(done) = self.busy.try_join_next() {
             self.release(done??);
         }
-        let is_small = rows.num_rows() < WORTH_A_CORE && rows.get_array_memory_size() < 256 << 10;
+        let size = rows.get_array_memory_size();
+        let is_small = rows.num_rows() < WORTH_A_CORE && size < 256 << 10;
         while !self.idle.keys().next().is_some_and(|number| *number == 0 || !is_small) && self.wait_for_one().await? {}
         if let Some((number, mut writer)) = self.idle.pop_first() {
             self.busy.spawn(async move { writer.write(rows).await.map(|()| (number, writer)) });
         }
+        while size > self.memory_each && self.wait_for_one().await? {}
         Ok(())
     }
 

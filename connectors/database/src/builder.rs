@@ -70,6 +70,19 @@ impl Values {
         }
     }
 
+    /// For a little more than `earlier` has.
+    fn make_room(&mut self, earlier: &ArrayRef) {
+        let room = |count: usize| count + count / 16;
+        match (self, earlier.as_string_opt::<i32>()) {
+            (Self::Integers(values, _), _) => values.reserve(room(earlier.len())),
+            (Self::Decimals(values, _), _) => values.reserve(room(earlier.len())),
+            (Self::Texts(values), Some(texts)) => {
+                *values = StringBuilder::with_capacity(room(earlier.len()), room(texts.values().len()));
+            }
+            _ => {}
+        }
+    }
+
     /// Returns its size, or `None` for a cell of another type, which is stored as NULL.
     #[inline]
     fn push(&mut self, cell: &Cell) -> Option<usize> {
@@ -231,7 +244,11 @@ impl RowsBuilder {
         if self.kinds.is_empty() {
             return Ok(());
         }
-        out.send(self.finish()?).await.map_err(|_| Error::transient("the snapshot was given up"))
+        let (expects_more, rows) = (self.is_full(), self.finish()?);
+        if expects_more {
+            self.columns.iter_mut().zip(rows.values.columns()).for_each(|(next, earlier)| next.make_room(earlier));
+        }
+        out.send(rows).await.map_err(|_| Error::transient("the snapshot was given up"))
     }
 
     /// Leaves it empty.

@@ -177,8 +177,13 @@ impl<'a, 'v> TextReader<'a, 'v> {
     }
 
     fn fill(&mut self) -> Result<()> {
-        let mut block = self.buffer.to_vec();
-        let ended = self.text.fill(&mut block, CHUNK_BYTES.max(self.buffer.len()))?;
+        // Doubling keeps a long record from being scanned often, but past the longest it would only take memory.
+        let (left, longest) = (std::mem::take(&mut self.buffer), self.visit.request.max_record_size);
+        let wanted = left.len().min(longest.saturating_sub(left.len())).max(CHUNK_BYTES);
+        let mut block = Vec::with_capacity(if left.is_empty() { 0 } else { left.len() + wanted });
+        block.extend_from_slice(&left);
+        drop(left);
+        let ended = self.text.fill(&mut block, wanted)?;
         self.buffer = block.into();
         self.input = match ended {
             false => Input::Partial,
