@@ -74,8 +74,8 @@ impl Scalar<'_> {
 pub struct Nulls(Vec<u32>);
 
 impl Nulls {
-    pub fn mark(&mut self, row: usize) {
-        self.0.push(row as u32);
+    pub fn mark(&mut self, first: usize, count: usize) {
+        self.0.extend(first as u32..(first + count) as u32);
     }
 
     pub fn truncate(&mut self, rows: usize) {
@@ -222,8 +222,15 @@ impl Leaf {
     }
 
     pub fn push_null(&mut self) {
-        self.nulls.mark(self.len());
-        either!(&mut self.values, values => values.push(Default::default()), packed => packed.close());
+        self.push_nulls(1);
+    }
+
+    #[inline]
+    pub fn push_nulls(&mut self, count: usize) {
+        self.nulls.mark(self.len(), count);
+        either!(&mut self.values, values => values.resize(values.len() + count, Default::default()), packed => {
+            packed.offsets.resize(packed.offsets.len() + count, packed.bytes.len() as i32);
+        });
     }
 
     /// Drops the rows from `rows` on, and any value that was left half written.

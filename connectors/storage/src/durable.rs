@@ -19,9 +19,11 @@ use object_store::{
     prefix::PrefixStore,
 };
 use parking_lot::Mutex;
+use tokio::task::JoinHandle;
 
 /// How many folders and files a process remembers to have synced.
 pub const MOST_REMEMBERED: usize = 20_000;
+const WORTH_A_SYNC: usize = 4 << 20;
 
 #[derive(Debug)]
 pub struct DurableStore {
@@ -142,6 +144,16 @@ struct Upload {
     location: Path,
     draft: Arc<Draft>,
     size: u64,
+    /// Takes the parts so far to the disk while the next is made, so that the end has little to wait for.
+    syncing: Arc<tokio::sync::Mutex<Option<JoinHandle<Result<()>>>>>,
+}
+
+/// A failed sync is reported only once, so each outcome counts.
+async fn outcome_of(syncing: Option<JoinHandle<Result<()>>>) -> Result<()> {
+    match syncing {
+        Some(task) => task.await?,
+        None => Ok(()),
+    }
 }
 
 #[async_trait]
@@ -149,10 +161,21 @@ impl MultipartUpload for Upload {
     fn put_part(&mut self, payload: PutPayload) -> UploadPart {
         let (draft, offset) = (Arc::clone(&self.draft), self.size);
         self.size += payload.content_length() as u64;
-        Box::pin(blocking(self.location.clone(), move || draft.write_at(offset, &payload)))
+        let (location, syncing) = (self.location.clone(), Arc::clone(&self.syncing));
+        Box::pin(async move {
+            let is_large = payload.content_length() >= WORTH_A_SYNC;
+            let draft = blocking(location.clone(), move || draft.write_at(offset, &payload).map(|()| draft)).await?;
+            if is_large {
+                let mut syncing = syncing.lock().await;
+                outcome_of(syncing.take()).await?;
+                *syncing = Some(tokio::spawn(blocking(location, move || draft.open()?.sync_all())));
+            }
+            Ok(())
+        })
     }
 
     async fn complete(&mut self) -> Result<PutResult> {
+        outcome_of(self.syncing.lock().await.take()).await?;
         let draft = Arc::clone(&self.draft);
         blocking(self.location.clone(), move || draft.publish(true).map(|()| WRITTEN)).await
     }
@@ -180,7 +203,7 @@ impl ObjectStore for DurableStore {
     async fn put_multipart_opts(&self, location: &Path, _: PutMultipartOptions) -> Result<Box<dyn MultipartUpload>> {
         let destination = self.local(location);
         let draft = blocking(location.clone(), move || Draft::create(destination)).await?;
-        Ok(Box::new(Upload { location: location.clone(), draft: Arc::new(draft), size: 0 }))
+        Ok(Box::new(Upload { location: location.clone(), draft: Arc::new(draft), size: 0, syncing: Arc::default() }))
     }
 
     async fn get_opts(&self, location: &Path, options: GetOptions) -> Result<GetResult> {
@@ -239,5 +262,18 @@ mod tests {
 
         assert_eq!(store.get(&path).await.unwrap().bytes().await.unwrap(), "first");
         assert_eq!(fs::read_dir(folder.path().join("50% t/p=a%2Fb")).unwrap().count(), 1);
+    }
+
+    #[tokio::test]
+    async fn large_parts_arrive_whole_and_in_order() {
+        let folder = tempfile::tempdir().unwrap();
+        let store = DurableStore::new(folder.path()).unwrap();
+        let parts = [vec![1; WORTH_A_SYNC], vec![2; 10], vec![3; WORTH_A_SYNC]];
+        let mut upload = store.put_multipart(&Path::from("big")).await.unwrap();
+        for part in &parts {
+            upload.put_part(part.clone().into()).await.unwrap();
+        }
+        upload.complete().await.unwrap();
+        assert!(fs::read(folder.path().join("big")).unwrap() == parts.concat());
     }
 }

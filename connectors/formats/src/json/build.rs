@@ -69,8 +69,8 @@ impl RowBuilder for Rows<'_> {
         Some(self.root.rows)
     }
 
-    fn finish(self) -> Result<RecordBatch> {
-        let arrays = self.root.children.into_iter().map(Column::finish).collect::<Result<_, _>>()?;
+    fn finish(mut self) -> Result<RecordBatch> {
+        let arrays = self.root.finish_children()?;
         Ok(types::batch(&self.shape.columns, arrays, self.root.rows)?)
     }
 }
@@ -151,7 +151,7 @@ impl Column {
 
     fn push_uncommon(&mut self, scanner: &mut Scanner, first: u8, depth: usize) -> Scan<()> {
         if first == b'n' {
-            self.push_null();
+            self.push_nulls(1);
             return scanner.word(b"null");
         }
         if !matches!(first, b'{' | b'[') {
@@ -166,23 +166,22 @@ impl Column {
             }
             _ if substance || self.fixed => Err(Stop::Misfit),
             _ => {
-                self.push_null();
+                self.push_nulls(1);
                 Ok(())
             }
         }
     }
 
-    fn push_null(&mut self) {
+    fn push_nulls(&mut self, count: usize) {
         match &mut self.data {
-            Data::Leaf(leaf) => leaf.push_null(),
+            Data::Leaf(leaf) => leaf.push_nulls(count),
             Data::Object(object) => {
-                object.nulls.mark(object.rows);
-                object.rows += 1;
-                object.children.iter_mut().for_each(Column::push_null);
+                object.nulls.mark(object.rows, count);
+                object.rows += count;
             }
             Data::Items(items) => {
-                items.nulls.mark(items.offsets.len() - 1);
-                items.offsets.push(items.end());
+                items.nulls.mark(items.offsets.len() - 1, count);
+                items.offsets.resize(items.offsets.len() + count, items.end());
             }
         }
     }
@@ -204,8 +203,8 @@ impl Column {
     fn finish(self) -> Result<ArrayRef, ArrowError> {
         match self.data {
             Data::Leaf(leaf) => leaf.finish(),
-            Data::Object(object) => {
-                let arrays = object.children.into_iter().map(Column::finish).collect::<Result<_, _>>()?;
+            Data::Object(mut object) => {
+                let arrays = object.finish_children()?;
                 let nulls = object.nulls.finish(object.rows);
                 Ok(Arc::new(StructArray::try_new_with_length(object.fields, arrays, nulls, object.rows)?))
             }
@@ -284,28 +283,25 @@ struct Object {
     /// Whether members without a column are passed over. Otherwise only empty ones are.
     closed: bool,
     keys: Keys,
-    /// The number of the object in which each column was last set.
-    set_in: Vec<u32>,
-    objects: u32,
+    /// The rows that each child has. It gets its NULLs only before its next value, so that an absent member costs little.
+    lengths: Vec<usize>,
 }
 
 impl Object {
     fn new(fields: &Fields, children: Vec<Column>, closed: bool) -> Self {
         Self {
             fields: fields.clone(),
-            set_in: vec![0; children.len()],
+            lengths: vec![0; children.len()],
             children,
             rows: 0,
             nulls: Nulls::default(),
             closed,
             keys: Keys::new(),
-            objects: 0,
         }
     }
 
     fn push(&mut self, scanner: &mut Scanner, depth: usize) -> Scan<()> {
-        self.objects += 1;
-        let (mut previous, mut filled) = (START, 0);
+        let mut previous = START;
         let mut more = scanner.open(b'}', depth)?;
         while more {
             let predicted = self.keys.all[previous].next;
@@ -321,20 +317,17 @@ impl Object {
             };
             match column {
                 Some(column) => {
-                    if std::mem::replace(&mut self.set_in[column], self.objects) == self.objects {
-                        return Err(Stop::Misfit);
+                    let length = std::mem::replace(&mut self.lengths[column], self.rows + 1);
+                    if length != self.rows {
+                        // One that is ahead has come twice.
+                        self.children[column].push_nulls(self.rows.checked_sub(length).ok_or(Stop::Misfit)?);
                     }
                     self.children[column].push(scanner, depth - 1)?;
-                    filled += 1;
                 }
                 None if scanner.skip_value(depth - 1)? && !self.closed => return Err(Stop::Misfit),
                 None => {}
             }
             more = scanner.more(b'}')?;
-        }
-        if filled < self.children.len() {
-            let unset = self.children.iter_mut().zip(&self.set_in).filter(|(_, set_in)| **set_in != self.objects);
-            unset.for_each(|(column, _)| column.push_null());
         }
         self.rows += 1;
         Ok(())
@@ -343,6 +336,19 @@ impl Object {
     fn truncate(&mut self, rows: usize) {
         self.rows = self.rows.min(rows);
         self.nulls.truncate(rows);
-        self.children.iter_mut().for_each(|column| column.truncate(rows));
+        for (child, length) in self.children.iter_mut().zip(&mut self.lengths) {
+            if *length > self.rows {
+                *length = self.rows;
+                child.truncate(self.rows);
+            }
+        }
+    }
+
+    fn finish_children(&mut self) -> Result<Vec<ArrayRef>, ArrowError> {
+        let finish = |(mut child, length): (Column, &usize)| {
+            child.push_nulls(self.rows - length);
+            child.finish()
+        };
+        self.children.drain(..).zip(&self.lengths).map(finish).collect()
     }
 }

@@ -5,7 +5,7 @@ use parquet::{
     file::statistics::{Statistics, ValueStatistics},
 };
 
-use super::values::{Kind, head};
+use super::values::Kind;
 
 /// Both in plain encoding, without a length. Of a long one, only the start may be there.
 pub type Bounds = [Vec<u8>; 2];
@@ -34,18 +34,27 @@ fn of_numbers<T: Copy + Ord>(mut numbers: impl Iterator<Item = T>) -> Option<[T;
     Some(numbers.fold([first; 2], |[least, greatest], number| [least.min(number), greatest.max(number)]))
 }
 
-/// Heads settle most comparisons.
-fn of_bytes<'a>(values: impl Iterator<Item = &'a [u8]>) -> Option<[&'a [u8]; 2]> {
-    let mut values = values.map(|value| (head(value, value.len()), value));
+fn of_bytes<'a>(mut values: impl Iterator<Item = &'a [u8]>) -> Option<[&'a [u8]; 2]> {
     let [mut least, mut greatest] = [values.next()?; 2];
     for value in values {
-        if value > greatest {
+        if is_before(greatest, value) {
             greatest = value;
-        } else if value < least {
+        } else if is_before(value, least) {
             least = value;
         }
     }
-    Some([least.1, greatest.1])
+    Some([least, greatest])
+}
+
+/// Whole words settle most comparisons, without a call.
+#[inline(always)]
+fn is_before(one: &[u8], other: &[u8]) -> bool {
+    let words = one.as_chunks().0.iter().zip(other.as_chunks().0);
+    let last_words = one.last_chunk().zip(other.last_chunk()).filter(|_| one.len() == other.len());
+    match words.chain(last_words).find(|(one, other)| one != other) {
+        Some((one, other)) => u64::from_be_bytes(*one) < u64::from_be_bytes(*other),
+        None => one < other,
+    }
 }
 
 /// As much of a bound as [`shortened`] needs.

@@ -39,17 +39,6 @@ impl Kind {
     }
 }
 
-/// The first eight of `length` bytes, as a number that sorts as they do. It is quicker if `bytes` goes on past them.
-#[inline(always)]
-pub fn head(bytes: &[u8], length: usize) -> u64 {
-    let word = bytes.first_chunk().copied().unwrap_or_else(|| {
-        let mut word = [0; 8];
-        word[..bytes.len()].copy_from_slice(bytes);
-        word
-    });
-    u64::from_be_bytes(word) & !u64::MAX.unbounded_shr(8 * length.min(8) as u32)
-}
-
 pub struct Values {
     kind: Kind,
     /// A boolean takes a byte here.
