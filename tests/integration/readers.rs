@@ -140,6 +140,14 @@ fn deletion_vectors_read_back_through_checkpoints_and_upkeep() {
     let first = |count: u64| (0..count).map(|id| row(id, values[id as usize])).collect::<Value>();
     assert_read_as(&project, &first(300));
     project.run("OPTIMIZE t; VACUUM t");
+    // The stop may have cut off a compaction between its vector and its commit. Such an orphan goes only when old.
+    let orphans = project.table_files("", ".bin");
+    assert!(orphans.len() <= 1, "{orphans:?}");
+    for name in orphans {
+        let path = project.path("warehouse/default/t").join(name);
+        std::fs::File::open(path).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
+    }
+    project.run("VACUUM t");
     assert_eq!(project.table_files("", ".bin"), [""; 0]);
     project.append(EVENTS, change(row(299, 0), Value::Null));
     project.run(&format!("{script} DELETE FROM t WHERE id > 289"));
