@@ -170,3 +170,13 @@ fn a_failing_pipeline_stops_no_other_and_fails_the_run() {
     live.signal("INT");
     assert_eq!(live.exit_code(), Some(1));
 }
+
+#[test]
+fn a_clusters_processes_listen_on_loopback_by_default() {
+    for role in ["scheduler", "executor"] {
+        let help = Project::new().call(&["cluster", role, "--help"]).out;
+        let (_, about_listen) = help.split_once("--listen <").unwrap();
+        let (_, default) = about_listen.split_once("[default: ").unwrap();
+        assert!(default.starts_with("127.0.0.1:"), "{help}");
+    }
+}
