@@ -1,5 +1,6 @@
 //! The `freshet` program.
 
+mod allocator;
 mod arguments;
 mod init;
 mod log;
@@ -29,6 +30,7 @@ use crate::{
 
 pub fn main() -> ExitCode {
     let arguments = Arguments::parse();
+    allocator::fit_to(arguments.memory_limit);
     log::install(arguments.log_format);
     // Each pipeline keeps a few files open, and the usual soft limit is 1,024.
     let _ = rlimit::increase_nofile_limit(u64::MAX);

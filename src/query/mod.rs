@@ -27,7 +27,7 @@ use datafusion::{
         Column, TableReference, plan_err,
         tree_node::{TreeNode, TreeNodeRecursion},
     },
-    datasource::{ViewTable, provider_as_source},
+    datasource::{MemTable, ViewTable, provider_as_source},
     execution::{
         FunctionRegistry, SessionStateBuilder, SessionStateDefaults, memory_pool::MemoryPool,
         runtime_env::RuntimeEnvBuilder,
@@ -221,6 +221,11 @@ impl Planner {
     /// Plans `query` over `tables`, one for each of [`Query::leaves`]. `for_insert` says that its columns count by
     /// position.
     pub async fn plan(&self, query: &Query, tables: Vec<LogicalPlan>, for_insert: bool) -> Result<Planned> {
+        if let Some(rows) = &query.literal_rows {
+            let table = MemTable::try_new(rows.schema(), vec![vec![rows.clone()]]).map_err(explain)?;
+            let scan = LogicalPlanBuilder::scan("VALUES", provider_as_source(Arc::new(table)), None);
+            return Ok(Planned::new(scan.and_then(LogicalPlanBuilder::build).map_err(explain)?, &[]));
+        }
         let (mut registered, mut tables) = (Vec::new(), tables.into_iter());
         for table in &query.tables {
             let plan = match &table.view {

@@ -133,7 +133,7 @@ impl Cursor<'_> {
             }
             return Ok(Body::AsTable { source, hint, added });
         }
-        if self.eat("AS") { Ok(Body::AsQuery(self.query(None)?)) } else { Ok(Body::Empty) }
+        if self.eat("AS") { Ok(Body::AsQuery(self.query()?)) } else { Ok(Body::Empty) }
     }
 
     fn like_rules(&mut self) -> Result<Vec<(LikeRule, LikePart)>> {

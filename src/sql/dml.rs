@@ -31,7 +31,8 @@ impl Cursor<'_> {
         };
         let columns =
             if self.sees("(") && !self.sees_query_in_brackets() { self.list(Self::ident)? } else { Vec::new() };
-        Ok(Statement::Insert(Box::new(Insert { table, hint, columns, overwrite, query: self.query(with)? })))
+        let query = Query::for_insert(self.query_text(with)?)?;
+        Ok(Statement::Insert(Box::new(Insert { table, hint, columns, overwrite, query })))
     }
 
     pub(super) fn sees_query_in_brackets(&self) -> bool {

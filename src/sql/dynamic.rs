@@ -92,7 +92,7 @@ impl Cursor<'_> {
         self.refuse_partition_by()?;
         check_distinct(&columns).and_then(|()| check_distinct(&table.partition_by))?;
         self.eat("AS");
-        Ok(CreateDynamic { name, if_exists, columns, table, query: Box::new(self.query(None)?) })
+        Ok(CreateDynamic { name, if_exists, columns, table, query: Box::new(self.query()?) })
     }
 
     /// `INTERVAL n unit` and `VCLUSTER name`, which stand for two options.
@@ -133,7 +133,7 @@ impl Cursor<'_> {
         if self.eat("SET") {
             self.options().map(DynamicAction::Set)
         } else if self.eat("AS") {
-            self.query(None).map(|query| DynamicAction::Redefine(Box::new(query)))
+            self.query().map(|query| DynamicAction::Redefine(Box::new(query)))
         } else {
             let suspends = self.pick(&[("SUSPEND", true), ("RESUME", false)]);
             suspends.map(DynamicAction::Suspend).ok_or_else(|| self.expected("SET, SUSPEND, RESUME or AS"))

@@ -40,8 +40,12 @@ impl Cursor<'_> {
         Ok(fragment)
     }
 
+    pub(super) fn query(&mut self) -> Result<Query> {
+        Query::new(self.query_text(None)?)
+    }
+
     /// `with` holds the common table expressions that stood before an `INSERT`.
-    pub(super) fn query(&mut self, with: Option<Fragment>) -> Result<Query> {
+    pub(super) fn query_text(&mut self, with: Option<Fragment>) -> Result<Fragment> {
         if self.at_statement_end() {
             return Err(self.expected("a query"));
         }
@@ -51,7 +55,7 @@ impl Cursor<'_> {
             with.hints.append(&mut fragment.hints);
             fragment = with;
         }
-        Query::new(fragment)
+        Ok(fragment)
     }
 
     pub(super) fn expression(&mut self, ends: impl Fn(&Cursor) -> bool) -> Result<Expression> {

@@ -13,6 +13,7 @@ mod dynamic;
 mod expression;
 mod fragment;
 mod function_syntax;
+mod literal_rows;
 mod parser;
 mod pipelines;
 mod query;

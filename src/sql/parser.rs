@@ -74,7 +74,7 @@ impl Cursor<'_> {
             return self.after_with();
         }
         if ["SELECT", "VALUES", "("].iter().any(|word| self.sees(word)) {
-            return Ok(Statement::Query(self.query(None)?));
+            return Ok(Statement::Query(self.query()?));
         }
         self.next();
         match first.text.to_uppercase().as_str() {
@@ -136,7 +136,7 @@ impl Cursor<'_> {
         let mut ahead = self.clone();
         let with = ahead.fragment(|cursor| cursor.sees("INSERT INTO") || cursor.sees("INSERT OVERWRITE"))?;
         if !ahead.sees("INSERT") {
-            return Ok(Statement::Query(self.query(None)?));
+            return Ok(Statement::Query(self.query()?));
         }
         *self = ahead;
         self.next();
@@ -169,7 +169,7 @@ impl Cursor<'_> {
                 name,
                 if_exists,
                 columns,
-                query: self.query(None)?,
+                query: self.query()?,
             })));
         }
         if self.eat("CATALOG") {

@@ -2,6 +2,7 @@
 
 use std::{ops::ControlFlow, sync::Arc};
 
+use arrow::array::RecordBatch;
 use freshet_api::{Error, Options, Result, Span};
 use sqlparser::{
     ast::{self, TableFactor, Visit, Visitor},
@@ -11,6 +12,7 @@ use sqlparser::{
 use super::{
     ast::{Ident, Name},
     fragment::Fragment,
+    literal_rows,
     streaming::{self, AsOf},
     tokens::{Spellings, find_word, parse, span_of, tokenize},
 };
@@ -65,11 +67,19 @@ pub struct Query {
     pub(super) tokens: Vec<TokenWithSpan>,
     pub(super) written: Box<ast::Query>,
     pub tables: Vec<TableUse>,
+    /// Its result, if it just lists that. The tokens and the tree then have only the first row.
+    pub literal_rows: Option<RecordBatch>,
 }
 
 impl Query {
     pub(super) fn new(fragment: Fragment) -> Result<Self> {
         Self::from_tokens(tokenize(&fragment.text, fragment.offset)?, fragment)
+    }
+
+    pub(super) fn for_insert(fragment: Fragment) -> Result<Self> {
+        let tokens = tokenize(&fragment.text, fragment.offset)?;
+        let Some((rows, first_row)) = literal_rows::read(&tokens) else { return Self::from_tokens(tokens, fragment) };
+        Ok(Self { literal_rows: Some(rows), ..Self::from_tokens(tokens[..first_row].to_vec(), fragment)? })
     }
 
     /// A query made of our own text and the user's, in which errors still point into the script.
@@ -108,7 +118,7 @@ impl Query {
         if let Some((_, span, _)) = finder.hints.first() {
             return Err(Error::new("this hint follows no table").hint("put it right after a source's name").at(*span));
         }
-        Ok(Self { fragment, tokens, written, tables: finder.tables })
+        Ok(Self { fragment, tokens, written, tables: finder.tables, literal_rows: None })
     }
 
     /// The tables that it reads, in their order, with those of each view in that view's place.

@@ -55,11 +55,15 @@ pub struct Keys {
     by_token: HashMap<Box<[u8]>, usize>,
     /// By a cheap hash of its start, the key that was last looked up. It is made once members change their order.
     recent: Vec<u32>,
+    /// By their names in lower case. It is made once searching has cost about as much.
+    columns: HashMap<String, usize>,
+    searches: usize,
 }
 
 impl Keys {
     pub fn new() -> Self {
-        Self { all: vec![Key::new(&[0xff], None)], by_token: HashMap::new(), recent: Vec::new() }
+        let (by_token, recent, columns, searches) = Default::default();
+        Self { all: vec![Key::new(&[0xff], None)], by_token, recent, columns, searches }
     }
 
     fn slot(&self, input: &[u8]) -> Option<usize> {
@@ -95,10 +99,22 @@ impl Keys {
         let likely = self.all.len() - 1;
         let column = match fields.get(likely) {
             Some(field) if *field.name() == name => Some(likely),
-            _ => types::find(fields, &name).map(|(column, _)| column),
+            _ => self.column_of(&name, fields),
         };
         self.all.push(Key::new(token, column));
         self.by_token.insert(token.into(), self.all.len() - 1);
         Ok(self.all.len() - 1)
+    }
+
+    fn column_of(&mut self, name: &str, fields: &Fields) -> Option<usize> {
+        const WORTH_AN_INDEX: usize = 32;
+        self.searches += 1;
+        if self.searches < WORTH_AN_INDEX {
+            return types::find(fields, name).map(|(column, _)| column);
+        }
+        if self.searches == WORTH_AN_INDEX {
+            self.columns = fields.iter().map(|field| field.name().to_lowercase()).zip(0..fields.len()).rev().collect();
+        }
+        self.columns.get(&name.to_lowercase()).copied()
     }
 }

@@ -143,6 +143,7 @@ impl Chunk {
         if self.open.rows == 0 {
             return Ok(());
         }
+        self.values.end_trial();
         if self.leaf.with_bounds {
             self.note_bounds();
         }

@@ -5,6 +5,13 @@ use std::hash::BuildHasher;
 use hashbrown::{DefaultHashBuilder, HashTable};
 
 const GUESSES: usize = 512;
+/// By this many of its first values, a chunk judges whether to keep its dictionary.
+pub const SAMPLE: usize = 1024;
+
+/// A dictionary costs a hash for each value, and saves nothing where they seldom repeat.
+pub fn is_futile(distinct: usize, values: usize) -> bool {
+    values >= SAMPLE / 4 && distinct * 10 > values * 9
+}
 
 #[derive(Default)]
 pub struct Dictionary {

@@ -138,16 +138,20 @@ impl<W: Write + Send> Encoder<W> {
     pub fn end_row_group(&mut self) -> Result<()> {
         let Some(RowGroup { columns, mut compressor }) = self.row_group.take() else { return Ok(()) };
         let mut group = self.file.next_row_group()?;
-        for column in columns {
-            match column {
-                Column::Own(leaves) => leaves.into_iter().try_for_each(|leaf| {
-                    let (bytes, description) = leaf.close(&mut compressor)?;
-                    group.append_column(&bytes, description)
-                }),
-                Column::Library(leaves) => {
-                    leaves.into_iter().try_for_each(|leaf| leaf.close()?.append_to_row_group(&mut group))
+        for (column, plan) in columns.into_iter().zip(&mut self.plans) {
+            match (column, plan) {
+                (Column::Own(chunks), FieldPlan::Own(leaves)) => {
+                    for (chunk, leaf) in chunks.into_iter().zip(leaves) {
+                        let (bytes, description) = chunk.close(&mut compressor)?;
+                        leaf.with_dictionary &= description.metadata.dictionary_page_offset().is_some();
+                        group.append_column(&bytes, description)?;
+                    }
                 }
-            }?;
+                (Column::Library(leaves), _) => {
+                    leaves.into_iter().try_for_each(|leaf| leaf.close()?.append_to_row_group(&mut group))?;
+                }
+                (Column::Own(_), FieldPlan::Library(_)) => return Err(mismatch()),
+            }
         }
         group.close().map(drop)
     }

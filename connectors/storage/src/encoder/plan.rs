@@ -15,7 +15,7 @@ use parquet::{
     schema::types::{ColumnDescPtr, SchemaDescriptor},
 };
 
-use super::values::Kind;
+use super::{dictionary, values::Kind};
 use crate::write::Layout;
 
 pub const PAGE_BYTES: usize = 256 << 10;
@@ -33,6 +33,7 @@ pub struct Leaf {
     pub column: ColumnDescPtr,
     pub kind: Kind,
     pub with_bounds: bool,
+    /// Until a row group finds its values seldom repeated.
     pub with_dictionary: bool,
 }
 
@@ -69,8 +70,7 @@ pub fn plan(
         let own_leaf = |(column, sample): (&&ColumnDescPtr, &&ArrayRef)| {
             let fits = layout.compression == Compression::SNAPPY && u8::try_from(column.max_def_level()).is_ok();
             let kind = Kind::of(sample.data_type(), column.physical_type()).filter(|_| fits)?;
-            let with_dictionary = !rarely_repeats(sample);
-            Some(Leaf { column: Arc::clone(column), kind, with_bounds, with_dictionary })
+            Some(Leaf { column: Arc::clone(column), kind, with_bounds, with_dictionary: kind != Kind::Boolean })
         };
         if let Some(leaves) = columns.iter().zip(&samples).map(own_leaf).collect() {
             plans.push(FieldPlan::Own(leaves));
@@ -80,7 +80,7 @@ pub fn plan(
             if with_bounds {
                 properties = properties.set_column_statistics_enabled(column.path().clone(), EnabledStatistics::Page);
             }
-            if library_dictionaries < MOST_LIBRARY_DICTIONARIES && !rarely_repeats(sample) {
+            if library_dictionaries < MOST_LIBRARY_DICTIONARIES && !starts_with_few_repeats(sample) {
                 properties = properties.set_column_dictionary_enabled(column.path().clone(), true);
                 library_dictionaries += 1;
             }
@@ -99,13 +99,12 @@ fn collect_leaves<'a>(values: &'a ArrayRef, leaves: &mut Vec<&'a ArrayRef>) {
     }
 }
 
-/// A dictionary costs a hash per value, and is given up anyway once it fills with values that seldom repeat.
-fn rarely_repeats(values: &ArrayRef) -> bool {
-    let sample = values.slice(0, values.len().min(1024));
-    let present = sample.len() - sample.null_count();
+/// The library would give its dictionary up only when that is full.
+fn starts_with_few_repeats(values: &ArrayRef) -> bool {
+    let sample = values.slice(0, values.len().min(dictionary::SAMPLE));
     let converter = RowConverter::new(vec![SortField::new(sample.data_type().clone())]);
-    present >= 256
-        && converter
-            .and_then(|converter| converter.convert_columns(&[sample]))
-            .is_ok_and(|rows| rows.iter().collect::<HashSet<_>>().len() * 10 > present * 9)
+    let present = sample.len() - sample.null_count();
+    converter
+        .and_then(|converter| converter.convert_columns(&[sample]))
+        .is_ok_and(|rows| dictionary::is_futile(rows.iter().collect::<HashSet<_>>().len(), present))
 }

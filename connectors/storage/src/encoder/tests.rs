@@ -141,10 +141,10 @@ fn stored_bounds(file: &ParquetMetaData, schema: &SchemaRef, group: usize) -> (A
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 300, rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+    #![proptest_config(ProptestConfig { cases: 200, rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
 
     #[test]
-    fn any_rows_are_read_back_whole_and_from_the_middle(seed: u64, count in 1_usize..700, page_rows in 1_usize..900) {
+    fn any_rows_are_read_back_whole_and_from_the_middle(seed: u64, count in 1_usize..1400, page_rows in 1_usize..1500) {
         let mut dice = Dice(seed);
         let columns: Vec<_> = (0..3).map(|number| dice.field(&format!("c{number}"), count, 3)).collect();
         let rows = RecordBatch::from(StructArray::from(columns));
@@ -206,6 +206,21 @@ fn a_full_dictionary_gives_way_to_plain_pages_of_a_bounded_size() {
     let pages = footer.offset_index().unwrap()[0][0].page_locations();
     assert!(pages.len() > 4);
     assert!(pages[1..].windows(2).all(|pair| (pair[1].first_row_index - pair[0].first_row_index) < 6000));
+}
+
+#[test]
+fn only_values_that_repeat_keep_a_dictionary_however_small_their_batches() {
+    for (distinct, batch_rows, page_rows) in [(50, 10, 9999), (3000, 10, 9999), (3000, 3000, 9999), (3000, 10, 500)] {
+        let rows = texts((0..3000).map(|number: usize| (number % distinct).to_string()));
+        let mut encoder = encoder(&rows.slice(0, batch_rows), page_rows);
+        for start in (0..3000).step_by(batch_rows) {
+            encoder.write(&rows.slice(start, batch_rows)).unwrap();
+        }
+        let file = finish(encoder);
+        assert_eq!(read(&file, 0, 3000).columns(), rows.columns());
+        let dictionary = open(&file).metadata().row_group(0).column(0).dictionary_page_offset();
+        assert_eq!(dictionary.is_some(), distinct == 50);
+    }
 }
 
 #[test]

@@ -9,7 +9,7 @@ use parquet::basic::{Encoding, Type};
 
 use super::{
     bounds::{self, Bounds},
-    dictionary::Dictionary,
+    dictionary::{self, Dictionary},
     runs,
 };
 
@@ -46,16 +46,44 @@ pub struct Values {
     keys: Vec<u32>,
     /// While there is one, values go to `keys`.
     pub dictionary: Option<Dictionary>,
+    /// Whether the dictionary can still be dropped, since no page refers to it.
+    is_on_trial: bool,
 }
 
 impl Values {
     pub fn new(kind: Kind, with_dictionary: bool) -> Self {
-        let dictionary = (with_dictionary && kind != Kind::Boolean).then(Dictionary::default);
-        Self { kind, plain: Vec::new(), keys: Vec::new(), dictionary }
+        let dictionary = with_dictionary.then(Dictionary::default);
+        Self { kind, plain: Vec::new(), keys: Vec::new(), dictionary, is_on_trial: with_dictionary }
     }
 
     /// `values` has no nulls, and the type that gave its [`Kind`].
     pub fn push(&mut self, values: &ArrayRef) {
+        let missing = dictionary::SAMPLE.saturating_sub(self.keys.len());
+        if self.is_on_trial && values.len() >= missing {
+            self.push_all(&values.slice(0, missing));
+            self.end_trial();
+            self.push_all(&values.slice(missing, values.len() - missing));
+        } else {
+            self.push_all(values);
+        }
+    }
+
+    /// Makes the values plain if their dictionary does not pay. It must come before the first page ends.
+    pub fn end_trial(&mut self) {
+        let (is_due, count) = (std::mem::take(&mut self.is_on_trial), self.keys.len());
+        let Some(dictionary) = self.dictionary.take_if(|own| is_due && dictionary::is_futile(own.count(), count)) else {
+            return;
+        };
+        for key in std::mem::take(&mut self.keys) {
+            let value = dictionary.value(key);
+            if matches!(self.kind, Kind::Binary | Kind::Text) {
+                self.plain.extend((value.len() as u32).to_le_bytes());
+            }
+            self.plain.extend_from_slice(value);
+        }
+    }
+
+    fn push_all(&mut self, values: &ArrayRef) {
         let decimals = values.as_primitive_opt::<Decimal128Type>().map(|decimals| decimals.values().iter());
         let numbers = || values.to_data().buffers()[0].clone();
         match (self.kind, decimals) {
