@@ -66,12 +66,15 @@ class Daemon:
             raise BenchError(f"freshet serve answered {body or path} with {status}: {text}")
         return text
 
+    def _execute(self, statement: str) -> dict[str, Any]:
+        return dict(json.loads(self._answer("/api/v1/sql", json.dumps({"sql": statement}))))
+
     def sql(self, statement: str) -> list[list[Any]]:
-        return list(json.loads(self._answer("/api/v1/sql", json.dumps({"sql": statement})))["rows"])
+        return list(self._execute(statement)["rows"])
 
     def record(self, statement: str) -> dict[str, Any]:
         """Its one row, by the columns' names."""
-        answer = json.loads(self._answer("/api/v1/sql", json.dumps({"sql": statement})))
+        answer = self._execute(statement)
         [row] = answer["rows"]
         return dict(zip(answer["columns"], row, strict=True))
 

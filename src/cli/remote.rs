@@ -56,6 +56,9 @@ fn explain(cause: &tokio_postgres::Error, script: &str) -> Error {
         let causes = causes.map(ToString::to_string).collect::<Vec<_>>().join(": ");
         return Error::new(format!("cannot talk to the daemon: {causes}")).hint(match &causes {
             text if text.contains("password") => "set FRESHET_PASSWORD",
+            text if text.contains("CaUsedAsEndEntity") => {
+                "give the daemon a certificate with basicConstraints CA:FALSE"
+            }
             text if text.contains("certificate") => "give its authority's PEM file as sslrootcert in the URL",
             _ => "check that `freshet serve` runs there; a statement that was cut off may have taken effect",
         });

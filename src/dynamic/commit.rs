@@ -16,7 +16,7 @@ use futures::TryStreamExt;
 use roaring::RoaringBitmap;
 
 use super::{
-    ledger::{Entry, Ledger, PARTITION_LIST},
+    ledger::{Entry, Kept, Ledger, PARTITION_LIST},
     scope::{self, Partitioning, state_store},
 };
 use crate::{
@@ -40,6 +40,7 @@ pub struct Update {
     /// The ledger's key for the entry.
     pub key: String,
     pub entry: Entry,
+    pub kept: Kept,
     /// The entries that it rests on, as they were read.
     pub based_on: Vec<Entry>,
     pub removal: Removal,
@@ -126,6 +127,7 @@ impl Update {
                 return Ok(None);
             }
             let (mut found, mut unused) = (self.find(table).await?, Vec::new());
+            ledger.kept = Some(self.kept.clone());
             match &*self.key {
                 PARTITION_LIST => ledger.set(self.key.clone(), Some(self.entry.clone())),
                 _ => unused = ledger.replace(self.entry.clone(), self.columns != based_on),

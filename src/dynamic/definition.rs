@@ -58,6 +58,9 @@ pub struct DynamicTable {
     pub column_names: Vec<String>,
     /// The columns that each source had when the query was given, which is what `*` stands for.
     pub source_columns: BTreeMap<String, Vec<String>>,
+    /// The table's columns that the last change of its query did away with.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub released_columns: Vec<String>,
     pub parameters: BTreeSet<String>,
     pub options: Options,
     /// That of `USE WAREHOUSE` at its creation.

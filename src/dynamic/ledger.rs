@@ -1,6 +1,9 @@
 //! What the last refresh of each scope rested on. It is stored like a pipeline's progress, in the commit of the rows.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 use freshet_api::{
     Error, Result,
@@ -17,7 +20,7 @@ use super::{
     origins::{Origins, SourceVersion},
     scope::{Partitioning, Scope},
 };
-use crate::{incremental::StateFiles, query::parameters::Arguments};
+use crate::{incremental::StateFiles, pipeline::note::digest, query::parameters::Arguments, sql::Query};
 
 const FORMAT: u32 = 1;
 const HELD: &str = "held";
@@ -40,6 +43,9 @@ pub struct Entry {
     pub fixed: Option<(Mode, u64)>,
     /// Whether something other than a refresh has changed its rows.
     pub is_held: bool,
+    /// The partitions whose rows those are. It is held until it, or each of them, is refreshed.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub touched: BTreeSet<Scope>,
     /// What the refresh of another scope did to it, after which its own next one is full.
     pub spoiled: Option<String>,
     pub activated_at_micros: i64,
@@ -51,9 +57,27 @@ pub struct Entry {
 struct Note {
     /// The version that this ledger was committed as. Any later change of rows is not a refresh.
     table_version: u64,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    kept: Option<Kept>,
+}
+
+/// What a table's statement does not say of its definition, so that its state outlasts the catalog.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Kept {
+    /// As [`Entry::query`].
+    pub query: String,
+    pub revision: u64,
+    pub epoch: u64,
+    pub source_columns: BTreeMap<String, Vec<String>>,
+}
+
+pub fn query_digest(revision: u64, query: &Query) -> String {
+    digest(&format!("{revision} {}", query.normalized()))
 }
 
 pub struct Ledger {
+    /// As of the last refresh.
+    pub kept: Option<Kept>,
     layers: Layers,
     entries: BTreeMap<String, Entry>,
     /// The keys of entries that differ from what is committed.
@@ -74,10 +98,11 @@ impl Ledger {
         let (layers, note) = Layers::latest(table, PROGRESS_KEY).await?;
         let entries = layers.progress().into_iter().map(|(key, stored)| Ok((key, stored.state(FORMAT)?)));
         let entries = entries.collect::<Result<_>>()?;
-        let mut ledger = Self { entries, layers, changed: Vec::new(), version: table.version() };
         let note = note.map(serde_json::from_value::<Note>).transpose().map_err(Error::internal)?;
+        let (since, kept) = note.map_or((0, None), |note| (note.table_version, note.kept));
+        let mut ledger = Self { kept, entries, layers, changed: Vec::new(), version: table.version() };
         let partitioning = Partitioning::of(&table.definition());
-        match table.partitions_changed_after(note.map_or(0, |note| note.table_version)).await? {
+        match table.partitions_changed_after(since).await? {
             Some(files) => {
                 files.iter().try_for_each(|file| partitioning.scope_of_file(file).map(|own| ledger.hold(own)))?
             }
@@ -94,10 +119,12 @@ impl Ledger {
     fn hold(&mut self, touched: Scope) {
         let mut covering: Vec<_> = self.scopes().filter(|entry| entry.scope.contains(&touched)).cloned().collect();
         if covering.is_empty() {
-            covering.push(Entry { scope: touched, activated_at_micros: now_micros(), ..Entry::default() });
+            covering.push(Entry { scope: touched.clone(), activated_at_micros: now_micros(), ..Entry::default() });
         }
-        for entry in covering.into_iter().filter(|entry| !entry.is_held) {
-            self.set(entry.scope.key(), Some(Entry { is_held: true, ..entry }));
+        for mut entry in covering {
+            if entry.touched.insert(touched.clone()) {
+                self.set(entry.scope.key(), Some(Entry { is_held: true, ..entry }));
+            }
         }
     }
 
@@ -181,7 +208,7 @@ impl Ledger {
         let is_affected =
             |other: &&Entry| other.scope != entry.scope && (changes_columns || other.scope.overlaps(&entry.scope));
         let mut gone = Vec::new();
-        for other in self.scopes().filter(is_affected).cloned().collect::<Vec<_>>() {
+        for mut other in self.scopes().filter(is_affected).cloned().collect::<Vec<_>>() {
             let (key, is_within) = (other.scope.key(), entry.scope.contains(&other.scope));
             let why = if changes_columns {
                 "the table's columns have changed"
@@ -189,6 +216,9 @@ impl Ledger {
                 "a part of it was refreshed on its own"
             };
             gone.extend(is_within.then(|| key.clone()));
+            if other.touched.extract_if(.., |touched| entry.scope.contains(touched)).count() > 0 {
+                other.is_held = !other.touched.is_empty();
+            }
             self.set(
                 key,
                 (!is_within).then(|| Entry { spoiled: Some(why.into()), state: StateFiles::default(), ..other }),
@@ -203,7 +233,8 @@ impl Ledger {
         let position = |entry: &Entry| Position::new(table.name().into(), String::new(), FORMAT, entry);
         let changed =
             self.changed.iter().map(|key| Ok((key.clone(), self.entries.get(key).map(position).transpose()?)));
-        let note = serde_json::to_value(Note { table_version: self.version + 1 }).map_err(Error::internal)?;
+        let note = Note { table_version: self.version + 1, kept: self.kept.clone() };
+        let note = serde_json::to_value(note).map_err(Error::internal)?;
         let manifest =
             self.layers.write(table.store(), PROGRESS_KEY, changed.collect::<Result<Advance>>()?, &note).await?;
         let (app_id, mut unmoved) = (app_id(PROGRESS_KEY), super::commit::Unmoved(self.version));

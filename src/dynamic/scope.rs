@@ -13,7 +13,7 @@ use arrow::{
     datatypes::{DataType, FieldRef, Fields},
 };
 use datafusion::{
-    common::ScalarValue,
+    common::{ScalarValue, tree_node::TreeNode},
     logical_expr::{Expr, LogicalPlan, lit},
 };
 use freshet_api::{
@@ -29,7 +29,7 @@ use tokio_util::task::AbortOnDropHandle;
 use crate::{
     pipeline::note::digest,
     query::{
-        column, explain,
+        Planner, column, equalities, explain,
         parameters::{self, Arguments},
     },
     sql::ast::{PartitionColumn, quote_string},
@@ -51,6 +51,11 @@ pub struct Partitioning(pub Vec<FieldRef>);
 /// A partition's value as a statement gives it.
 pub fn typed(text: Option<&str>, data_type: &DataType, zone: &Zone) -> Result<ArrayRef, String> {
     convert::array(&(Arc::new(StringArray::from(vec![text])) as ArrayRef), data_type, zone)
+}
+
+fn literal(column: &FieldRef, value: &Option<String>) -> Result<Expr> {
+    let value = partition::parse(value.as_deref(), column.data_type(), 1)?;
+    ScalarValue::try_from_array(&value, 0).map(lit).map_err(explain)
 }
 
 impl Partitioning {
@@ -126,31 +131,34 @@ impl Partitioning {
 
     /// Is true for exactly the rows under `scope`.
     pub fn condition(&self, scope: &Scope) -> Result<Expr> {
-        let equal = |(field, value): (&FieldRef, &Option<String>)| {
-            let Some(text) = value else { return Ok(column(field.name()).is_null()) };
-            let value = ScalarValue::try_from_array(&partition::parse(Some(text), field.data_type(), 1)?, 0);
-            Ok(column(field.name()).eq(lit(value.map_err(explain)?)))
+        let equal = |(field, value): (&FieldRef, &Option<String>)| match value {
+            Some(_) => Ok(column(field.name()).eq(literal(field, value)?)),
+            None => Ok(column(field.name()).is_null()),
         };
         let conditions = self.0.iter().zip(&scope.0).map(equal).collect::<Result<Vec<_>>>()?;
         Ok(conditions.into_iter().reduce(Expr::and).unwrap_or(lit(true)))
     }
 
     /// Fails where `plan`, which is not optimized, equates a partition column with a parameter of another value.
-    pub fn check_arguments(&self, scope: &Scope, plan: &LogicalPlan, arguments: &Arguments, zone: &Zone) -> Result<()> {
+    pub fn check_arguments(
+        &self,
+        scope: &Scope,
+        (planner, plan): (&Planner, &LogicalPlan),
+        arguments: &Arguments,
+    ) -> Result<()> {
         for (field, named) in self.0.iter().zip(&scope.0) {
-            let position = plan.schema().index_of_column_by_name(None, field.name());
-            for key in position.map(|position| parameters::equated_with(plan, position)).unwrap_or_default() {
-                let Some(text) = arguments.get(&key) else { continue };
-                // A value of another form is for the query to convert, and its rows are checked all the same.
-                let Ok(value) = typed(Some(text), field.data_type(), zone) else { continue };
-                if partition::text(&value, 0)? != *named {
-                    let (name, partition) = (field.name(), self.show(scope).unwrap_or_default());
-                    return Err(Error::new(format!(
-                        "the query equates `{name}` with the parameter '{key}', which is {}, but the partition is ({partition})",
-                        quote_string(text)
-                    ))
-                    .hint(format!("SET {key} to the partition's value")));
-                }
+            let Some(position) = plan.schema().index_of_column_by_name(None, field.name()) else { continue };
+            let Some(demand) = equalities::demand(plan, position, &literal(field, named)?) else { continue };
+            let is_read = |key: &String| demand.exists(|part| Ok(parameters::key_of(part).as_ref() == Some(key)));
+            if let Some((key, text)) = arguments.iter().find(|(key, _)| is_read(key).unwrap_or(false))
+                && planner.is_false(demand.clone())
+            {
+                let (name, partition) = (field.name(), self.show(scope).unwrap_or_default());
+                return Err(Error::new(format!(
+                    "the query equates `{name}` with the parameter '{key}', which is {}, but the partition is ({partition})",
+                    quote_string(text)
+                ))
+                .hint(format!("SET {key} to the partition's value")));
             }
         }
         Ok(())

@@ -8,6 +8,7 @@ use crate::{
         DEFAULT_DATABASE, DatabaseRef, SYSTEM_DATABASE, TableRef, WAREHOUSE, connectors, pipelines::PipelineEntry,
         warehouse::pick,
     },
+    pipeline::rejected,
     sql::ast::{Name, ObjectKind},
 };
 
@@ -167,11 +168,24 @@ impl Session {
         self.warn_of_readers(&table.to_string(), |source| types::same_name(source, &table.to_string()))?;
         self.warn_of_views_over(table)?;
         self.forget_dynamic(table).await?;
+        self.drop_rejected(table).await?;
         match self.warehouse.store.declared_table(table)? {
             Some(_) => self.warehouse.store.remove_declared_table(table),
             None if self.warehouse.store.view(table)?.is_some() => self.warehouse.store.remove_view(table),
             None => self.warehouse.drop_table(table).await,
         }
+    }
+
+    /// A new table of the name reads those records again, and would otherwise replay them too.
+    async fn drop_rejected(&self, sink: &TableRef) -> Result<()> {
+        let name = sink.rejected();
+        // The name may be too long for a table.
+        let stored = self.warehouse.open_table(&name).await.ok().flatten();
+        if stored.is_some_and(|stored| stored.definition.columns.starts_with(&rejected::columns())) {
+            Box::pin(self.drop_table(&name)).await?;
+            tracing::info!("{name}: dropped with its table");
+        }
+        Ok(())
     }
 
     async fn drop_database(&mut self, database: &DatabaseRef, cascade: bool) -> Result<()> {

@@ -140,7 +140,7 @@ impl Session {
             (Body::AsTable { source, hint, added }, _) => {
                 Feed::Table { name: source, hint, added: [generated, added].concat() }
             }
-            (Body::AsQuery(query), None) => Feed::Query(query.check_column_names().and_then(|()| self.bind(query))?),
+            (Body::AsQuery(query), None) => Feed::Query(self.bind(query.for_table()?)?),
             (_, column) => {
                 return Err(Error::new("a computed or metadata column cannot be declared before a query")
                     .hint("compute it in the query; for metadata, declare the source with CREATE TABLE")

@@ -6,7 +6,6 @@ use freshet_api::{
     Error, Options, Result,
     error::some_of,
     source::{Catalog, TableName},
-    types::same_name,
 };
 
 use super::{Session, inspect::system::SystemTable};
@@ -220,49 +219,7 @@ impl Session {
         resolved.map_err(|error| error.at(name.span()))
     }
 
-    /// The source of `AS TABLE`. A bare name that the current database lacks is looked for in the source catalogs.
-    pub(super) async fn resolve_source(&self, name: &Name, hint: &Options, sink: &TableRef) -> Result<Relation> {
-        let is_sink = |relation: &Relation| matches!(relation, Relation::Stored(table, _) if table == sink);
-        let names_sink = self.table_ref(name).is_ok_and(|table| table.key() == sink.key());
-        let refusal = match names_sink {
-            true => Error::new(format!(
-                "`{name}` is the table being created, and no source catalog has a table of that name"
-            ))
-            .hint("name the source as catalog.database.table")
-            .at(name.span()),
-            false => match self.resolve(name, hint).await {
-                Ok(relation) if !is_sink(&relation) => return Ok(relation),
-                Ok(_) => Error::new(format!("`{name}` cannot be its own source")).at(name.span()),
-                Err(error) => error,
-            },
-        };
-        if !name.qualifiers.is_empty() || refusal.is_transient() {
-            return Err(refusal);
-        }
-        let mut holders = Vec::new();
-        for (catalog, options) in self.warehouse.source_catalogs()? {
-            let Ok(source) = connectors::open_catalog(&options) else { continue };
-            let default = source.stands_for(DEFAULT_DATABASE).unwrap_or(DEFAULT_DATABASE.into());
-            let tables = match source.tables().await {
-                Err(error) if error.is_transient() => return Err(error),
-                tables => tables.unwrap_or_default(),
-            };
-            if tables.iter().any(|table| same_name(&table.database, &default) && name.last.is(&table.table)) {
-                holders.push(catalog);
-            }
-        }
-        match &holders[..] {
-            [] => Err(refusal),
-            [catalog] => {
-                self.resolve_parts(&[Ident::plain(catalog), Ident::plain(DEFAULT_DATABASE)], &name.last, hint).await
-            }
-            [first, ..] => Err(Error::new(format!("`{name}` is a table of several catalogs: {}", some_of(&holders)))
-                .hint(format!("name one, as in {first}.{DEFAULT_DATABASE}.{name}"))
-                .at(name.span())),
-        }
-    }
-
-    async fn resolve_parts(&self, qualifiers: &[Ident], table: &Ident, hint: &Options) -> Result<Relation> {
+    pub(super) async fn resolve_parts(&self, qualifiers: &[Ident], table: &Ident, hint: &Options) -> Result<Relation> {
         let name = self.full_name(qualifiers, table)?;
         if !name.catalog.is(WAREHOUSE) && pick(&self.warehouse.writable_catalogs()?, &name.catalog.text).is_none() {
             return self.resolve_outside(&name, hint).await.map(Relation::Outside);

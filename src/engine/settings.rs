@@ -41,24 +41,35 @@ pub const SETTINGS: &[&OptionSpec] =
     &[&TIME_ZONE, &CHECKPOINTING, &RUNTIME_MODE, &PIPELINE_NAME, &STATE_TTL, &STATEMENT_SIZE, &ARGUMENTS];
 
 /// How Flink's settings for its own runtime start.
-const FLINK_ONLY: [&str; 17] = [
+const FLINK_ONLY: &[&str] = &[
+    "classloader.",
+    "cluster.",
+    "env.java.",
     "execution.",
     "high-availability",
     "jobmanager.",
+    "kubernetes.",
+    "metrics.",
     "parallelism.",
     "pipeline.",
+    "python.",
     "rest.",
     "restart-strategy",
     "sql-client.",
+    "sql-gateway.",
     "state.",
+    "table.builtin-",
     "table.display.",
     "table.dml-sync",
     "table.dynamic-table-options.",
     "table.exec.",
     "table.generated-code.",
     "table.optimizer.",
+    "table.plan.",
+    "table.resources.",
     "table.sql-dialect",
     "taskmanager.",
+    "yarn.",
 ];
 
 #[derive(Clone, Default)]

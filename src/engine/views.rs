@@ -65,7 +65,7 @@ impl Session {
     }
 
     /// Whether a bound query reads a table or view of the warehouse, through any views.
-    fn uses(&self, query: &Query, wanted: &TableRef) -> bool {
+    pub(super) fn uses(&self, query: &Query, wanted: &TableRef) -> bool {
         query.tables.iter().any(|table| {
             self.table_ref_of_use(table).is_ok_and(|name| name.key() == wanted.key())
                 || table.view.as_ref().is_some_and(|view| self.uses(&view.query, wanted))

@@ -298,8 +298,8 @@ impl Evolution<'_> {
     }
 
     /// Takes this source table's values out of a column that stays for others.
-    fn vacate(&mut self, name: &str) {
-        match self.own_rows() {
+    fn vacate(&mut self, name: &str, obstacle: Option<Obstacle>) {
+        match obstacle.map_or_else(|| self.own_rows(), Err) {
             _ if self.is_still_coming(name) => {}
             Ok(rows) => self.result.edits.backfills.push(Backfill { column: name.into(), value: Filling::Null, rows }),
             Err(obstacle) => self.result.warnings.push(format!(
@@ -327,7 +327,7 @@ impl Evolution<'_> {
             cure += &format!(" or RENAME COLUMN {} TO {}", quote_name(name), quote_name(&successor.name));
             how = how.and(Err(format!("its schemas do not tell whether it was renamed to `{}`", successor.name)));
         }
-        let (is_in_use, is_certain) = (self.is_in_use(name), how.is_ok());
+        let (is_in_use, obstacle) = (self.is_in_use(name), how.clone().err());
         let what = format!("no longer has the column `{name}`");
         let mirrored = self.mirrors(
             &what,
@@ -337,8 +337,8 @@ impl Evolution<'_> {
         )?;
         if mirrored.is_some() && !is_in_use {
             self.remove(&column);
-        } else if mirrored.is_some() && is_certain {
-            self.vacate(name);
+        } else if mirrored.is_some() {
+            self.vacate(name, obstacle);
         }
         self.result
             .source
@@ -390,7 +390,7 @@ impl Evolution<'_> {
                     value: Filling::Column(name),
                     rows,
                 }));
-                if is_in_use { self.vacate(from) } else { self.remove(&column) }
+                if is_in_use { self.vacate(from, None) } else { self.remove(&column) }
             }
             None if !has_name(&self.result.source.unfilled, to) => self.result.source.unfilled.push(to.into()),
             None => {}

@@ -18,7 +18,7 @@ pub mod outbox;
 pub mod pattern;
 mod process;
 pub mod recipe;
-mod rejected;
+pub mod rejected;
 pub mod resnapshot;
 mod route;
 pub mod sample;

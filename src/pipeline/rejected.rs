@@ -1,6 +1,9 @@
 //! The table of a sink's rejected records, and reading them back.
 
-use std::{collections::HashSet, sync::Arc};
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+};
 
 use arrow::{
     array::{ArrayRef, AsArray, RecordBatch, StringArray, TimestampMicrosecondArray},
@@ -95,23 +98,31 @@ pub async fn check_current(warehouse: &Warehouse, sink: &TableRef, reread: &Rere
         )))
 }
 
-/// Records that have been rejected already.
+/// Records that have been rejected already, by their positions, each with a digest of its payload.
 #[derive(Default)]
-pub struct Known(HashSet<String>);
+pub struct Known(HashMap<String, Vec<(String, RowId)>>);
 
 impl Known {
-    fn key(position: &str, payload: &str) -> String {
-        digest(&format!("{position}\n{payload}"))
+    pub async fn read(warehouse: &Warehouse, sink: &TableRef) -> Result<Self> {
+        let (mut known, mut rows) = (Self::default(), rows(warehouse, sink).await?);
+        while let Some((id, payload)) = rows.try_next().await? {
+            known.0.entry(id.position.clone().unwrap_or_default()).or_default().push((digest(&payload), id));
+        }
+        Ok(known)
     }
 
-    pub async fn read(warehouse: &Warehouse, sink: &TableRef) -> Result<Self> {
-        let keys =
-            rows(warehouse, sink).await?.map_ok(|(id, payload)| Self::key(&id.position.unwrap_or_default(), &payload));
-        keys.try_collect().await.map(Self)
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn rows_of(&self, chunk: &dyn Chunk, record: u32) -> impl Iterator<Item = &RowId> {
+        let rows = (!self.is_empty()).then(|| self.0.get(&chunk.position(record))).flatten();
+        let payload = rows.map(|_| digest(&chunk.payload(record)));
+        rows.into_iter().flatten().filter(move |(own, _)| payload.as_ref() == Some(own)).map(|(_, id)| id)
     }
 
     pub fn has(&self, chunk: &dyn Chunk, record: u32) -> bool {
-        !self.0.is_empty() && self.0.contains(&Self::key(&chunk.position(record), &chunk.payload(record)))
+        self.rows_of(chunk, record).next().is_some()
     }
 }
 

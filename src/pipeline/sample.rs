@@ -8,7 +8,7 @@ use freshet_api::{
     options::units::show_size,
     shape::{Rules, Shape},
     source::{Chunk, Decoded, Event, Start},
-    types,
+    types::{self, widen},
 };
 use futures::TryStreamExt;
 
@@ -18,10 +18,12 @@ use super::{
     process::{process, shortest_start},
     recipe::{Recipe, Stage},
 };
+use crate::catalog::history::SchemaChange;
 
 #[derive(Default)]
 struct Sample {
     columns: Fields,
+    made_strings: Vec<widen::Change>,
     /// That of the first row, if there is one.
     key: Option<Vec<String>>,
     /// Whether it stopped at the size limit.
@@ -75,7 +77,7 @@ async fn sample(input: &Input, shape: Shape, enough: impl Fn(&Fields) -> bool) -
             break;
         }
     }
-    Ok(Sample { columns: shape.columns.clone(), ..sample })
+    Ok(Sample { columns: shape.columns.clone(), made_strings: shape.made_strings.clone(), ..sample })
 }
 
 impl Sample {
@@ -180,6 +182,10 @@ async fn sampled_stage(recipe: &mut Recipe, stored: &Fields, thorough: bool) -> 
     };
     let sample = sample(&input, start.clone(), |columns| !thorough && can_start(columns)).await?;
     check_generated_names(&input, &sample.columns)?;
+    for change in sample.made_strings.iter().filter(|_| stored.is_empty()) {
+        let change = SchemaChange::new(change, None);
+        tracing::warn!("{}: {change}, since no other type holds all its values", input.origin.name);
+    }
     recipe.source_columns = sample.columns.clone();
     let Some((member, chunk)) = sample.first_chunk.as_ref().filter(|_| !sample.columns.is_empty()) else {
         let stage = recipe.first_stage(stored).await.ok().filter(|_| can_start(&sample.columns));

@@ -6,7 +6,7 @@ use freshet_api::{
     error::{nearest, some_of},
 };
 
-use crate::sql::Query;
+use crate::sql::{Query, ast::Modify};
 
 pub fn explain(cause: DataFusionError) -> Error {
     explain_borrowed(&cause)
@@ -31,8 +31,9 @@ fn translate(cause: &DataFusionError) -> (Error, Option<String>) {
         DataFusionError::SchemaError(problem, _) => match &**problem {
             SchemaError::FieldNotFound { field, valid_fields } => {
                 let mut seen = std::collections::HashSet::new();
+                let names = valid_fields.iter().map(|column| column.name.as_str());
                 let names: Vec<_> =
-                    valid_fields.iter().map(|column| column.name.as_str()).filter(|name| seen.insert(*name)).collect();
+                    names.filter(|name| ![Modify::FILE, Modify::ROW].contains(name) && seen.insert(*name)).collect();
                 let hint = match nearest(&field.name, names.iter().copied()) {
                     Some(name) => format!("the nearest is `{name}`; the columns are {}", some_of(&names)),
                     None => "a string goes in single quotes".into(),
@@ -67,6 +68,7 @@ fn translate(cause: &DataFusionError) -> (Error, Option<String>) {
                 message.strip_prefix("Projections require unique expression names but the expression \"") =>
         {
             let name = rest.split('"').next().unwrap_or_default();
+            let name = name.rsplit(" AS ").next().unwrap_or(name);
             Error::new(format!("the query has two columns named `{}`", name.rsplit('.').next().unwrap_or(name)))
                 .hint("give one of them another name with AS")
         }

@@ -2,6 +2,7 @@
 
 mod blame;
 mod conform;
+pub mod equalities;
 mod errors;
 pub mod functions;
 pub mod inline;
@@ -32,7 +33,7 @@ use datafusion::{
         FunctionRegistry, SessionStateBuilder, SessionStateDefaults, memory_pool::MemoryPool,
         runtime_env::RuntimeEnvBuilder,
     },
-    logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder, cast},
+    logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder, cast, lit},
     physical_plan::ExecutionPlan,
     prelude::{SessionConfig, SessionContext},
     sql::{parser::Statement, sqlparser::ast},
@@ -169,10 +170,8 @@ impl Planner {
     pub fn scan(&mut self, name: &str, table: Arc<dyn TableProvider>) -> Result<LogicalPlan> {
         let present = |field: &Arc<Field>| {
             let (value, spelling) = (column(field.name()), self.spellings.lock().settle(field.name()));
-            match field.data_type() {
-                DataType::Timestamp(unit, Some(zone)) if *zone != self.zone.name => {
-                    cast(value, DataType::Timestamp(*unit, Some(Arc::clone(&self.zone.name)))).alias(spelling)
-                }
+            match planners::in_zone(field.data_type(), &self.zone) {
+                local if local != *field.data_type() => cast(value, local).alias(spelling),
                 _ => value.alias(spelling),
             }
         };
@@ -246,6 +245,7 @@ impl Planner {
         let statement = Statement::Statement(Box::new(ast::Statement::Query(parsed)));
         let state = self.context.state();
         let plan = state.statement_to_plan(statement).await.map_err(|cause| explain_in(query, cause))?;
+        query.check_result_names(plan.schema().fields().iter().map(|field| field.name().as_str()))?;
         parameters::read_by(&plan).map_err(|error| error.at(query.find(parameters::FUNCTION)))?;
         let plan = multisets::count_copies(plan).and_then(membership::spell_out).map_err(explain)?;
         // Until then, a CASE or a UNION has the type of its first branch.
@@ -282,6 +282,13 @@ impl Planner {
 
     pub fn optimize(&self, plan: &LogicalPlan, query: &Query) -> Result<LogicalPlan> {
         self.context.state_ref().read().optimize(plan).map_err(|cause| explain_in(query, cause))
+    }
+
+    /// Whether a condition that reads no column is known to be false.
+    pub fn is_false(&self, condition: Expr) -> bool {
+        let plan = LogicalPlanBuilder::empty(true).project([condition]).and_then(LogicalPlanBuilder::build);
+        let plan = plan.and_then(|plan| self.context.state_ref().read().optimize(&plan));
+        plan.is_ok_and(|plan| plan.expressions().into_iter().any(|value| value.unalias() == lit(false)))
     }
 
     /// Optimizes `plan`, and returns that with its executable form. Errors point into `query` if there is one.

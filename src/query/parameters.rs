@@ -7,15 +7,9 @@ use std::{
 
 use arrow::datatypes::DataType;
 use datafusion::{
-    common::{
-        ScalarValue,
-        tree_node::{Transformed, TreeNode},
-    },
+    common::ScalarValue,
     error::DataFusionError,
-    logical_expr::{
-        BinaryExpr, ColumnarValue, Expr, LogicalPlan, Operator, ScalarUDF, Volatility, create_udf,
-        utils::split_conjunction,
-    },
+    logical_expr::{ColumnarValue, Expr, LogicalPlan, ScalarUDF, Volatility, create_udf},
 };
 use freshet_api::{Error, Result};
 
@@ -54,73 +48,4 @@ pub fn read_by(plan: &LogicalPlan) -> Result<BTreeSet<String>> {
             .hint(format!("a key is a string that starts with '{PREFIX}', as in SESSION_CONFIGS()['{PREFIX}day']"))),
         None => Ok(keys),
     }
-}
-
-/// The parameters that a column of `plan` equals in all of its rows, before it is optimized.
-pub fn equated_with(plan: &LogicalPlan, position: usize) -> Vec<String> {
-    equated(plan, vec![Expr::Column(plan.schema().qualified_field(position).into())], &[])
-}
-
-fn without_casts(value: &Expr) -> &Expr {
-    match value {
-        Expr::Cast(cast) => without_casts(&cast.expr),
-        Expr::TryCast(cast) => without_casts(&cast.expr),
-        other => other,
-    }
-}
-
-/// `equal` holds expressions on the columns of `plan` that all have the value in question, and `above` the
-/// equalities that later conditions demand of these same columns.
-fn equated(plan: &LogicalPlan, mut equal: Vec<Expr>, above: &[(&Expr, &Expr)]) -> Vec<String> {
-    let condition = match plan {
-        LogicalPlan::Filter(filter) => Some(&filter.predicate),
-        LogicalPlan::Join(join) if !join.join_type.is_outer() => join.filter.as_ref(),
-        _ => None,
-    };
-    let pairs = condition.into_iter().flat_map(split_conjunction).filter_map(|part| match part {
-        Expr::BinaryExpr(BinaryExpr { left, op: Operator::Eq, right }) => Some([(&**left, &**right), (right, left)]),
-        _ => None,
-    });
-    let pairs: Vec<_> = pairs.flatten().chain(above.iter().copied()).collect();
-    while let Some((_, other)) = pairs.iter().find(|(own, other)| equal.contains(own) && !equal.contains(other)) {
-        equal.push(Expr::clone(other));
-    }
-    let mut keys: Vec<_> = equal.iter().filter_map(|value| key_of(without_casts(value))).collect();
-    let below = |input: &LogicalPlan| {
-        // What each column of `plan` is in terms of `input`.
-        let origin = |position: usize| match plan {
-            LogicalPlan::Projection(projection) => projection.expr.get(position).cloned(),
-            LogicalPlan::Aggregate(groups) => groups.group_expr.get(position).cloned(),
-            LogicalPlan::SubqueryAlias(_) | LogicalPlan::Union(_) => {
-                input.schema().columns().get(position).cloned().map(Expr::Column)
-            }
-            LogicalPlan::Unnest(_) => None,
-            _ => plan
-                .schema()
-                .columns()
-                .into_iter()
-                .nth(position)
-                .filter(|own| input.schema().has_column(own))
-                .map(Expr::Column),
-        };
-        let translate = |value: &Expr| {
-            let translated = value.clone().transform_up(|part| match &part {
-                Expr::Column(own) => origin(plan.schema().index_of_column(own)?)
-                    .map(|origin| Transformed::yes(origin.unalias()))
-                    .ok_or_else(|| DataFusionError::Plan(String::new())),
-                _ => Ok(Transformed::no(part)),
-            });
-            translated.ok().map(|value| value.data)
-        };
-        let keeps_columns = matches!(plan, LogicalPlan::Filter(_) | LogicalPlan::Join(_));
-        equated(input, equal.iter().filter_map(translate).collect(), if keeps_columns { &pairs } else { &[] })
-    };
-    let each = plan.inputs().into_iter().map(below);
-    match plan {
-        LogicalPlan::Union(_) => keys.extend(
-            each.reduce(|all, own| all.into_iter().filter(|key| own.contains(key)).collect()).unwrap_or_default(),
-        ),
-        _ => keys.extend(each.flatten()),
-    }
-    keys
 }

@@ -95,11 +95,19 @@ impl TypePlanner for Types {
             ast::DataType::Timestamp(..) => Some(types::timestamp_ltz()),
             _ => None,
         };
-        let in_zone = |data_type| match data_type {
-            DataType::Timestamp(unit, Some(_)) => DataType::Timestamp(unit, Some(Arc::clone(&self.0.name))),
-            other => other,
-        };
-        Ok(data_type.map(|data_type| types::nullable("", in_zone(data_type))))
+        Ok(data_type.map(|data_type| types::nullable("", in_zone(&data_type, &self.0))))
+    }
+}
+
+/// The type with its instants, at any depth, shown in `zone`.
+pub fn in_zone(data_type: &DataType, zone: &Zone) -> DataType {
+    let part = |field: &FieldRef| types::widen::retyped(field, in_zone(field.data_type(), zone));
+    match data_type {
+        DataType::Timestamp(unit, Some(_)) => DataType::Timestamp(*unit, Some(Arc::clone(&zone.name))),
+        DataType::Struct(fields) => DataType::Struct(fields.iter().map(part).collect()),
+        DataType::List(element) => DataType::List(part(element)),
+        DataType::Map(entry, is_sorted) => DataType::Map(part(entry), *is_sorted),
+        other => other.clone(),
     }
 }
 

@@ -50,6 +50,7 @@ pub fn respell(expr: &mut Expr) {
         Expr::Function(function) => match &*function.name.to_string().to_lowercase() {
             "timestampadd" | "timestampdiff" => return quote_unit(function),
             "listagg" => return as_string_agg(function),
+            "count" => return count_as_rows(function),
             name => expand_shorthand(name, function),
         },
         Expr::RLike { negated, expr, pattern, .. } => {
@@ -145,6 +146,25 @@ fn as_string_agg(function: &mut Function) {
     }
     if !function.within_group.is_empty() {
         list.clauses.push(FunctionArgumentClause::OrderBy(std::mem::take(&mut function.within_group)));
+    }
+}
+
+/// `count(DISTINCT a, b)` counts the combinations that have no NULL.
+fn count_as_rows(function: &mut Function) {
+    let FunctionArguments::List(list) = &mut function.args else { return };
+    let value = |argument: &FunctionArg| match argument {
+        FunctionArg::Unnamed(FunctionArgExpr::Expr(value)) => Some(value.clone()),
+        _ => None,
+    };
+    let Some(values) = list.args.iter().map(value).collect::<Option<Vec<_>>>().filter(|values| values.len() > 1) else {
+        return;
+    };
+    let each = |form: &str, joint| {
+        (1..=values.len()).map(|number| form.replace('$', &format!("${number}"))).collect::<Vec<_>>().join(joint)
+    };
+    let row = format!("CASE WHEN {} THEN struct({}) END", each("($) IS NOT NULL", " AND "), each("$", ", "));
+    if let Some(row) = fill(&row, &values) {
+        list.args = vec![FunctionArg::Unnamed(FunctionArgExpr::Expr(row))];
     }
 }
 

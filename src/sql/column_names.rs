@@ -1,6 +1,6 @@
 //! The names of a query's result columns.
 
-use freshet_api::{Error, Result, Span, error::excerpt};
+use freshet_api::{Error, Result, Span, error::excerpt, types};
 use sqlparser::{
     ast::{self, SelectItem, SetExpr, TableFactor},
     keywords::Keyword,
@@ -23,6 +23,17 @@ impl Query {
     /// Refuses a result column that would have no name of the user's choosing, or the name of another.
     pub fn check_column_names(&self) -> Result<()> {
         self.check_names_of(&self.written)
+    }
+
+    /// For a query whose result is to give a table the names of its columns.
+    pub fn for_table(self) -> Result<Self> {
+        self.check_column_names().map(|()| Self { names_columns: true, ..self })
+    }
+
+    /// What a `*` stands for is known only once it is planned.
+    pub fn check_result_names<'a>(&self, names: impl Iterator<Item = &'a str>) -> Result<()> {
+        let repeated = self.names_columns.then(|| types::repeated_name(names)).flatten();
+        repeated.map_or(Ok(()), |name| Err(self.repeated_column(name).at(self.span())))
     }
 
     fn check_names_of(&self, query: &ast::Query) -> Result<()> {

@@ -165,12 +165,7 @@ impl Cursor<'_> {
             let columns = if self.sees("(") { self.list(Self::ident)? } else { Vec::new() };
             self.eat("COMMENT").then(|| self.string()).transpose()?;
             self.expect("AS")?;
-            return Ok(Statement::CreateView(Box::new(CreateView {
-                name,
-                if_exists,
-                columns,
-                query: self.query()?,
-            })));
+            return Ok(Statement::CreateView(Box::new(CreateView { name, if_exists, columns, query: self.query()? })));
         }
         if self.eat("CATALOG") {
             let (if_exists, name) = (self.if_not_exists(if_exists)?, self.ident()?);

@@ -69,6 +69,7 @@ pub struct Query {
     pub tables: Vec<TableUse>,
     /// Its result, if it just lists that. The tokens and the tree then have only the first row.
     pub literal_rows: Option<RecordBatch>,
+    pub(super) names_columns: bool,
 }
 
 impl Query {
@@ -118,7 +119,7 @@ impl Query {
         if let Some((_, span, _)) = finder.hints.first() {
             return Err(Error::new("this hint follows no table").hint("put it right after a source's name").at(*span));
         }
-        Ok(Self { fragment, tokens, written, tables: finder.tables, literal_rows: None })
+        Ok(Self { fragment, tokens, written, tables: finder.tables, literal_rows: None, names_columns: false })
     }
 
     /// The tables that it reads, in their order, with those of each view in that view's place.

@@ -42,9 +42,12 @@ impl Script {
         let text = match bytes[..] {
             [0xff, 0xfe, ..] => String::from_utf16(&units(u16::from_le_bytes)).ok(),
             [0xfe, 0xff, ..] => String::from_utf16(&units(u16::from_be_bytes)).ok(),
-            _ => String::from_utf8(bytes).ok(),
+            _ => std::str::from_utf8(&bytes).ok().map(String::from),
         };
-        let text = text.ok_or_else(|| Error::new(format!("`{name}` is not UTF-8 text")).hint("save it as UTF-8"))?;
+        let text = text.ok_or_else(|| {
+            let line = bytes.utf8_chunks().next().map_or(1, |sound| sound.valid().split('\n').count());
+            Error::new(format!("`{name}` is not UTF-8 text, from line {line} on")).hint("save it as UTF-8")
+        })?;
         Ok(Self::new(name, &text))
     }
 

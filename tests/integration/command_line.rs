@@ -77,6 +77,15 @@ fn check_shows_the_plan_and_writes_nothing() {
 }
 
 #[test]
+fn check_plans_a_change_of_a_table_that_it_has_not_created() {
+    let project = Project::new();
+    project.write("a.sql", "CREATE TABLE t (a INT); UPDATE t SET a = a + 1; DELETE FROM t WHERE nope = 1");
+    let outcome = project.call(&["check", "a.sql"]);
+    assert_eq!(outcome.code, Some(1));
+    assert_mentions(&outcome.err, &["unknown column `nope`", "the columns are a"]);
+}
+
+#[test]
 fn references_are_stored_unresolved_and_secrets_are_never_shown() {
     let project = Project::new();
     project.append("one/app/events/a.json", numbered(0..1));

@@ -107,6 +107,25 @@ fn a_sort_larger_than_the_memory_limit_spills() {
 }
 
 #[test]
+#[cfg(target_os = "linux")]
+fn the_longest_list_of_values_stays_within_a_small_memory_limit() {
+    let project = Project::new();
+    let rows: Vec<_> = (0..87_000).map(|id| format!("({id},'x')")).collect();
+    let script = format!("CREATE TABLE l (a INT, b STRING); INSERT INTO l VALUES {}; {}", rows.join(","), sync(""));
+    project.write("a.sql", script);
+    project.append(EVENTS, numbered(0..1));
+    let live = project.spawn(&mut project.command(&["run", "a.sql", "--memory-limit", "256MiB"]));
+    eventually(|| project.path("warehouse/default/t/_delta_log").exists());
+    // The pages of the program itself, which is large in a test, are left out.
+    let status = std::fs::read_to_string(format!("/proc/{}/status", live.id())).unwrap();
+    let kib = |name| {
+        status.lines().find_map(|line| line.strip_prefix(name)?.trim_end_matches("kB").trim().parse::<u64>().ok())
+    };
+    assert!(kib("VmHWM:").unwrap() - kib("RssFile:").unwrap() < 200 << 10, "{status}");
+    assert_eq!(project.count("l"), 87_000);
+}
+
+#[test]
 fn a_chain_too_long_to_plan_is_refused() {
     let project = Project::new();
     for link in ["+1", "::INT", "[]", " UNION SELECT 1"] {

@@ -21,6 +21,7 @@ mod limits;
 mod logical_types;
 mod manual;
 mod model;
+mod names;
 mod readers;
 mod releases;
 mod services;

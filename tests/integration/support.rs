@@ -243,6 +243,10 @@ pub struct Live {
 }
 
 impl Live {
+    pub fn id(&self) -> u32 {
+        self.child.id()
+    }
+
     pub fn log(&self) -> String {
         fs::read_to_string(&self.log).unwrap()
     }

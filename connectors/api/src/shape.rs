@@ -113,12 +113,22 @@ pub struct Shape {
     pub columns: Fields,
     /// The integer columns known to hold a value that would change as a `DOUBLE`.
     pub wide_integers: BTreeSet<ColumnPath>,
+    /// How columns came to be `STRING` within a chunk, which its final types do not show.
+    pub made_strings: Vec<widen::Change>,
     pub rules: Arc<Rules>,
 }
 
 impl Shape {
     pub fn new(columns: &Fields, rules: Arc<Rules>) -> Self {
-        Self { columns: types::relaxed(columns), wide_integers: BTreeSet::new(), rules }
+        Self { columns: types::relaxed(columns), wide_integers: BTreeSet::new(), made_strings: Vec::new(), rules }
+    }
+
+    /// Notes what has become `STRING` since it had the `earlier` columns.
+    pub fn note_strings(&mut self, earlier: &Fields) {
+        for (old, new) in earlier.iter().zip(&self.columns).filter(|(old, new)| old != new) {
+            let changes = widen::changes(&[Arc::clone(old)].into(), &[Arc::clone(new)].into());
+            self.made_strings.extend(changes.into_iter().filter(|own| own.from.is_some() && own.to == DataType::Utf8));
+        }
     }
 
     /// The type that holds both a column's values and an incoming one, if the rules allow it.

@@ -70,7 +70,10 @@ fn study(format: &impl TextFormat, shape: &Shape, all: &impl Texts, record: u32)
     format.study(&mut studied, all.get(record)?.0)?;
     Ok(match studied {
         Cow::Borrowed(_) => None,
-        Cow::Owned(changed) => Some(changed),
+        Cow::Owned(mut changed) => {
+            changed.note_strings(&shape.columns);
+            Some(changed)
+        }
     })
 }
 

@@ -30,6 +30,8 @@ pub struct Edit {
     pub rewrites_all: bool,
     /// Whether files were picked as such, and not by their rows.
     pub picks_files: bool,
+    /// How many stored rows the added files merely carry over.
+    pub copied_rows: u64,
 }
 
 pub struct Thinned {
@@ -80,6 +82,7 @@ impl Edit {
                     continue;
                 }
                 if deleted.len() < row_count && (must_copy || !plan.marks_rows) {
+                    edit.copied_rows += if is_stored && !must_copy { row_count - deleted.len() } else { 0 };
                     let columns = if is_stored { table.columns() } else { plan.columns };
                     let Some(copies) = rewriter.copy(table, &file, columns, deleted).await? else { return Ok(None) };
                     edit.added.extend(copies);

@@ -30,7 +30,7 @@ pub use delta::{
     history::{Changes, Step},
     recent::Recent,
     source::TableSource,
-    vacuum::REFRESH_FOLDER,
+    vacuum::{REFRESH_FOLDER, is_own_file},
 };
 pub use edit::{Edit, Thinned};
 pub use file::{DataFile, Slice};

@@ -15,7 +15,7 @@ use freshet_storage::{
     place::Place,
     remove_all, s3, save, store_error,
 };
-use freshet_table::{Definition, Kind, Location, Recent, Table};
+use freshet_table::{Definition, Kind, Location, Recent, Table, is_own_file};
 use futures::{StreamExt, TryStreamExt};
 use object_store::ObjectStoreExt;
 
@@ -133,6 +133,7 @@ impl Site {
         }
         let location = self.location_of(name, definition.kind, around);
         if definition.kind != Kind::Hudi {
+            self.check_room_for_delta().await?;
             return Table::create(&location, definition).await;
         }
         self.check_room_for_hudi().await?;
@@ -150,7 +151,23 @@ impl Site {
         {
             return Ok(());
         }
-        Err(Error::new(format!("`{}` has files already", self.place)).hint("move them away, or choose another name"))
+        Err(self.is_taken())
+    }
+
+    /// Dropping the table would remove them. What the writers of a dropped one have left does not count.
+    async fn check_room_for_delta(&self) -> Result<()> {
+        let files = list_all(&self.store, None).await?;
+        let is_foreign = |path: &str| {
+            !path.starts_with('_') && !path.split('/').any(|part| part.starts_with('.')) && !is_own_file(path)
+        };
+        match files.iter().any(|file| is_foreign(file.location.as_ref())) && self.kind().await?.is_none() {
+            true => Err(self.is_taken()),
+            false => Ok(()),
+        }
+    }
+
+    fn is_taken(&self) -> Error {
+        Error::new(format!("`{}` has files already", self.place)).hint("move them away, or choose another name")
     }
 
     /// A crash leaves the table whole or gone.

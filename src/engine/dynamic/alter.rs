@@ -19,18 +19,18 @@ use crate::{
     sql::ast::{DynamicAction, Name, TableSpec},
 };
 
-/// For a table whose query is to give these `columns` from now on.
-pub(super) fn check_new_columns(name: &TableRef, table: &Definition, columns: &Fields) -> Result<()> {
+/// For a table whose query is to give these `columns` from now on. Returns those that it loses.
+pub(super) fn check_new_columns(name: &TableRef, table: &Definition, columns: &Fields) -> Result<Vec<String>> {
     Partitioning::under(table, columns)?;
     let lost: Vec<_> =
-        table.columns.iter().map(|old| old.name()).filter(|old| types::find(columns, old).is_none()).collect();
+        table.columns.iter().map(|old| old.name().clone()).filter(|old| types::find(columns, old).is_none()).collect();
     if !lost.is_empty() && !table.partition_by.is_empty() {
         tracing::warn!(
             "the next refresh of any partition of `{name}` removes {} from all its partitions",
-            some_of(lost)
+            some_of(&lost)
         );
     }
-    Ok(())
+    Ok(lost)
 }
 
 impl Session {
@@ -79,7 +79,7 @@ impl Session {
                 definition.statement = StoredStatement { settings, ..self.store_statement(place) };
                 definition.source_columns = BTreeMap::new();
                 let (bound, _) = session.settle(&mut definition, &self.bind(*query)?).await?;
-                check_new_columns(&definition.name, &stored.definition, &bound.columns)?;
+                definition.released_columns = check_new_columns(&definition.name, &stored.definition, &bound.columns)?;
                 create::definition(&spec_of(&stored.definition), bound.columns, &[])?;
             }
         }
@@ -95,7 +95,9 @@ impl Session {
     pub(in crate::engine) async fn forget_dynamic(&self, dropped: &TableRef) -> Result<()> {
         let (own, others): (Vec<_>, Vec<_>) =
             self.warehouse.store.dynamic_tables()?.into_iter().partition(|table| table.name.key() == dropped.key());
-        let reads = |table: &&DynamicTable| self.sources_of(table).iter().any(|source| source.key() == dropped.key());
+        let reads = |table: &&DynamicTable| {
+            self.recall_query(table).is_ok_and(|(session, query)| session.uses(&query, dropped))
+        };
         let readers: Vec<_> = others.iter().filter(reads).map(|table| &table.name).collect();
         if !readers.is_empty() {
             tracing::warn!(

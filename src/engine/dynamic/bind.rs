@@ -7,7 +7,10 @@ use std::{
 
 use arrow::datatypes::Fields;
 use datafusion::logical_expr::{Expr, LogicalPlan};
-use freshet_api::{Error, Options, Result, types};
+use freshet_api::{
+    Error, Options, Result,
+    types::{self, Zone},
+};
 use freshet_storage::lookup::may_exist;
 use freshet_table::{Kind, Table};
 
@@ -19,7 +22,7 @@ use crate::{
         origins::{Origins, SourceVersion},
         resource::Resource,
     },
-    engine::{Session, resolve::Relation, select::Reading},
+    engine::{Session, resolve::Relation, select::Reading, settings::Settings},
     incremental::{self, Node, plans, source_label},
     pipeline::recipe::new_table_columns,
     query::{
@@ -42,6 +45,14 @@ pub(super) struct Pinned {
     pub origins: Origins,
 }
 
+impl Pinned {
+    /// Whether it is, or rests on, another table of that name, and not on this one.
+    pub fn has_namesake_of(&self, origin: &SourceVersion) -> bool {
+        let mut names = self.origins.0.values().map(|own| &own.oldest.name).chain([&self.name]);
+        !self.origins.0.contains_key(&origin.id) && names.any(|name| name.key() == origin.name.key())
+    }
+}
+
 /// The version of each table, by its key, that all refreshes of one cascade read.
 #[derive(Clone, Default)]
 pub(super) struct Cut(pub HashMap<String, Pinned>);
@@ -53,11 +64,16 @@ pub(super) struct Bound {
     /// Those that the table is to have.
     pub columns: Fields,
     pub sources: Vec<Pinned>,
-    /// The columns that each source of the warehouse shows, by its key.
+    /// The columns that each source shows, by its key.
     pub source_columns: BTreeMap<String, Vec<String>>,
     pub parameters: BTreeSet<String>,
     /// Why the changes of a source are not known.
     untracked: Option<String>,
+}
+
+/// That of its creation.
+pub(super) fn zone_of(definition: &DynamicTable) -> Result<Zone> {
+    Settings(definition.statement.settings.clone()).zone()
 }
 
 fn unfollowed(name: &TableRef, kind: Kind) -> Option<String> {
@@ -163,6 +179,13 @@ impl Session {
         let mut planner = planner.with_arguments(arguments.clone()).with_parallelism(resource.parallelism);
         let (mut views, mut sources, mut source_columns, mut untracked) =
             (Vec::new(), Vec::new(), BTreeMap::new(), None);
+        let mut show = |planner: &mut Planner, all: LogicalPlan, key: String, names: Vec<String>| {
+            let is_whole = |frozen: &&Vec<String>| frozen.iter().all(|name| types::has_name(&names, name));
+            let shown = definition.source_columns.get(&key).filter(is_whole).unwrap_or(&names).clone();
+            let view = planner.select(all, &shown.iter().map(String::as_str).collect::<Vec<_>>());
+            source_columns.insert(key, shown);
+            view
+        };
         for used in query.leaves() {
             let pinned = match self.source(used, cut).await? {
                 Ok(pinned) => pinned,
@@ -171,8 +194,11 @@ impl Session {
                         Relation::Stored(name, stored) => unfollowed(name, stored.definition.kind),
                         _ => Some(format!("`{}` is not a table of the warehouse", used.name)),
                     });
-                    let view = self.view(&mut planner, relation, &[], Reading::strict(&Options::default())).await;
-                    views.push(view.map_err(|error| used.blame(error))?);
+                    let key = relation.source_name().to_lowercase();
+                    let all = self.view(&mut planner, relation, &[], Reading::strict(&Options::default())).await;
+                    let all = all.map_err(|error| used.blame(error))?;
+                    let names = all.schema().fields().iter().map(|column| column.name().clone()).collect();
+                    views.push(show(&mut planner, all, key, names)?);
                     continue;
                 }
             };
@@ -181,11 +207,7 @@ impl Session {
             let number = sources.iter().position(|other: &Pinned| other.name.key() == key).unwrap_or(sources.len());
             let label = source_label(&pinned.name.to_string(), number);
             let all = planner.scan(&label, Arc::new(StoredScan::new(pinned.table.clone(), false).await?))?;
-            let names: Vec<_> = columns.iter().map(|column| column.name().clone()).collect();
-            let is_whole = |frozen: &&Vec<String>| frozen.iter().all(|name| types::has_name(&names, name));
-            let shown = definition.source_columns.get(&key).filter(is_whole).unwrap_or(&names).clone();
-            views.push(planner.select(all, &shown.iter().map(String::as_str).collect::<Vec<_>>())?);
-            source_columns.insert(key, shown);
+            views.push(show(&mut planner, all, key, columns.iter().map(|column| column.name().clone()).collect())?);
             sources.extend((number == sources.len()).then_some(pinned));
         }
         let Planned { plan, mut columns } = planner.plan(query, views, !definition.column_names.is_empty()).await?;

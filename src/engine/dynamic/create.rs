@@ -14,7 +14,7 @@ use crate::{
     catalog::{TableRef, store::StoredStatement, warehouse::check_name},
     dynamic::{
         definition::{DynamicTable, MODE, RESOURCE, TABLE_OPTIONS},
-        ledger::Ledger,
+        ledger::{Ledger, query_digest},
         modes::Mode,
         resource::SERVERLESS,
     },
@@ -46,9 +46,7 @@ impl Session {
         if let Some(name) = &settings.resource {
             self.resource_named(name).map_err(|error| error.at(definition.options.span_of(&RESOURCE)))?;
         }
-        if definition.column_names.is_empty() {
-            query.check_column_names()?;
-        }
+        let query = &if definition.column_names.is_empty() { query.clone().for_table()? } else { query.clone() };
         self.check_for_cycle(&definition.name, query)?;
         let bound = self.bind_dynamic(definition, query, &Arguments::new(), &resource, &mut Cut::default()).await?;
         let optimized = bound.planner.optimize(&bound.plan, query)?;
@@ -118,6 +116,7 @@ impl Session {
             statement: self.store_statement(place),
             column_names: names_of(&columns),
             source_columns: BTreeMap::new(),
+            released_columns: Vec::new(),
             parameters: Default::default(),
             options: options.0,
             default_resource: self.resource.clone(),
@@ -127,7 +126,7 @@ impl Session {
             revision: 0,
             is_suspended: false,
         };
-        let (bound, plan) = self.settle(&mut definition, &query).await?;
+        let (mut bound, plan) = self.settle(&mut definition, &query).await?;
         let wanted = create::definition(&spec, bound.columns.clone(), &[])?;
         let (stored, earlier) = loop {
             let mut stored = match self.existing(&name).await? {
@@ -184,8 +183,15 @@ impl Session {
                 if let Some(earlier) = earlier {
                     (definition.epoch, definition.revision) = (earlier.epoch + 1, earlier.revision + 1);
                     definition.is_suspended = earlier.is_suspended;
+                } else if let Some(mut table) = stored.table.clone()
+                    && let Some(kept) = Ledger::read(&mut table).await?.kept
+                    && kept.query == query_digest(kept.revision, &query)
+                {
+                    (definition.epoch, definition.revision) = (kept.epoch, kept.revision);
+                    definition.source_columns = kept.source_columns;
+                    (bound, _) = self.settle(&mut definition, &query).await?;
                 }
-                check_new_columns(&name, &stored.definition, &bound.columns)?;
+                definition.released_columns = check_new_columns(&name, &stored.definition, &bound.columns)?;
                 self.redefine_table(stored, &spec).await?;
                 self.warehouse.store.put_dynamic_table(&definition)?;
             }

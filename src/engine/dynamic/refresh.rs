@@ -5,7 +5,7 @@ use std::time::Instant;
 use freshet_api::{Error, Result, options::units};
 
 use super::{
-    bind::Cut,
+    bind::{Cut, zone_of},
     job::{Job, Request, Target},
     status::runs_table,
 };
@@ -48,7 +48,7 @@ impl Session {
         options.check_known(&[REFRESH_OPTIONS])?;
         let scope = match partition.is_none() && !is_complete {
             true => Ok(Scope::default()),
-            false => Partitioning::of(&stored.definition).scope_of_clause(partition.as_deref(), &self.settings.zone()?),
+            false => Partitioning::of(&stored.definition).scope_of_clause(partition.as_deref(), &zone_of(&definition)?),
         };
         let scope = scope.map_err(|error| error.context(format_args!("cannot refresh `{name}`")).at(name.span()))?;
         let arguments = self.settings.arguments();

@@ -49,7 +49,12 @@ impl Session {
                 .at(name.span()));
         }
         for entry in ledger.scopes() {
-            let differences = self.differences(&definition, &own, &ledger, entry).await.map_err(Error::without_span)?;
+            let differences = self.differences(&definition, &own, &ledger, entry).await.map_err(|error| match error
+                .is_missing_file()
+            {
+                true => error.hint("a source may no longer keep the version that was read; REFRESH the table first"),
+                false => error.without_span(),
+            })?;
             let [missing, extra] = count_differences(&differences)?;
             totals = [totals[0] + missing, totals[1] + extra];
         }

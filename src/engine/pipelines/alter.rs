@@ -30,8 +30,14 @@ impl Session {
     pub(in crate::engine) fn pipeline_named(&self, name: &Name) -> Result<PipelineEntry> {
         let pipelines = self.warehouse.store.pipelines()?;
         let names = || pipelines.iter().map(|entry| &entry.name);
-        let found =
-            pick(names(), &name.to_string()).and_then(|found| pipelines.iter().find(|entry| entry.name == *found));
+        let named =
+            |name: String| pick(names(), &name).and_then(|own| pipelines.iter().find(|entry| entry.name == *own));
+        // One that is named after its table is found as that table is, from the current database.
+        let of_table = self
+            .table_ref(name)
+            .ok()
+            .and_then(|table| named(table.to_string()).filter(|entry| entry.sink.key() == table.key()));
+        let found = of_table.or_else(|| named(name.to_string()));
         // One that is named after a lake's table also goes by that table's last name, if no other does.
         let is_namesake = |entry: &&PipelineEntry| {
             entry.sink.catalog.is_some()

@@ -165,7 +165,7 @@ pub(in crate::engine) fn shown_columns(
 impl Session {
     pub(in crate::engine) async fn relations_of(&self, fill: &Fill) -> Result<Vec<Relation>> {
         match &fill.from {
-            Feed::Table { name, hint, .. } => Ok(vec![self.resolve_source(name, hint, &fill.sink).await?]),
+            Feed::Table { name, hint, .. } => Ok(vec![self.resolve_source(name, hint, fill).await?]),
             Feed::Query(query) => self.resolve_tables(query).await,
         }
     }

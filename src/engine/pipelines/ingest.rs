@@ -285,6 +285,10 @@ impl Session {
         if needs_old_rows && stage.matching(&recipe)? != (Matching::Row { ignored: Vec::new() }) {
             return Ok(None);
         }
+        let is_new = |column: &&&str| earlier.is_some() && types::find(&target.columns, column).is_none();
+        if let Some(column) = input.origin_columns().iter().find(is_new).filter(|_| recipe.query.is_none()) {
+            tracing::warn!("{name}: stored rows read NULL in `{column}`, until ALTER PIPELINE .. RESNAPSHOT");
+        }
         if is_edited {
             tracing::warn!(
                 "{name}: its query or added columns have changed; that affects later records, and stored rows stay as they are"

@@ -1,6 +1,7 @@
 //! Statements that start, steer and check pipelines.
 
 pub(super) mod alter;
+mod bare_source;
 pub(super) mod feeds;
 pub(super) mod file;
 pub(super) mod follow;

@@ -193,7 +193,7 @@ impl Comparison<'_> {
             let reading = Reading::strict(&target.options);
             let planned = match &fill.from {
                 Feed::Table { name, hint, .. } => {
-                    let mut source = session.resolve_source(name, hint, &fill.sink).await?;
+                    let mut source = session.resolve_source(name, hint, &fill).await?;
                     if let Relation::Outside(origin) = &mut source {
                         origin.stored_columns = target.columns.clone();
                         let behavior = ReadOptions::new(&origin.options.overridden_by(&target.options))?.behavior;

@@ -157,13 +157,13 @@ impl Session {
 
     /// With `is_lenient`, one that has merely ended may still turn out to have everything.
     fn check_running(&self, entry: &PipelineEntry, is_lenient: bool) -> Result<()> {
-        let entry =
-            self.pipeline_named(&Name { qualifiers: Vec::new(), last: crate::sql::ast::Ident::plain(&entry.name) })?;
+        let gone = || Error::new(format!("the pipeline `{}` has been dropped", entry.name));
+        let entry = self.warehouse.store.pipeline(&entry.name)?.ok_or_else(gone)?;
         match presence::state(&self.warehouse, &entry) {
             _ if presence::is_running(&self.warehouse, &entry) => Ok(()),
-            (_, None) if is_lenient => Ok(()),
             (presence::SUSPENDED, _) => Err(Error::new(format!("the pipeline `{}` is suspended", entry.name))
                 .hint("ALTER PIPELINE .. RESUME starts it")),
+            (_, None) if is_lenient => Ok(()),
             (_, None) => {
                 Err(Error::new(format!("the pipeline `{}` is stopped", entry.name)).hint("run its statement again"))
             }

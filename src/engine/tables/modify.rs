@@ -4,8 +4,9 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use arrow::{
     array::{AsArray, RecordBatch},
-    datatypes::{FieldRef, Fields, Int64Type},
+    datatypes::{DataType, FieldRef, Fields, Int64Type},
 };
+use datafusion::{catalog::TableProvider, datasource::empty::EmptyTable};
 use freshet_api::{Error, Options, Result, sink::Outcome, types};
 use freshet_table::{DataFile, Doom, Doomed, Table, Turn};
 use roaring::RoaringBitmap;
@@ -101,27 +102,27 @@ impl Session {
     async fn try_modify(&self, statement: &Modify, turn: Option<Arc<Turn>>) -> Result<Option<Table>> {
         let Modify { table: name, assigned: written, matches: query } = statement;
         let (table_name, stored) = self.stored(name).await?;
-        let Stored { definition, table } = self.held(stored).await?;
+        let Stored { definition, mut table } = self.held(stored).await?;
         let assigned = find_columns(&definition.columns, written)?;
         if let Some(column) = written.iter().find(|column| types::has_name(&definition.key, &column.text)) {
             return Err(Error::new(format!("the key column `{column}` cannot be updated"))
                 .hint("INSERT the rows under their new key, and DELETE the old ones")
                 .at(column.span));
         }
-        // A table that `check` has only planned has no files to look into.
-        let Some(mut table) = table else { return Ok(None) };
-        table.give_turn(turn);
+        table.iter_mut().for_each(|table| table.give_turn(turn.clone()));
         let (is_target, mut relations) =
             (|used: &TableUse| used.scope.is_none() && used.name.span() == name.span(), Vec::new());
         for other in query.leaves().into_iter().filter(|other| !is_target(other)) {
             relations.push(self.resolve_use(other).await?);
         }
-        if reads_other_version(&relations, &table) {
-            return Ok(Some(table));
-        }
-        let (files, none) = (table.files().await?, Options::default());
+        let (files, scanned): (_, Arc<dyn TableProvider>) = match &mut table {
+            Some(own) if reads_other_version(&relations, own) => return Ok(table),
+            Some(own) => (own.files().await?, Arc::new(StoredScan::new(own.clone(), true).await?)),
+            None => (Vec::new(), planned_table(&definition.columns)),
+        };
+        let none = Options::default();
         let (mut planner, mut views, mut relations) = (self.planner()?, Vec::new(), relations.into_iter());
-        let own = planner.scan(&table_name.to_string(), Arc::new(StoredScan::new(table.clone(), true).await?))?;
+        let own = planner.scan(&table_name.to_string(), scanned)?;
         for used in query.leaves() {
             views.push(match (!is_target(used)).then(|| relations.next()).flatten() {
                 Some(relation) => self.view(&mut planner, relation, &[], Reading::strict(&none)).await?,
@@ -129,9 +130,7 @@ impl Session {
             });
         }
         let (mut rows, _) = start(&planner, planner.plan(query, views, false).await?, Some(query)).await?;
-        if self.warehouse.is_rehearsal() {
-            return Ok(None);
-        }
+        let Some(table) = table.filter(|_| !self.warehouse.is_rehearsal()) else { return Ok(None) };
         let (mut staging, mut matches, mut matched) =
             (self.replacing(&table_name, table.clone())?, Matches::default(), 0);
         while let Some(batch) = rows.next_batch().await? {
@@ -149,6 +148,13 @@ impl Session {
         tracing::info!("{table_name}: {} {done}", count(matched, "row"));
         Ok(None)
     }
+}
+
+/// Stands for a table that `check` has not created.
+fn planned_table(columns: &Fields) -> Arc<dyn TableProvider> {
+    let ids = [Modify::FILE, Modify::ROW].map(|name| types::nullable(name, DataType::Int64));
+    let columns = ids.into_iter().chain(types::relaxed(columns).iter().cloned()).collect();
+    Arc::new(EmptyTable::new(types::schema(&columns)))
 }
 
 /// The new rows, out of `matches` with their two ids, the table's `columns`, and a value for each of `assigned`.

@@ -1,6 +1,10 @@
 //! Takes a chunk's records in order. One that changes the table or stops the pipeline cuts the chunk in two.
 
-use std::sync::{Arc, atomic::Ordering};
+use std::{
+    collections::HashSet,
+    ops::Range,
+    sync::{Arc, atomic::Ordering},
+};
 
 use arrow::datatypes::Fields;
 use freshet_api::{
@@ -91,7 +95,9 @@ impl Flow<'_> {
             }
             self.tables = tables;
             let halt = processed.halt.take();
-            self.take_rows(records, processed, halt.as_ref().map_or(end, |(record, _)| *record)).await?;
+            let taken = start..halt.as_ref().map_or(end, |(record, _)| *record);
+            self.withdraw_rejections(chunk, taken.clone(), &processed.rejected);
+            self.take_rows(records, processed, taken.end).await?;
             let (record, halt) = match (halt, cut.take()) {
                 (Some(halt), _) => halt,
                 (None, later) if limited.is_some() => {
@@ -137,6 +143,15 @@ impl Flow<'_> {
         let open = Arc::new(Shape::new(&Fields::empty(), Arc::new(recipe.input.open_rules())));
         let changes = chunk.decode(&open, &[record]).ok()?.changes?;
         self.tables.meet(recipe, carrier, &changes.headings[*changes.heading_of.first()? as usize]).err()
+    }
+
+    /// A record that a resnapshot accepts must no longer be there to be replayed.
+    fn withdraw_rejections(&mut self, chunk: &dyn Chunk, taken: Range<u32>, still_bad: &[(u32, Fault)]) {
+        let Some(outbox) = self.outbox.as_mut().filter(|_| !self.rejected_before.is_empty()) else { return };
+        let still_bad: HashSet<_> = still_bad.iter().map(|(record, _)| *record).collect();
+        for record in taken.filter(|record| !still_bad.contains(record)) {
+            outbox.replayed.extend(self.rejected_before.rows_of(chunk, record).cloned());
+        }
     }
 
     /// Takes what became of the records before `end`.

@@ -56,12 +56,13 @@ impl Flow<'_> {
 
     /// The tables that follow this one, for a warning.
     fn followers(&self) -> String {
-        let (pipelines, sink) = (
-            self.run.pipeline.warehouse.store.pipelines().unwrap_or_default(),
-            self.run.pipeline.entry.sink.to_string(),
-        );
-        let followers: Vec<_> =
-            pipelines.into_iter().filter(|other| other.source == sink).map(|other| other.sink).collect();
+        let (store, sink) = (&self.run.pipeline.warehouse.store, &self.run.pipeline.entry.sink);
+        let (mut pipelines, mut dynamic) =
+            (store.pipelines().unwrap_or_default(), store.dynamic_tables().unwrap_or_default());
+        pipelines.retain(|other| other.source.split(", ").any(|source| source == sink.to_string()));
+        dynamic.retain(|other| other.source_columns.contains_key(&sink.key()));
+        let followers = pipelines.into_iter().map(|other| other.sink);
+        let followers: Vec<_> = followers.chain(dynamic.into_iter().map(|other| other.name)).collect();
         if followers.is_empty() { String::new() } else { format!("; the table is read by {}", some_of(followers)) }
     }
 

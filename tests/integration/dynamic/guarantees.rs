@@ -96,6 +96,28 @@ fn a_small_change_reads_little_of_a_large_table() {
 }
 
 #[test]
+fn rows_that_are_only_copied_do_not_make_a_change_large() {
+    let project = Project::new();
+    project.run(&format!(
+        "{BATCH} CREATE TABLE l AS SELECT value AS id FROM range(60000);
+         CREATE DYNAMIC TABLE t AS SELECT sum(id) AS n FROM l; {REFRESH}"
+    ));
+    assert_eq!(refresh(&project, "DELETE FROM l WHERE id = 5")[0], "incremental");
+}
+
+#[test]
+fn state_and_columns_outlast_the_catalog() {
+    let (project, create) = (Project::new(), "CREATE OR REPLACE DYNAMIC TABLE t AS SELECT * FROM l");
+    project.run(&format!(
+        "CREATE TABLE l (k INT); {create} WHERE k > 0; {create}; {REFRESH};
+         ALTER TABLE l ADD COLUMN late INT; INSERT INTO l VALUES (1, 2)"
+    ));
+    std::fs::remove_dir_all(project.path("warehouse/_freshet")).unwrap();
+    assert_eq!(refresh(&project, create), json!(["incremental", 1, 0, 1]));
+    assert_eq!(project.rows("SELECT * FROM t"), json!([[1]]));
+}
+
+#[test]
 fn a_join_on_a_key_that_a_table_is_not_ordered_by_reads_little_of_it() {
     let project = Project::new();
     project.run(&format!(

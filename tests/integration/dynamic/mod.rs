@@ -1,5 +1,6 @@
 mod differential;
 mod guarantees;
+mod partitions;
 mod plans;
 pub mod queries;
 mod schedules;

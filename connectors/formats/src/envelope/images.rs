@@ -157,8 +157,7 @@ fn typed(typing: &Typing, shape: &Arc<Shape>, texts: &Images, images: &[u32]) ->
     let declared = columns.iter().filter(|column| is_typed(column) || rules.is_fixed(column.name()));
     let own_rules = Arc::new(Rules { declared: declared.map(|column| column.name()).collect(), ..Rules::clone(rules) });
     let decode = |columns: &[FieldRef], rules: &Arc<Rules>, images: &[u32]| {
-        let own =
-            Shape { columns: columns.into(), wide_integers: shape.wide_integers.clone(), rules: Arc::clone(rules) };
+        let own = Shape { columns: columns.into(), rules: Arc::clone(rules), ..Shape::clone(shape) };
         driver::decode(&Json, &Arc::new(own), texts, images)
     };
     let mut decoded = decode(&columns, &own_rules, images)?;

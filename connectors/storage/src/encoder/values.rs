@@ -71,7 +71,8 @@ impl Values {
     /// Makes the values plain if their dictionary does not pay. It must come before the first page ends.
     pub fn end_trial(&mut self) {
         let (is_due, count) = (std::mem::take(&mut self.is_on_trial), self.keys.len());
-        let Some(dictionary) = self.dictionary.take_if(|own| is_due && dictionary::is_futile(own.count(), count)) else {
+        let Some(dictionary) = self.dictionary.take_if(|own| is_due && dictionary::is_futile(own.count(), count))
+        else {
             return;
         };
         for key in std::mem::take(&mut self.keys) {

@@ -38,6 +38,13 @@ impl Line {
         serde_json::from_str(self.commit_info.as_ref()?["operationParameters"][MOVES].as_str()?).ok()
     }
 
+    /// The rows that its commit wrote again unchanged, if it says so in Spark's way or in that of delta-rs.
+    pub fn copied_rows(&self) -> Option<u64> {
+        let metrics = &self.commit_info.as_ref()?["operationMetrics"];
+        let names = ["numCopiedRows", "numTargetRowsCopied", "num_copied_rows", "num_target_rows_copied"];
+        names.iter().find_map(|name| metrics[name].as_u64().or_else(|| metrics[name].as_str()?.parse().ok()))
+    }
+
     pub fn changes_rows(&self) -> bool {
         self.add.as_ref().is_some_and(|file| file.data_change)
             || self.remove.as_ref().is_some_and(|file| file.data_change)
@@ -153,6 +160,14 @@ pub fn commit_info(operation: &str, only_appends: bool, moves: Option<&Moves>) -
         "engineInfo": concat!("Freshet/", env!("CARGO_PKG_VERSION")),
         "txnId": uuid::Uuid::new_v4().to_string(),
     }})
+}
+
+/// As Spark records them.
+pub fn with_copied_rows(mut commit_info: Value, rows: u64) -> Value {
+    if rows > 0 {
+        commit_info["commitInfo"]["operationMetrics"] = json!({"numCopiedRows": rows.to_string()});
+    }
+    commit_info
 }
 
 /// The lines of a log entry.

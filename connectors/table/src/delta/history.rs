@@ -22,6 +22,8 @@ pub struct Step {
     pub added: Vec<Slice>,
     /// If it changed only columns. Its files then count as rearranged.
     pub statements: Vec<TableChange>,
+    /// How many rows are known to be among both the removed and the added.
+    pub copied_rows: u64,
 }
 
 /// What several versions changed together. A row that came and went in the same file is left out.
@@ -31,11 +33,17 @@ pub struct Changes {
     pub added: Vec<Slice>,
     /// The columns that were dropped, renamed or retyped on the way, whose values the slices do not account for.
     pub altered: Vec<String>,
+    copied_rows: u64,
 }
 
 impl Changes {
     pub fn row_count(&self) -> u64 {
         self.removed.iter().chain(&self.added).map(|slice| slice.pick.count(0)).sum()
+    }
+
+    /// At least this many did more than move to a copy of their file.
+    pub fn without_copies(&self) -> u64 {
+        self.row_count().saturating_sub(self.copied_rows.saturating_mul(2))
     }
 }
 
@@ -92,8 +100,9 @@ impl Table {
                 *after = added.cloned().or(after.take());
             }
         }
-        let mut step =
-            Step { old_columns, removed: Vec::new(), added: Vec::new(), statements: statements.unwrap_or_default() };
+        let (statements, copied_rows) = (statements.unwrap_or_default(), lines.iter().find_map(Line::copied_rows));
+        let copied_rows = copied_rows.filter(|_| !changed.is_empty()).unwrap_or(0);
+        let mut step = Step { old_columns, removed: Vec::new(), added: Vec::new(), statements, copied_rows };
         for change in changed.into_values() {
             match change {
                 (Some(before), Some(after)) => {
@@ -123,6 +132,7 @@ impl Table {
         let (mut changes, mut by_file) = (Changes::default(), BTreeMap::<_, (DataFile, [RoaringBitmap; 2])>::new());
         while self.version < version {
             let Some(step) = self.step().await? else { return Ok(None) };
+            changes.copied_rows = changes.copied_rows.saturating_add(step.copied_rows);
             for column in &step.old_columns {
                 let is_kept = |(_, now): (_, &FieldRef)| now.data_type() == column.data_type();
                 let is_moved = |statement: &TableChange| match statement {

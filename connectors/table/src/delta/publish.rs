@@ -42,7 +42,8 @@ impl Table {
         }
         let vector_file = vectors.write(self.store()).await?;
 
-        let mut entry = vec![actions::commit_info(change.operation, change.only_appends(), column_moves(change))];
+        let info = actions::commit_info(change.operation, change.only_appends(), column_moves(change));
+        let mut entry = vec![actions::with_copied_rows(info, edit.copied_rows)];
         entry.extend(change.fence.map(|fence| actions::txn(fence.app_id, fence.to)));
         entry.extend(self.definition_actions(change, vector_file.is_some())?);
         let superseded = edit.thinned.iter().filter(|thinned| thinned.is_stored).map(|thinned| &thinned.file);

@@ -25,6 +25,11 @@ pub(crate) fn age(file: &ObjectMeta) -> Duration {
     SystemTime::from(file.last_modified).elapsed().unwrap_or_default()
 }
 
+/// Whether it is named as our data files or deletion vectors are.
+pub fn is_own_file(path: &str) -> bool {
+    begun_at(path).is_some() || is_vector_file(path)
+}
+
 fn with_vector(path: &str, vector: Option<&Vector>) -> impl Iterator<Item = String> + use<> {
     [path.to_owned()].into_iter().chain(vector.and_then(Vector::path))
 }
@@ -141,7 +146,7 @@ impl Table {
             let name = file.location.filename().unwrap_or_default();
             let is_draft = name.starts_with('.') && name.ends_with(".tmp");
             let is_state = file.location.prefix_matches(&REFRESH_FOLDER.into());
-            let is_data = !is_state && (begun_at(name).is_some() || is_vector_file(name));
+            let is_data = !is_state && is_own_file(name);
             if is_draft || is_data || manifest::is_superseded(self, &file.location).await? {
                 paths.push(file.location.to_string());
             }

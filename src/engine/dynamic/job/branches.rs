@@ -41,6 +41,9 @@ impl Job {
         for (branch, span @ Origin { oldest: origin, newest, .. }) in origins.collect::<Vec<_>>() {
             for other in sources.iter().filter(|other| other.table.id() != branch.table.id()) {
                 let is_direct = other.table.id() == origin.id;
+                if !is_direct && other.has_namesake_of(origin) && self.session.open_version(origin).await?.is_none() {
+                    return Err(self.wait_for(branch, other, origin));
+                }
                 // Both may have the same versions from a table between, whose own version is then compared.
                 let theirs = other.origins.0.get(&origin.id).filter(|theirs| *theirs != span);
                 let theirs = theirs.map(|theirs| theirs.newest).or(is_direct.then_some(*newest));

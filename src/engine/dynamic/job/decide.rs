@@ -9,7 +9,7 @@ use freshet_table::Definition;
 use super::{Job, Target};
 use crate::{
     dynamic::{
-        ledger::{Entry, Ledger},
+        ledger::{Entry, Ledger, query_digest},
         modes::Mode,
         now_micros,
         origins::Origin,
@@ -61,7 +61,8 @@ impl Job {
             return Err(parameters::unset(key));
         }
         let partitioning = Partitioning::under(table, &bound.columns)?;
-        partitioning.check_arguments(&self.scope, &bound.plan, &arguments, &session.settings.zone()?)?;
+        partitioning.check_arguments(&self.scope, (&bound.planner, &bound.plan), &arguments)?;
+        ledger.filter(|_| is_run).map_or(Ok(()), |ledger| self.check_others_keep_values(table, &bound, ledger))?;
         let optimized = bound.planner.optimize(&self.restricted(&bound, &partitioning)?, &query)?;
         let (root, obstacle) = match (mode != Mode::Full).then(|| bound.lower(&optimized)) {
             None => (None, self.definition.reason.clone().or(Some("the refresh mode is full".into()))),
@@ -77,7 +78,7 @@ impl Job {
         let entry = Entry {
             scope: self.scope.clone(),
             arguments,
-            query: digest(&format!("{} {}", self.definition.revision, query.normalized())),
+            query: query_digest(self.definition.revision, &query),
             plan: root.as_ref().map(|root| digest(&root.signature(&bound.source_names()))),
             origins: bound.sources.iter().flat_map(|source| source.origins.0.values().cloned()).chain(own).collect(),
             sources: versions,
@@ -102,6 +103,25 @@ impl Job {
             };
         }
         Ok(decision)
+    }
+
+    /// A column that the query no longer gives goes from all partitions. That must have been asked for, unless this
+    /// round is about to recompute the others too.
+    fn check_others_keep_values(&self, table: &Definition, bound: &Bound, ledger: &Ledger) -> Result<()> {
+        let is_lost = |name: &&String| {
+            types::find(&bound.columns, name).is_none() && !types::has_name(&self.definition.released_columns, name)
+        };
+        let stays = |other: &Entry| {
+            !self.scope.contains(&other.scope)
+                && (self.is_manual() || ledger.why_unscheduled(&other.scope, &self.definition).is_some())
+        };
+        match table.columns.iter().map(|column| column.name()).find(is_lost) {
+            Some(lost) if ledger.scopes().any(stays) => Err(Error::new(format!(
+                "the query no longer gives the column `{lost}`, whose values the other partitions would lose"
+            ))
+            .hint("ALTER DYNAMIC TABLE .. AS a query that gives it; or the same query, to have it removed from all")),
+            _ => Ok(()),
+        }
     }
 
     /// A query that reads parameters answers for its rows itself, and any other is cut down to the scope.
@@ -157,7 +177,7 @@ impl Job {
             if let Some(column) = read.iter().find(|column| types::has_name(&changes.altered, column.name())) {
                 return Ok(Some(format!("the column `{}` of `{name}` was retyped or replaced", column.name())));
             }
-            changed += changes.row_count();
+            changed += changes.without_copies();
             source.earlier = Some((old, changes));
         }
         if earlier.plan != decision.entry.plan || types::relaxed(&table.columns) != decision.bound.columns {

@@ -15,11 +15,11 @@ use crate::{
     cluster::{Destination, Remote, Shape},
     dynamic::{
         commit::{Idle, Removal, Update},
-        ledger::Ledger,
+        ledger::{Kept, Ledger},
         modes::Mode,
         scope::{Partitioning, Scope, state_folder, state_store},
     },
-    engine::inspect::show::spec_of,
+    engine::{dynamic::bind::zone_of, inspect::show::spec_of},
     incremental::{Evaluation, Relation, Runner, State, weights},
     query::as_stored,
 };
@@ -55,7 +55,8 @@ impl Job {
         decision: &Decision,
     ) -> Result<Option<Update>> {
         let Decision { bound, root, sources, .. } = decision;
-        let (earlier, zone) = (ledger.entry(&self.key).filter(|_| decision.reason.is_none()), self.zone()?);
+        let (earlier, zone) =
+            (ledger.entry(&self.key).filter(|_| decision.reason.is_none()), zone_of(&self.definition)?);
         let files = earlier.map(|entry| entry.state.clone()).unwrap_or_default();
         let shared_at = runner.cluster.as_ref().map(|_| table.address().join(&state_folder(&self.key)));
         let state = State { shared_at, ..State::new(state_store(table, &self.key), files) };
@@ -113,11 +114,9 @@ impl Job {
         let columns = if is_list { table.columns().clone() } else { bound.columns.clone() };
         let (key, based_on) = (self.key.clone(), Update::basis(ledger, &self.key, &self.scope));
         let parallelism = self.request.resource.parallelism;
-        Ok(Some(Update { key, entry, based_on, removal: output.removal, files, columns, compression, parallelism }))
-    }
-
-    fn zone(&self) -> Result<Zone> {
-        crate::engine::settings::Settings(self.definition.statement.settings.clone()).zone()
+        let (revision, epoch, removal) = (self.definition.revision, self.definition.epoch, output.removal);
+        let kept = Kept { query: entry.query.clone(), revision, epoch, source_columns: bound.source_columns.clone() };
+        Ok(Some(Update { key, entry, kept, based_on, removal, files, columns, compression, parallelism }))
     }
 
     /// Writes the rows, or for the list of partitions, notes them.
@@ -131,7 +130,7 @@ impl Job {
     ) -> Result<Vec<StagedFile>> {
         let Some(rows) = rows else { return Ok(Vec::new()) };
         let definition = freshet_table::Definition { columns: columns.clone(), ..table.definition() };
-        let (partitioning, zone) = (Partitioning::of(&definition), self.zone()?);
+        let (partitioning, zone) = (Partitioning::of(&definition), zone_of(&self.definition)?);
         if self.request.target == Target::PartitionList {
             self.listed.clear();
             let mut rows = rows.stream(runner).await?;

@@ -114,8 +114,11 @@ impl Job {
                 Err(error) => Err(error),
             };
             match committed {
+                Err(error) if is_incremental && error.is_missing_file() => {
+                    decision.reason = Some(format!("a source's history, or the state, is lost: {}", error.message()));
+                }
                 // A join's condition meets rows that never stood together, so it can fail where the query would not.
-                Err(error) if is_incremental && (error.is_missing_file() || !error.is_transient()) => {
+                Err(error) if is_incremental && !error.is_transient() => {
                     decision.reason = Some(format!("the incremental run failed: {}", error.message()));
                 }
                 Err(error) if error.is_out_of_memory() && decision.bound.planner.join_by_sorting() => {}

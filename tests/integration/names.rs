@@ -1,0 +1,73 @@
+//! What a name stands for does not change behind the user's back, and takes nothing of theirs along.
+
+use serde_json::json;
+
+use crate::support::*;
+
+#[test]
+fn a_bare_source_keeps_its_meaning_when_the_warehouse_gains_or_loses_a_namesake() {
+    let project = Project::new();
+    project.append("src/default/orders.json", "{\"id\":1}\n");
+    let [early, orders, late] =
+        ["early", "orders", "late"].map(|name| format!("CREATE TABLE IF NOT EXISTS {name} AS TABLE orders;"));
+    let script = format!("{CATALOG} {early} {orders} {late}");
+    project.run(&script.repeat(2));
+    std::fs::remove_dir_all(project.path("warehouse/_freshet")).unwrap();
+    project.run(&script);
+    assert_mentions(&project.fails(&format!("DROP TABLE orders; {late}")), &["`orders` does not exist"]);
+    assert_eq!([project.count("early"), project.count("late")], [1, 1]);
+}
+
+#[test]
+fn a_bare_source_may_be_a_pattern() {
+    let project = Project::new();
+    project.append("src/default/part_1.json", "{\"id\":1}\n");
+    project.append("src/default/part_2.json", "{\"id\":2}\n");
+    project.run(&format!("{CATALOG} CREATE TABLE t AS TABLE `part_*`"));
+    assert_eq!(project.ids(), json!([1, 2]));
+}
+
+#[test]
+fn a_table_does_not_take_over_a_folder_of_other_files() {
+    let project = Project::new();
+    project.append("warehouse/default/t/mine.json", "{}");
+    assert_mentions(&project.fails("CREATE TABLE t (id INT)"), &["has files already"]);
+    project.run("DROP TABLE IF EXISTS t");
+    assert!(project.path("warehouse/default/t/mine.json").exists());
+}
+
+#[test]
+fn warnings_name_the_dynamic_tables_that_a_change_reaches() {
+    let project = Project::new();
+    project.append(EVENTS, "{\"v\":1,\"w\":1}\n{\"w\":\"x\"}\n");
+    assert_mentions(&project.run(&sync("")), &["`w` widens from BIGINT to STRING"]);
+    project.run("CREATE VIEW seen AS SELECT v FROM t; CREATE DYNAMIC TABLE total AS SELECT count(v) AS n FROM seen");
+    project.append(EVENTS, "{\"v\":\"x\"}\n");
+    assert_mentions(&project.run(&sync("")), &["`v` widens from BIGINT to STRING", "is read by total"]);
+    assert_mentions(&project.run("DROP VIEW seen"), &["is read by the dynamic tables total"]);
+}
+
+#[test]
+fn rows_from_before_a_source_became_a_pattern_get_a_warning() {
+    let project = Project::new();
+    project.append(EVENTS, numbered(0..1));
+    project.run(&sync(""));
+    assert_mentions(&project.run(&sync("").replace("app.events", "app.`events*`")), &["read NULL in `_db_name`"]);
+}
+
+#[test]
+fn a_shard_that_cannot_give_up_a_column_says_so() {
+    let project = Project::new();
+    for shard in ["d1", "d2"] {
+        let (types, row) = (json!({"id": "int", "a": "int"}), json!({"id": "1", "a": "1"}));
+        let insert = json!({"type": "INSERT", "database": shard, "table": "t", "mysqlType": types, "data": [row]});
+        project.append(EVENTS, format!("{insert}\n"));
+    }
+    let drop = json!({"type": "ALTER", "isDdl": true, "database": "d1", "table": "t", "sql": "ALTER TABLE t DROP a"});
+    project.append(EVENTS, format!("{drop}\n"));
+    let log = project.run(&format!(
+        "{CATALOG} CREATE TABLE t (a INT) WITH (schema.change.behavior = evolve)
+         AS TABLE src.app.`events*` /*+ OPTIONS(format = 'canal-json') */"
+    ));
+    assert_mentions(&log, &["its earlier rows keep their values, since the statement declares that column"]);
+}
