@@ -82,7 +82,7 @@ fn check_plans_a_change_of_a_table_that_it_has_not_created() {
     project.write("a.sql", "CREATE TABLE t (a INT); UPDATE t SET a = a + 1; DELETE FROM t WHERE nope = 1");
     let outcome = project.call(&["check", "a.sql"]);
     assert_eq!(outcome.code, Some(1));
-    assert_mentions(&outcome.err, &["unknown column `nope`", "the columns are a"]);
+    assert_mentions(&outcome.err, &["unknown column `nope`", "the columns are `a`"]);
 }
 
 #[test]

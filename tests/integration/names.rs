@@ -43,8 +43,8 @@ fn warnings_name_the_dynamic_tables_that_a_change_reaches() {
     assert_mentions(&project.run(&sync("")), &["`w` widens from BIGINT to STRING"]);
     project.run("CREATE VIEW seen AS SELECT v FROM t; CREATE DYNAMIC TABLE total AS SELECT count(v) AS n FROM seen");
     project.append(EVENTS, "{\"v\":\"x\"}\n");
-    assert_mentions(&project.run(&sync("")), &["`v` widens from BIGINT to STRING", "is read by total"]);
-    assert_mentions(&project.run("DROP VIEW seen"), &["is read by the dynamic tables total"]);
+    assert_mentions(&project.run(&sync("")), &["`v` widens from BIGINT to STRING", "is read by `total`"]);
+    assert_mentions(&project.run("DROP VIEW seen"), &["is read by the dynamic tables `total`"]);
 }
 
 #[test]

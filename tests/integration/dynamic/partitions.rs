@@ -60,7 +60,7 @@ fn other_partitions_lose_a_column_only_when_a_statement_says_so() {
     ));
     assert_mentions(&error, &["no longer gives the column `v`", "ALTER DYNAMIC TABLE"]);
     assert_eq!(project.column("SELECT v FROM t"), json!([77]));
-    assert_mentions(&project.run(&format!("ALTER DYNAMIC TABLE t AS SELECT * FROM s; {later}")), &["removes v"]);
+    assert_mentions(&project.run(&format!("ALTER DYNAMIC TABLE t AS SELECT * FROM s; {later}")), &["removes `v`"]);
     assert_eq!(project.column("SELECT amount FROM t ORDER BY day"), json!([null, 30]));
 }
 
