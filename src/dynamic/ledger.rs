@@ -43,7 +43,7 @@ pub struct Entry {
     pub fixed: Option<(Mode, u64)>,
     /// Whether something other than a refresh has changed its rows.
     pub is_held: bool,
-    /// The partitions whose rows those are. It is held until it, or each of them, is refreshed.
+    /// The partitions whose rows those are. It is held until it, or each of them, is refreshed. None stands for all.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub touched: BTreeSet<Scope>,
     /// What the refresh of another scope did to it, after which its own next one is full.
@@ -97,7 +97,10 @@ impl Ledger {
     pub async fn read(table: &mut Table) -> Result<Self> {
         let (layers, note) = Layers::latest(table, PROGRESS_KEY).await?;
         let entries = layers.progress().into_iter().map(|(key, stored)| Ok((key, stored.state(FORMAT)?)));
-        let entries = entries.collect::<Result<_>>()?;
+        let mut entries: BTreeMap<_, Entry> = entries.collect::<Result<_>>()?;
+        for entry in entries.values_mut().filter(|entry| entry.is_held && entry.touched.is_empty()) {
+            entry.touched.insert(entry.scope.clone());
+        }
         let note = note.map(serde_json::from_value::<Note>).transpose().map_err(Error::internal)?;
         let (since, kept) = note.map_or((0, None), |note| (note.table_version, note.kept));
         let mut ledger = Self { kept, entries, layers, changed: Vec::new(), version: table.version() };

@@ -87,6 +87,9 @@ pub struct Definition {
     pub source: String,
     /// The table that `source` stood for, unless it was a pattern or a declared source.
     pub literal: Option<String>,
+    /// Whether `AS TABLE` named it without a database or catalog.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_bare: bool,
     /// A digest of its query or added columns.
     pub logic: String,
     /// The source's columns when its query was compiled.

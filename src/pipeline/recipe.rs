@@ -49,6 +49,8 @@ pub struct Recipe {
     pub shares_table: bool,
     /// Whether its table is the input of a stateful query, whose columns are no one else's concern.
     pub is_internal: bool,
+    /// Whether its pipeline has read the source before, into another table. It then starts at the very beginning.
+    pub has_past: bool,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -123,6 +125,7 @@ impl Recipe {
             source_columns: Fields::empty(),
             shares_table: false,
             is_internal: false,
+            has_past: false,
             dimensions: Vec::new(),
         }
     }

@@ -7,7 +7,9 @@ use datafusion::{
     },
     error::DataFusionError,
     logical_expr::{
-        Between, BinaryExpr, Expr, ExprSchemable, LogicalPlan, Operator, binary_expr, cast,
+        Between, BinaryExpr, Expr, ExprSchemable,
+        JoinType::*,
+        LogicalPlan, Operator, binary_expr, cast,
         expr::InList,
         lit,
         utils::{merge_schema, split_conjunction},
@@ -39,7 +41,9 @@ fn sides(condition: &Expr) -> Option<Pair<'_>> {
 fn equalities(plan: &LogicalPlan) -> Vec<Pair<'_>> {
     let (condition, keys) = match plan {
         LogicalPlan::Filter(filter) => (Some(&filter.predicate), &[][..]),
-        LogicalPlan::Join(join) if !join.join_type.is_outer() => (join.filter.as_ref(), &join.on[..]),
+        LogicalPlan::Join(join) if matches!(join.join_type, Inner | LeftSemi | RightSemi) => {
+            (join.filter.as_ref(), &join.on[..])
+        }
         _ => return Vec::new(),
     };
     let pairs = condition.into_iter().flat_map(split_conjunction).filter_map(sides);
@@ -61,6 +65,7 @@ fn under_casts(value: &Expr, old: &Expr, new: &Expr) -> Option<Expr> {
 
 /// What follows if `own` has `value`, and `side` equals `given`.
 fn consequence(own: &Expr, value: &Expr, (side, given): Pair, schema: &DFSchema) -> Option<Expr> {
+    let value = &cast(value.clone(), own.get_type(schema).ok()?);
     let (left, right) = match under_casts(side, own, value) {
         Some(left) => (left, given.clone()),
         None => (value.clone(), under_casts(own, side, &cast(given.clone(), side.get_type(schema).ok()?))?),
@@ -87,12 +92,19 @@ fn origin(plan: &LogicalPlan, input: &LogicalPlan, position: usize) -> Option<Ex
 /// conditions demand of these same columns.
 fn demand_of(plan: &LogicalPlan, value: &Expr, mut equal: Vec<Expr>, above: &[Pair]) -> Option<Expr> {
     let pairs: Vec<_> = equalities(plan).into_iter().chain(above.iter().copied()).collect();
-    let is_news =
-        |equal: &[Expr], (own, other): Pair| equal.contains(own) && !equal.contains(other) && other.any_column_refs();
+    let schema = merge_schema(&[&[plan], &plan.inputs()[..]].concat());
+    // Equal values of two types can differ after a cast.
+    let is_alike = |(a, b): Pair| match (a.get_type(&schema), b.get_type(&schema)) {
+        (Ok(a), Ok(b)) => a == b || (a.is_integer() && b.is_integer()),
+        _ => false,
+    };
+    let is_news = |equal: &[Expr], (own, other): Pair| {
+        equal.contains(own) && !equal.contains(other) && other.any_column_refs() && is_alike((own, other))
+    };
     while let Some((_, other)) = pairs.iter().find(|pair| is_news(&equal, **pair)) {
         equal.push(Expr::clone(other));
     }
-    let (schema, mut demands) = (merge_schema(&plan.inputs()), Vec::new());
+    let mut demands = Vec::new();
     for own in &equal {
         demands.extend(
             is_of_parameters(own).then(|| binary_expr(value.clone(), Operator::IsNotDistinctFrom, own.clone())),
@@ -116,6 +128,9 @@ fn demand_of(plan: &LogicalPlan, value: &Expr, mut equal: Vec<Expr>, above: &[Pa
     let each = plan.inputs().into_iter().map(below);
     match plan {
         LogicalPlan::Union(_) => demands.extend(each.map(|own| own.unwrap_or(lit(true))).reduce(Expr::or)),
+        // It makes NULLs of its own.
+        LogicalPlan::Join(join) if join.join_type.is_outer() && value.as_literal().is_some_and(|own| own.is_null()) => {
+        }
         _ => demands.extend(each.flatten()),
     }
     demands.into_iter().reduce(Expr::and)

@@ -19,6 +19,17 @@ fn a_bare_source_keeps_its_meaning_when_the_warehouse_gains_or_loses_a_namesake(
 }
 
 #[test]
+fn a_source_that_is_edited_into_a_bare_name_is_looked_up_anew() {
+    let project = Project::new();
+    project.append("src/default/orders.json", numbered(0..1));
+    project.run(&format!(
+        "{CATALOG} CREATE TABLE t AS TABLE src.default.orders; CREATE TABLE orders (id BIGINT); INSERT INTO orders VALUES (9);
+         CREATE TABLE IF NOT EXISTS t AS TABLE orders"
+    ));
+    assert_eq!(project.ids(), json!([0, 9]));
+}
+
+#[test]
 fn a_bare_source_may_be_a_pattern() {
     let project = Project::new();
     project.append("src/default/part_1.json", "{\"id\":1}\n");
@@ -30,10 +41,10 @@ fn a_bare_source_may_be_a_pattern() {
 #[test]
 fn a_table_does_not_take_over_a_folder_of_other_files() {
     let project = Project::new();
-    project.append("warehouse/default/t/mine.json", "{}");
+    project.append("warehouse/default/t/_p=1/mine.json", "{}");
     assert_mentions(&project.fails("CREATE TABLE t (id INT)"), &["has files already"]);
     project.run("DROP TABLE IF EXISTS t");
-    assert!(project.path("warehouse/default/t/mine.json").exists());
+    assert!(project.path("warehouse/default/t/_p=1/mine.json").exists());
 }
 
 #[test]
@@ -70,4 +81,23 @@ fn a_shard_that_cannot_give_up_a_column_says_so() {
          AS TABLE src.app.`events*` /*+ OPTIONS(format = 'canal-json') */"
     ));
     assert_mentions(&log, &["its earlier rows keep their values, since the statement declares that column"]);
+}
+
+#[test]
+fn a_resnapshot_warns_that_it_removes_the_rows_of_a_former_pipeline() {
+    let project = Project::new();
+    project.append(EVENTS, numbered(0..1));
+    project.run(&format!("{} {} DROP PIPELINE old", sync(""), sync("'pipeline.name' = 'old'")));
+    assert_mentions(&project.run("ALTER PIPELINE t RESNAPSHOT"), &["the former pipeline `old`"]);
+}
+
+#[test]
+fn what_leaves_a_kept_result_unlike_its_query_gets_a_warning() {
+    let project = Project::new();
+    project.append(EVENTS, numbered(0..1));
+    let script = sync("").replace("AS TABLE", "AS SELECT count(id) AS n FROM");
+    project.run(&script);
+    let edited = script.replace("events;", "events /*+ OPTIONS(format = json) */;");
+    assert_mentions(&project.run(&edited), &["the options of `src.app.events` have changed"]);
+    assert_mentions(&project.run("TRUNCATE TABLE t"), &["only the rows of its result that change"]);
 }

@@ -34,10 +34,19 @@ pub(crate) struct Claims {
     pub address: String,
 }
 
+/// A claim that a failing disk hides would let its slot move on without it.
+fn unless_absent<T>(result: std::io::Result<T>, path: &std::path::Path) -> Result<Option<T>> {
+    match result {
+        Err(cause) if cause.kind() == std::io::ErrorKind::NotFound => Ok(None),
+        result => result.map(Some).map_err(|cause| Error::io(format_args!("read `{}`", path.display()), &cause)),
+    }
+}
+
 /// All in a folder that are of one dialect, with their files.
 pub(crate) fn all<D: Dialect>(folder: &std::path::Path) -> Result<Vec<(PathBuf, Claim)>> {
     let mut claims = Vec::new();
-    for path in fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path()) {
+    for entry in unless_absent(fs::read_dir(folder), folder)?.into_iter().flatten() {
+        let Some(path) = unless_absent(entry, folder)?.map(|entry| entry.path()) else { continue };
         if let Some(claim) = read(&path)?.filter(|claim| claim.kind == D::NAMES[0]) {
             claims.push((path, claim));
         }
@@ -47,7 +56,8 @@ pub(crate) fn all<D: Dialect>(folder: &std::path::Path) -> Result<Vec<(PathBuf, 
 
 /// One that a crash has left unfinished counts as lost.
 fn read(path: &std::path::Path) -> Result<Option<Claim>> {
-    let text = fs::read(path).ok().filter(|_| path.extension().is_some_and(|extension| extension == "json"));
+    let text =
+        unless_absent(fs::read(path), path)?.filter(|_| path.extension().is_some_and(|extension| extension == "json"));
     let Some(claim) = text.and_then(|text| serde_json::from_slice::<serde_json::Value>(&text).ok()) else {
         return Ok(None);
     };

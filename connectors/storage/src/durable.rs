@@ -12,7 +12,10 @@ use std::{
 
 use async_trait::async_trait;
 use bytes::Bytes;
-use futures::stream::BoxStream;
+use futures::{
+    StreamExt, TryStreamExt,
+    stream::{self, BoxStream},
+};
 use object_store::{
     CopyOptions, Error, GetOptions, GetResult, ListResult, MultipartUpload, ObjectMeta, ObjectStore, PutMode,
     PutMultipartOptions, PutOptions, PutPayload, PutResult, Result, UploadPart, local::LocalFileSystem, path::Path,
@@ -20,6 +23,8 @@ use object_store::{
 };
 use parking_lot::Mutex;
 use tokio::task::JoinHandle;
+
+use crate::listing;
 
 /// How many folders and files a process remembers to have synced.
 pub const MOST_REMEMBERED: usize = 20_000;
@@ -219,15 +224,18 @@ impl ObjectStore for DurableStore {
     }
 
     fn list(&self, prefix: Option<&Path>) -> BoxStream<'static, Result<ObjectMeta>> {
-        self.reads.list(prefix)
+        self.list_with_offset(prefix, &Path::default())
     }
 
     fn list_with_offset(&self, prefix: Option<&Path>, offset: &Path) -> BoxStream<'static, Result<ObjectMeta>> {
-        self.reads.list_with_offset(prefix, offset)
+        let (root, prefix, offset) = (self.root.clone(), prefix.cloned().unwrap_or_default(), offset.clone());
+        let files = blocking(prefix.clone(), move || listing::descendants(&root, prefix, &offset));
+        stream::once(files).map_ok(|files| stream::iter(files).map(Ok)).try_flatten().boxed()
     }
 
     async fn list_with_delimiter(&self, prefix: Option<&Path>) -> Result<ListResult> {
-        self.reads.list_with_delimiter(prefix).await
+        let (root, prefix) = (self.root.clone(), prefix.cloned().unwrap_or_default());
+        blocking(prefix.clone(), move || listing::children(&root, &prefix, &Path::default())).await
     }
 
     async fn copy_opts(&self, _: &Path, _: &Path, _: CopyOptions) -> Result<()> {

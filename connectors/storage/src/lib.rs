@@ -10,6 +10,7 @@ pub mod durable;
 mod encoder;
 mod failure;
 pub mod index;
+mod listing;
 pub mod lookup;
 pub mod network;
 mod open_file;

@@ -12,7 +12,7 @@ use std::{
 };
 
 use freshet_api::{Error, Result};
-use freshet_storage::{digest, fetch, list_all, remove_all, save};
+use freshet_storage::{digest, fetch, list_all, lookup::found, remove_all, save};
 use serde::{Deserialize, Serialize};
 
 use crate::Table;
@@ -94,17 +94,20 @@ impl Table {
         self.lease.clone()
     }
 
+    /// If the disk cannot tell, every version counts as leased.
     pub(crate) fn oldest_leased(&self) -> Option<u64> {
         let leased = |entry: fs::DirEntry| {
             let version = entry.file_name().to_str()?.split_once('-')?.0.parse().ok()?;
-            let file = File::open(entry.path()).ok()?;
-            if file.try_lock_shared().is_err() {
-                return Some(version);
+            match found(File::open(entry.path())).transpose()? {
+                Ok(file) if file.try_lock_shared().is_ok() => {
+                    is_silent(&file).then(|| fs::remove_file(entry.path()));
+                    None
+                }
+                _ => Some(version),
             }
-            is_silent(&file).then(|| fs::remove_file(entry.path()));
-            None
         };
-        fs::read_dir(self.location.folder.join(LEASES)).ok()?.flatten().filter_map(leased).min()
+        let Ok(entries) = found(fs::read_dir(self.location.folder.join(LEASES))) else { return Some(0) };
+        entries?.filter_map(|entry| entry.map_or(Some(0), leased)).min()
     }
 
     /// Keeps `table_version` and all later ones for `reader`, in place of what it had pinned before.

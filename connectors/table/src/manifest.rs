@@ -5,7 +5,7 @@
 //! Those layers are merged like the digits of a binary counter: there are few of them, and what a commit writes does
 //! not grow with the number of finished files or idle partitions.
 
-use std::borrow::Cow;
+use std::{borrow::Cow, collections::BTreeSet};
 
 use freshet_api::{
     Error, Result,
@@ -39,6 +39,10 @@ fn path(id: i64) -> Path {
     Path::from(format!("_progress/{id}.json"))
 }
 
+fn id_of(location: &Path) -> Option<i64> {
+    location.filename()?.strip_suffix(".json")?.parse().ok().filter(|id| path(*id) == *location)
+}
+
 async fn read(store: &Store, id: i64) -> Result<Manifest<'static>> {
     let bytes = async { store.get(&path(id)).await?.bytes().await };
     let bytes = bytes.await.map_err(|cause| store_error("read the pipeline's progress", &cause))?;
@@ -56,8 +60,7 @@ pub fn app_id(pipeline: &str) -> String {
 
 /// Whether the file at `location` is a manifest that its pipeline's latest commit does not need.
 pub async fn is_superseded(table: &mut Table, location: &Path) -> Result<bool> {
-    let id = location.filename().and_then(|name| name.strip_suffix(".json")?.parse().ok());
-    let Some(id) = id.filter(|id| path(*id) == *location) else { return Ok(false) };
+    let Some(id) = id_of(location) else { return Ok(false) };
     let pipeline = read(&table.side_store(), id).await?.pipeline;
     Ok(match table.txn(&app_id(&pipeline)).await? {
         Some(top) => top != id && !read(&table.side_store(), top).await?.layers.contains(&id),
@@ -66,6 +69,20 @@ pub async fn is_superseded(table: &mut Table, location: &Path) -> Result<bool> {
 }
 
 impl Table {
+    /// The keys of the pipelines that have positions in it.
+    pub async fn progress_keys(&mut self) -> Result<BTreeSet<String>> {
+        let (store, mut keys) = (self.side_store(), BTreeSet::new());
+        for file in freshet_storage::list_all(&store, Some("_progress")).await? {
+            let Some(id) = id_of(&file.location) else { continue };
+            match read(&store, id).await {
+                Ok(own) if self.txn(&app_id(&own.pipeline)).await?.is_some() => drop(keys.insert(own.pipeline.into())),
+                Err(error) if !error.is_missing_file() => return Err(error),
+                _ => {}
+            }
+        }
+        Ok(keys)
+    }
+
     /// Those that a crash has left behind.
     pub(crate) async fn remove_superseded_manifests(&mut self) -> Result<()> {
         let store = self.side_store();

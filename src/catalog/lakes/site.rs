@@ -158,7 +158,8 @@ impl Site {
     async fn check_room_for_delta(&self) -> Result<()> {
         let files = list_all(&self.store, None).await?;
         let is_foreign = |path: &str| {
-            !path.starts_with('_') && !path.split('/').any(|part| part.starts_with('.')) && !is_own_file(path)
+            let is_bookkeeping = path.starts_with('_') && !path.contains('=');
+            !is_bookkeeping && !path.split('/').any(|part| part.starts_with('.')) && !is_own_file(path)
         };
         match files.iter().any(|file| is_foreign(file.location.as_ref())) && self.kind().await?.is_none() {
             true => Err(self.is_taken()),

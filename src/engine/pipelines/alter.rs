@@ -148,11 +148,25 @@ impl Session {
                     ))
                     .hint("DROP TABLE it and run both statements again"));
                 }
+                self.warn_of_former_pipelines(entry).await?;
                 self.request(entry, |note, restored| resnapshot(note, restored, tables.clone())).await.map(|()| None)
             }
             PipelineAction::ReplayRejected => Ok(Some(Goal::Replay)),
             PipelineAction::Suspend | PipelineAction::Resume => Ok(None),
         }
+    }
+
+    /// One that was dropped, or that the catalog has lost, would go on behind the rows that a resnapshot removes.
+    async fn warn_of_former_pipelines(&self, entry: &PipelineEntry) -> Result<()> {
+        let table = self.warehouse.open_table(&entry.sink).await?.and_then(|stored| stored.table);
+        let Some(mut table) = table else { return Ok(()) };
+        for other in table.progress_keys().await?.into_iter().filter(|other| *other != entry.progress_key) {
+            tracing::warn!(
+                "{}: the rows of the former pipeline `{other}` go too, and only under a new 'pipeline.name' would it write them again",
+                entry.name
+            );
+        }
+        Ok(())
     }
 
     /// Has a daemon start it unless it runs somewhere, and waits until it has caught up.

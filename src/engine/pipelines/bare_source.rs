@@ -56,7 +56,8 @@ impl Session {
         let Some(own) = self.table_ref(name).ok().filter(|_| name.qualifiers.is_empty()) else { return Ok(None) };
         let mut target = self.target(fill).await?;
         let entry = self.pipeline_entry(fill, &target, String::new())?;
-        let Some(note) = self.earlier_runs(&mut target, &entry).await?.note else { return Ok(None) };
+        let note = self.earlier_runs(&mut target, &entry).await?.note;
+        let Some(note) = note.filter(|note| note.definition.is_bare) else { return Ok(None) };
         let (source, writable) = (note.definition.source.to_lowercase(), self.warehouse.writable_catalogs()?);
         Ok(match source.strip_suffix(&format!(".{DEFAULT_DATABASE}.{}", name.last).to_lowercase()) {
             _ if same_name(&source, &own.to_string()) => Some(Meaning::Stored),

@@ -20,7 +20,7 @@ use crate::{
     catalog::pipelines::{PipelineEntry, new_epoch},
     engine::{
         Session,
-        fill::{Attempt, Fill, Target},
+        fill::{Attempt, Feed, Fill, Target},
         keys::settle_keys,
         session::Report,
     },
@@ -221,6 +221,7 @@ impl Session {
             zone: zone.name.to_string(),
             source,
             literal,
+            is_bare: matches!(&fill.from, Feed::Table { name, .. } if name.qualifiers.is_empty()),
             logic: digest(&logic),
             ..note::Definition::default()
         };

@@ -83,9 +83,21 @@ impl Session {
             let files = whole_files(&table.files().await?);
             if self.replacing(&name, table)?.commit("TRUNCATE", Some(files)).await? == Outcome::Committed {
                 self.note_backfill(written).await;
-                return Ok(());
+                return self.warn_of_lost_results(&name).await;
             }
         }
+    }
+
+    async fn warn_of_lost_results(&self, emptied: &TableRef) -> Result<()> {
+        for entry in self.warehouse.store.pipelines()?.iter().filter(|entry| entry.sink.key() == emptied.key()) {
+            if self.internal_of(entry).await?.exists() {
+                tracing::warn!(
+                    "{}: from now on it writes only the rows of its result that change; RESNAPSHOT writes all again",
+                    entry.name
+                );
+            }
+        }
+        Ok(())
     }
 
     /// Once a writer has overtaken it, the statement has writers wait.

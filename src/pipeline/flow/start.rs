@@ -76,6 +76,9 @@ pub async fn run(run: &mut Run) -> Result<(), Break> {
     let rereads = goal != Goal::Replay && flow.note.resnapshot.is_some();
     if rereads {
         flow.reread(&mut progress).await?;
+    } else if recipe.has_past && progress.is_empty() && goal != Goal::Replay {
+        let pipeline = &flow.run.pipeline;
+        flow.rejected_before = Known::read(&pipeline.warehouse, &pipeline.entry.sink).await?;
     }
     flow.tables = SourceTables::read(&progress)?;
     flow.stage = Arc::new(flow.stage.with_lore(&flow.tables));
@@ -89,7 +92,7 @@ pub async fn run(run: &mut Run) -> Result<(), Break> {
         }
         _ if rereads => recipe.input.events(progress, Start::Beginning, false),
         _ => {
-            let start = if is_new { Start::Configured } else { Start::Beginning };
+            let start = if is_new && !recipe.has_past { Start::Configured } else { Start::Beginning };
             let share = flow.sharing.as_ref().map(|sharing| Arc::clone(&sharing.share.splits));
             recipe.input.read(&ReadRequest { share, ..recipe.input.request(progress, start, goal == Goal::Follow) })
         }

@@ -41,14 +41,30 @@ fn a_parameter_of_another_partition_is_refused_however_it_is_equated() {
 }
 
 #[test]
-fn a_parameter_counts_as_the_query_converts_it() {
+fn a_parameter_that_can_give_the_partition_rows_is_not_refused() {
     let project = Project::new();
-    let query = "SELECT v, CAST(CAST(SESSION_CONFIGS()['dt.args.h'] AS INT) AS STRING) AS h FROM s";
-    project.run(&format!(
-        "{SOURCE} CREATE DYNAMIC TABLE t PARTITIONED BY (h) AS {query}; SET dt.args.h = 07; {}",
-        refresh("h = '7'")
-    ));
-    assert_eq!(project.count("t"), 3);
+    project.run(SOURCE);
+    for (query, parameter, partition, rows) in [
+        ("SELECT v, CAST(CAST(@ AS INT) AS STRING) AS p FROM s", "07", "'7'", 3),
+        ("SELECT v, at AS p FROM timed WHERE CAST(at AS DATE) = @", "2025-03-09", "'2025-03-09 00:00:00'", 2),
+        (
+            "SELECT v, day AS p FROM timed WHERE day = ts AND CAST(ts AS STRING) = @",
+            "2025-03-09T00:00:00",
+            "'2025-03-09'",
+            2,
+        ),
+        ("SELECT a.v, a.h AS p FROM s a LEFT ANTI JOIN s b ON a.h = b.h AND b.h = @", "7", "8", 1),
+        ("SELECT a.v, b.h AS p FROM s a LEFT JOIN (SELECT h FROM s WHERE h = @) b ON a.h = b.h", "9", "NULL", 3),
+    ] {
+        let query = query.replace('@', "SESSION_CONFIGS()['dt.args.p']");
+        project.run(&format!(
+            "SET table.local-time-zone = Asia/Shanghai; SET dt.args.p = {parameter};
+             CREATE TABLE IF NOT EXISTS timed AS SELECT *, CAST(day AS TIMESTAMP) AS ts, CAST(day AS TIMESTAMP_LTZ) AS at FROM s;
+             DROP DYNAMIC TABLE IF EXISTS t; CREATE DYNAMIC TABLE t PARTITIONED BY (p) AS {query}; {}",
+            refresh(&format!("p = {partition}"))
+        ));
+        assert_eq!(project.count("t"), rows, "{query}");
+    }
 }
 
 #[test]

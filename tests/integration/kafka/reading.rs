@@ -109,6 +109,23 @@ fn the_record_that_ends_a_wait_is_read_even_from_the_latest_offset() {
 
 #[test]
 #[ignore = "needs Kafka; run scripts/test"]
+fn a_result_that_is_computed_anew_does_not_start_from_the_latest_offset_again() {
+    let (project, topic) = (Project::new(), Topic::new(1));
+    topic.send_ids(0, 0..1);
+    let query = "AS SELECT count(id) AS n FROM";
+    let script = topic.sync("scan.startup.mode = latest-offset").replace("AS TABLE", query);
+    project.run(&script);
+    topic.send_ids(0, 1..3);
+    topic.send(0, ["bad"]);
+    project.run(&script);
+    assert_eq!(project.column("SELECT n FROM t"), json!([2]));
+    assert_mentions(&project.run(&format!("DROP PIPELINE t; {script}")), &["is read from its start"]);
+    assert_eq!(project.column("SELECT n FROM t"), json!([3]));
+    assert_eq!(project.count("t__rejected"), 1);
+}
+
+#[test]
+#[ignore = "needs Kafka; run scripts/test"]
 fn new_topics_and_partitions_are_read_from_their_beginning_while_running() {
     let (project, first) = (Project::new(), Topic::new(1));
     first.send_ids(0, 0..1);

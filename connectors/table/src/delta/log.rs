@@ -36,6 +36,11 @@ pub(crate) fn log_store(store: &Store) -> Result<LogStoreRef> {
 fn log_error(name: &str, cause: &DeltaTableError) -> Error {
     relayed_error(format_args!("read the log of `{name}`"), cause).unwrap_or_else(|| {
         let cause = cause.to_string();
+        // A listing can miss an entry that is written meanwhile, and yet have the next.
+        if cause.contains("Expected contiguous commit files") {
+            return Error::transient(format!("cannot read the log of `{name}`: an entry is missing from it"))
+                .hint("if that lasts, restore `_delta_log` from a backup");
+        }
         Error::new(format!("cannot read the log of `{name}`: {}", cause.lines().next().unwrap_or_default()))
     })
 }

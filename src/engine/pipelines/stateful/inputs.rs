@@ -54,14 +54,32 @@ pub(super) struct PlannedLanding {
     stored: Fields,
 }
 
+impl PlannedLanding {
+    fn warn_of_edit(&self, landed: Option<&Landed>, pipeline: &str) {
+        let source = &self.definition.source;
+        match landed.map(|landed| &landed.definition.logic) {
+            None if self.recipe.has_past => tracing::warn!(
+                "{pipeline}: `{source}` is read from its start, so records that it no longer has leave the result"
+            ),
+            Some(logic) if !logic.is_empty() && *logic != self.definition.logic => tracing::warn!(
+                "{pipeline}: the options of `{source}` have changed, which affects later records; RESNAPSHOT reads all again"
+            ),
+            _ => {}
+        }
+    }
+}
+
 impl Session {
     pub(super) async fn plan_inputs(
         &self,
         feeds: &mut Feeds,
         (entry, target, zone): (&PipelineEntry, &Target, &Zone),
-        earlier: Option<&Definition>,
+        (earlier, has_progress): (Option<&Definition>, bool),
         definition: &mut Definition,
     ) -> Result<Vec<Planned>> {
+        // Unless a source has gone, one that it did not have before was added, and is not an edit of another.
+        let past: Vec<_> = earlier.iter().filter(|_| has_progress).flat_map(|own| own.source.split(", ")).collect();
+        let has_lost_one = past.iter().any(|name| feeds.followed.iter().all(|(other, _)| other != name));
         let internal = self.internal(entry, target.stored.as_ref().and_then(|stored| stored.table.as_ref()));
         let outside = feeds.followed.iter().filter_map(|(name, followed)| match followed {
             Followed::Outside(origin) => Some((name.as_str(), origin)),
@@ -85,7 +103,9 @@ impl Session {
                         (clock_columns(&origin), Internal::identity_of(&self.identity(&entry.name), &own));
                     let mut input = self.input(origin, &target.options, &[], zone)?;
                     input.pipeline = Some(identity);
-                    let landing = plan_landing(Arc::new(input), found.as_ref(), is_edited, &entry.name).await?;
+                    let mut landing = plan_landing(Arc::new(input), found.as_ref(), is_edited, &entry.name).await?;
+                    landing.recipe.has_past = has_lost_one || past.contains(&&*name);
+                    landing.warn_of_edit(found.as_ref(), &entry.name);
                     let columns = shown_columns(&name, &landing.columns, earlier, definition);
                     let (key, only_grows) = (landing.recipe.keys.table.clone(), !landing.recipe.merges());
                     let outline = Outline::landed(name, columns, key, only_grows, clocks);

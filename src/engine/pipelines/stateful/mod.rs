@@ -48,7 +48,8 @@ impl Session {
             |leaf: &Option<usize>| leaf.map(Leaf::Input).or_else(|| Some(Leaf::Lookup(Box::new(dimensions.next()?))));
         let (leaves, tables) = (feeds.leaves.iter().filter_map(leaf).collect(), feeds.tables());
         let reads_database = feeds.has_database();
-        let planned = self.plan_inputs(&mut feeds, (&entry, &target, &zone), stored.as_ref(), &mut definition).await?;
+        let past = (stored.as_ref(), !earlier.progress.is_empty());
+        let planned = self.plan_inputs(&mut feeds, (&entry, &target, &zone), past, &mut definition).await?;
 
         let lifetime = self.lifetime(&entry.name, &planned)?;
         let has_floors = lifetime.is_some() || last.as_ref().is_some_and(|last| last.has_expired);
