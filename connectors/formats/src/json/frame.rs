@@ -76,8 +76,8 @@ fn top_level(bytes: &[u8], input: Input) -> Frame {
         return if complete { Frame::whole(bytes.len()) } else { Frame::Incomplete };
     };
     let first_line = Frame::line(bytes, line_end);
-    let runs_on = matches!(bytes[line_end..].trim_ascii_start(), [b',' | b']' | b'}', ..]);
-    if (looks_whole(&bytes[..line_end]) && !runs_on) || bytes[0] != b'{' {
+    let may_run_on = matches!(bytes[line_end..].trim_ascii_start(), [] | [b',' | b']' | b'}', ..]);
+    if (looks_whole(&bytes[..line_end]) && !may_run_on) || bytes[0] != b'{' {
         return first_line;
     }
     let mut later_lines = bytes[line_end + 1..].split_inclusive(|byte| *byte == b'\n');
