@@ -1,6 +1,6 @@
 //! When each row of an internal table arrived. That is its processing time, and what it expires by.
 
-use std::sync::Arc;
+use std::{collections::HashSet, sync::Arc};
 
 use arrow::{
     array::{ArrayRef, AsArray, Int64Array, RecordBatch},
@@ -53,6 +53,19 @@ pub async fn arrived_after(table: &Table, file: &DataFile, moment: i64) -> Resul
         later.extend(arrivals.filter(|(arrival, _)| **arrival > moment).map(|(_, number)| number));
     }
     Ok(later)
+}
+
+/// The rows that `now` has gained over `then`, whose last arrived at `moment`. The log's added files would not do, since
+/// a row that was compacted and then copied is in two of them.
+pub async fn arrived_since(now: &mut Table, mut then: Table, moment: i64) -> Result<Vec<Slice>> {
+    let known: HashSet<_> = then.files().await?.into_iter().map(|file| file.path).collect();
+    let mut slices = Vec::new();
+    for file in now.files().await?.into_iter().filter(|file| !known.contains(&file.path)) {
+        let live = now.live(&file).await?.pick.rows(now.row_count(&file).await?);
+        let new = live & arrived_after(now, &file, moment).await?;
+        slices.extend((!new.is_empty()).then(|| Slice { file, pick: Pick::Only(Arc::new(new)) }));
+    }
+    Ok(slices)
 }
 
 /// An internal table as a sink. Its pipeline does not see the column of arrivals.

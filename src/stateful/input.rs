@@ -4,12 +4,11 @@ use std::sync::Arc;
 
 use arrow::datatypes::Fields;
 use freshet_api::{Error, Result, progress::unfinished_snapshot, types};
-use freshet_storage::read::Pick;
-use freshet_table::{Doom, Doomed, Layers, Listed, Slice, Table, Transaction, Vacuum};
+use freshet_table::{Doom, Doomed, Layers, Listed, Table, Transaction, Vacuum};
 
 use super::{
     Entry, Outline, START_ANEW, Stamped,
-    arrivals::{Arrivals, PROGRESS_KEY, arrived_after},
+    arrivals::{Arrivals, PROGRESS_KEY, arrived_after, arrived_since},
     entry::Read,
 };
 use crate::{
@@ -95,11 +94,7 @@ impl Input {
         }
         // Its rows go only when they expire, or to come back in a file with wider columns.
         if self.outline.nature.only_grows && !std::mem::take(&mut changes.removed).is_empty() {
-            for Slice { file, pick } in std::mem::take(&mut changes.added) {
-                let new = pick.rows(source.table.row_count(&file).await?)
-                    & arrived_after(&source.table, &file, earlier.arrivals.last).await?;
-                changes.added.extend((!new.is_empty()).then(|| Slice { file, pick: Pick::Only(Arc::new(new)) }));
-            }
+            changes.added = arrived_since(&mut source.table, old.clone(), earlier.arrivals.last).await?;
         }
         source.earlier = Some((old, changes));
         Ok(None)

@@ -45,13 +45,12 @@ impl Kind {
             1114 => Self::Timestamp,
             1184 => Self::Instant,
             25 | 114 | 1042 | 1043 | 2950 | 3802 => Self::Text,
+            1700 if modifier < 4 => Self::Text,
             1700 => {
                 // The scale has eleven bits and a sign.
                 let (precision, scale) = ((modifier - 4) >> 16, (((modifier - 4) & 0x7ff) ^ 1024) - 1024);
                 match (precision - scale.min(0)).max(scale) {
-                    precision @ 1..=38 if modifier >= 4 => {
-                        Self::Decimal { precision: precision as u8, scale: scale.max(0) as i8 }
-                    }
+                    precision @ 1..=38 => Self::Decimal { precision: precision as u8, scale: scale.max(0) as i8 },
                     _ => Self::Text,
                 }
             }

@@ -40,6 +40,23 @@ fn a_live_run_follows_files_and_a_table_and_feeds_a_dynamic_table() {
 }
 
 #[test]
+fn rows_that_are_compacted_and_copied_between_checkpoints_count_once() {
+    let (project, script) = (Project::new(), keep("SELECT k, count(*) AS n FROM src.app.a GROUP BY k"));
+    // Each file widens one more column, for which the internal table commits and is then copied.
+    for file in 0..=30 {
+        let column = |number| format!(",\"c{number}\":{}", if number < file { "0.5" } else { "1" });
+        project.append(
+            &format!("src/app/a/{file:02}.json"),
+            format!("{{\"k\":1{}}}\n", (0..30).map(column).collect::<String>()),
+        );
+        if file % 30 == 0 {
+            project.run(&script);
+        }
+    }
+    assert_eq!(project.column("SELECT n FROM t"), json!([31]));
+}
+
+#[test]
 fn a_failing_expression_is_named_and_nothing_of_its_checkpoint_is_written() {
     let (project, query) = (Project::new(), "SELECT k, sum(100 / v) AS share FROM src.app.a GROUP BY k");
     add(&project, "a", &[(1, 10)]);
