@@ -18,6 +18,7 @@ from bench import (
     lake_requests,
     lake_upserts,
     latency,
+    limits,
     nexmark_case,
     orders,
     refresh,
@@ -185,6 +186,7 @@ CASES = {
     "upsert": Case("a small change to a large keyed table, against delta-rs", {"freshet", "delta-rs"}, upsert.run),
     "orders": Case("sharded Debezium files to a keyed table, against DuckDB", {"freshet", "duckdb"}, _orders),
     "keys": Case("peak RSS with 50 million keys (slow; only when named)", {"freshet"}, _keys, False),
+    "limits": Case("peak RSS with the largest input allowed (only when named)", {"freshet"}, limits.run, False),
     "commits": Case("time and files over 5,000 small commits (slow; only when named)", {"freshet"}, commits.run, False),
     "lake-appends": Case(
         "JSON files to Delta, Hudi and Iceberg (only when named)", {"freshet"}, lake_appends.run, False

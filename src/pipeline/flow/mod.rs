@@ -132,8 +132,9 @@ impl Flow<'_> {
                 break;
             }
             let look_at = self.idle.look_at.filter(|_| self.pending.due.is_none());
-            let has_room =
-                chunks < parallelism && bytes < self.run.memory.read_ahead().max(1) && in_flight.len() < 1024;
+            // The next chunk is likely to be as large as these, and a huge one takes many times its size to decode.
+            let with_next = bytes + bytes / chunks.max(1);
+            let has_room = chunks < parallelism && with_next <= self.run.memory.read_ahead() && in_flight.len() < 1024;
             let due = self.pending.due.filter(|_| !self.pending.is_snapshot && !self.is_inside_transaction);
             tokio::select! {
                 biased;

@@ -115,6 +115,32 @@ enum Moment {
 }
 
 fn moment(text: &str) -> Option<Moment> {
+    extended_moment(text).or_else(|| extended_moment(&with_separators(text)?))
+}
+
+/// Respells ISO 8601's basic format, as in `20250309T100000Z`, and its decimal comma.
+fn with_separators(text: &str) -> Option<String> {
+    let (date, time) = text.split_once('T')?;
+    let time = time.replacen(',', ".", 1);
+    let digits = |text: &str| text.bytes().take_while(u8::is_ascii_digit).count();
+    Some(match (date.len(), digits(date), digits(&time)) {
+        (8, 8, 4 | 6) => {
+            let seconds = if digits(&time) == 6 { ":" } else { "" };
+            format!(
+                "{}-{}-{}T{}:{}{seconds}{}",
+                &date[..4],
+                &date[4..6],
+                &date[6..],
+                &time[..2],
+                &time[2..4],
+                &time[4..]
+            )
+        }
+        _ => format!("{date}T{time}"),
+    })
+}
+
+fn extended_moment(text: &str) -> Option<Moment> {
     let has_offset = text.bytes().skip(11).any(|byte| matches!(byte, b'+' | b'-') || byte.is_ascii_alphabetic());
     let instant = string_to_datetime(&Utc, text).ok().or_else(|| {
         // ISO 8601 lets the seconds be left out.
@@ -173,6 +199,10 @@ mod tests {
         for text in ["2025-03-09 10:00:00", "2025-03-09T10:00", "2025-03-09T09:00:00Z", "2025-03-09T17:00:00+08:00"] {
             assert_eq!(timestamp(text, &berlin), Some(ten), "{text}");
         }
+        for text in ["20250309T100000", "20250309T0900Z", "20250309T170000,0+0800", "2025-03-09T10:00:00,000"] {
+            assert_eq!(timestamp(text, &berlin), Some(ten), "{text}");
+        }
+        assert_eq!(["20250309", "20250230T1000", "20250309T10é0"].map(|text| timestamp(text, &berlin)), [None; 3]);
         assert_eq!(instant("2025-03-09 11:00:00", &berlin), Some(ten));
         assert_eq!(timestamp("2025-03-09 10:00:00.000000001", &berlin), None);
         assert_eq!(["1970-01-02", "1970-01-02 00:00:01", "2025-02-30"].map(date), [Some(1), None, None]);
