@@ -56,7 +56,7 @@ impl Memory {
         (self.per_pipeline() / 8).min(24 * MIB)
     }
 
-    /// How many chunks a pipeline decodes, and how many it encodes, at one time.
+    /// How many cores a pipeline decodes and encodes on.
     pub fn parallelism(&self) -> usize {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         (self.per_pipeline() / (48 * MIB)).clamp(1, cores)

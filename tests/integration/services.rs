@@ -41,6 +41,11 @@ impl Private {
 
 impl Drop for Private {
     fn drop(&mut self) {
+        if std::thread::panicking() {
+            let log = std::fs::read_to_string(self.folder().join("log")).unwrap_or_default();
+            let lines: Vec<_> = log.lines().collect();
+            eprintln!("the log of {} ends with:\n{}", self.1, lines[lines.len().saturating_sub(10)..].join("\n"));
+        }
         self.call("stop");
     }
 }

@@ -123,7 +123,8 @@ impl Flow<'_> {
     async fn drive(&mut self, mut events: Events) -> Result<bool, Break> {
         let mut in_flight = FuturesOrdered::new();
         let (mut chunks, mut bytes, mut reading, mut has_ended) = (0, 0, true, false);
-        let (parallelism, stop) = (self.run.memory.parallelism(), self.run.stop.clone());
+        // Chunks are taken in order, so with one for each core, a core would idle whenever the first is late.
+        let (most_chunks, stop) = (2 * self.run.memory.parallelism() - 1, self.run.stop.clone());
         let (mut has_read_half, mut give_up_at) = (false, None);
         let mut share = self.sharing.as_ref().map(|sharing| sharing.share.clone());
         loop {
@@ -134,7 +135,7 @@ impl Flow<'_> {
             let look_at = self.idle.look_at.filter(|_| self.pending.due.is_none());
             // The next chunk is likely to be as large as these, and a huge one takes many times its size to decode.
             let with_next = bytes + bytes / chunks.max(1);
-            let has_room = chunks < parallelism && with_next <= self.run.memory.read_ahead() && in_flight.len() < 1024;
+            let has_room = chunks < most_chunks && with_next <= self.run.memory.read_ahead() && in_flight.len() < 1024;
             let due = self.pending.due.filter(|_| !self.pending.is_snapshot && !self.is_inside_transaction);
             tokio::select! {
                 biased;

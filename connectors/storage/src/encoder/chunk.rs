@@ -10,7 +10,7 @@ use parquet::{
         page::{CompressedPage, Page, PageWriter},
         writer::ColumnCloseResult,
     },
-    errors::{ParquetError, Result},
+    errors::Result,
     file::{
         metadata::{ColumnChunkMetaData, ColumnIndexBuilder, OffsetIndexBuilder, PageEncodingStats},
         writer::{SerializedPageWriter, TrackedWrite},
@@ -19,6 +19,7 @@ use parquet::{
 
 use super::{
     bounds::{self, Bounds},
+    compressor::Compressor,
     levels::Levels,
     mismatch,
     plan::{Leaf, PAGE_BYTES},
@@ -28,47 +29,6 @@ use super::{
 
 /// Past this, the chunk's further pages are plain.
 const DICTIONARY_BYTES: usize = 1 << 20;
-
-/// What the chunks of a row group share.
-pub struct Compressor {
-    snappy: snap::raw::Encoder,
-    page: Vec<u8>,
-    compressed: Vec<u8>,
-}
-
-impl Default for Compressor {
-    fn default() -> Self {
-        Self { snappy: snap::raw::Encoder::new(), page: Vec::new(), compressed: Vec::new() }
-    }
-}
-
-impl Compressor {
-    pub fn memory(&self) -> usize {
-        self.page.capacity() + self.compressed.capacity()
-    }
-
-    /// Compresses what `fill` writes, and has `describe` make a page of that.
-    fn page<T>(
-        &mut self,
-        fill: impl FnOnce(&mut Vec<u8>) -> T,
-        describe: impl FnOnce(Bytes, T) -> Page,
-    ) -> Result<CompressedPage> {
-        self.page.clear();
-        let filled = fill(&mut self.page);
-        let room = snap::raw::max_compress_len(self.page.len());
-        if self.compressed.len() < room {
-            self.compressed = vec![0; room];
-        }
-        let compressed = self.snappy.compress(&self.page, &mut self.compressed);
-        let length = compressed.map_err(|cause| ParquetError::External(cause.into()))?;
-        let page =
-            CompressedPage::new(describe(Bytes::copy_from_slice(&self.compressed[..length]), filled), self.page.len());
-        if self.page.len() > 4 * PAGE_BYTES {
-            (self.page, self.compressed) = Default::default();
-        }
-        Ok(page)
-    }
-}
 
 #[derive(Default)]
 struct OpenPage {
@@ -148,13 +108,13 @@ impl Chunk {
             self.note_bounds();
         }
         let Self { leaf, open, values, .. } = self;
-        let num_values = u32::try_from(open.definition.len())?;
+        let (num_values, encoding) = (u32::try_from(open.definition.len())?, values.encoding());
         let fill = |page: &mut Vec<u8>| {
             write_levels(&open.repetition, leaf.column.max_rep_level(), page);
             write_levels(&open.definition, leaf.column.max_def_level(), page);
-            values.drain_into(page)
+            values.encode(page)
         };
-        let page = compressor.page(fill, |buf, encoding| Page::DataPage {
+        let page = compressor.page(fill, |buf| Page::DataPage {
             buf,
             num_values,
             encoding,
@@ -165,6 +125,7 @@ impl Chunk {
         self.compressed_size += page.compressed_size();
         self.pages.push((page, std::mem::take(&mut open.rows)));
         self.nulls += std::mem::take(&mut open.nulls);
+        values.clear();
         open.definition.clear();
         open.repetition.clear();
         if self.dictionary_size() >= DICTIONARY_BYTES { self.end_dictionary(compressor) } else { Ok(()) }
@@ -180,8 +141,8 @@ impl Chunk {
     fn end_dictionary(&mut self, compressor: &mut Compressor) -> Result<()> {
         let Some(dictionary) = self.values.dictionary.take() else { return Ok(()) };
         let num_values = dictionary.count() as u32;
-        let describe = |buf, ()| Page::DictionaryPage { buf, num_values, encoding: Encoding::PLAIN, is_sorted: false };
-        let page = compressor.page(|page| page.extend(dictionary.page()), describe)?;
+        let describe = |buf| Page::DictionaryPage { buf, num_values, encoding: Encoding::PLAIN, is_sorted: false };
+        let page = compressor.page(|_| dictionary.page(), describe)?;
         self.compressed_size += page.compressed_size();
         self.dictionary_page = Some(page);
         Ok(())

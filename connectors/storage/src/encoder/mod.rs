@@ -5,6 +5,7 @@
 
 mod bounds;
 mod chunk;
+mod compressor;
 mod dictionary;
 mod levels;
 mod plan;
@@ -27,7 +28,8 @@ use parquet::{
 
 pub use self::plan::has_statistics;
 use self::{
-    chunk::{Chunk, Compressor},
+    chunk::Chunk,
+    compressor::Compressor,
     plan::{FieldPlan, PAGE_BYTES},
 };
 use crate::write::Layout;

@@ -10,8 +10,9 @@ pub fn width(largest: u32) -> u32 {
 }
 
 pub fn encode<T: Copy + Eq + Into<u32>>(mut numbers: &[T], width: u32, out: &mut Vec<u8>) {
-    let repeats =
-        |numbers: &[T]| numbers.first_chunk::<{ 2 * GROUP }>().is_some_and(|next| *next == [next[0]; 2 * GROUP]);
+    // Without an early exit this is a few vector instructions, where comparing arrays is a call.
+    let is_uniform = |next: &[T; 2 * GROUP]| next.iter().fold(true, |so_far, number| so_far & (*number == next[0]));
+    let repeats = |numbers: &[T]| numbers.first_chunk().is_some_and(is_uniform);
     while let Some(&first) = numbers.first() {
         let length = if repeats(numbers) {
             let whole = GROUP * numbers.as_chunks().0.iter().take_while(|group| **group == [first; GROUP]).count();
@@ -47,7 +48,7 @@ pub fn pack<T: Copy + Into<u32>>(numbers: &[T], width: u32, out: &mut Vec<u8>) {
     out.extend(&word.to_le_bytes()[..bits.div_ceil(8) as usize]);
 }
 
-fn varint(mut number: usize, out: &mut Vec<u8>) {
+pub fn varint(mut number: usize, out: &mut Vec<u8>) {
     while number >= 0x80 {
         out.push(number as u8 | 0x80);
         number >>= 7;

@@ -158,20 +158,26 @@ impl Values {
         }
     }
 
-    /// Moves the values to the end of a page.
-    pub fn drain_into(&mut self, page: &mut Vec<u8>) -> Encoding {
-        if let Some(dictionary) = &self.dictionary {
-            let width = runs::width((dictionary.count() as u32).saturating_sub(1));
-            page.push(width as u8);
-            runs::encode(&self.keys, width, page);
-            self.keys.clear();
-            return Encoding::RLE_DICTIONARY;
+    pub fn encoding(&self) -> Encoding {
+        if self.dictionary.is_some() { Encoding::RLE_DICTIONARY } else { Encoding::PLAIN }
+    }
+
+    /// Adds the values to a page, or returns them if they are encoded already.
+    pub fn encode(&self, page: &mut Vec<u8>) -> &[u8] {
+        match (&self.dictionary, self.kind) {
+            (Some(dictionary), _) => {
+                let width = runs::width((dictionary.count() as u32).saturating_sub(1));
+                page.push(width as u8);
+                runs::encode(&self.keys, width, page);
+            }
+            (None, Kind::Boolean) => runs::pack(&self.plain, 1, page),
+            (None, _) => return &self.plain,
         }
-        match self.kind {
-            Kind::Boolean => runs::pack(&self.plain, 1, page),
-            _ => page.extend_from_slice(&self.plain),
-        }
+        &[]
+    }
+
+    pub fn clear(&mut self) {
+        self.keys.clear();
         self.plain.clear();
-        Encoding::PLAIN
     }
 }
