@@ -3,32 +3,34 @@
 use std::sync::Arc;
 
 use arrow::array::ArrayRef;
-use bytes::Bytes;
 use parquet::{
     basic::{Compression, Encoding, EncodingMask, PageType},
     column::{
-        page::{CompressedPage, Page, PageWriter},
+        page::{CompressedPage, Page},
         writer::ColumnCloseResult,
     },
     errors::Result,
     file::{
         metadata::{ColumnChunkMetaData, ColumnIndexBuilder, OffsetIndexBuilder, PageEncodingStats},
-        writer::{SerializedPageWriter, TrackedWrite},
+        reader::Length,
     },
 };
 
 use super::{
     bounds::{self, Bounds},
-    compressor::Compressor,
+    compressor::{Compressor, Respite},
     levels::Levels,
     mismatch,
+    pieces::Pieces,
     plan::{Leaf, PAGE_BYTES},
     runs,
-    values::Values,
+    values::{Kind, Values},
 };
 
 /// Past this, the chunk's further pages are plain.
 const DICTIONARY_BYTES: usize = 1 << 20;
+/// A key saves little over a number by then, and whoever reads one page must decode the whole dictionary.
+const DICTIONARY_BYTES_OF_NUMBERS: usize = 64 << 10;
 
 #[derive(Default)]
 struct OpenPage {
@@ -46,6 +48,7 @@ pub struct Chunk {
     pages: Vec<(CompressedPage, usize)>,
     dictionary_page: Option<CompressedPage>,
     compressed_size: usize,
+    respite: Respite,
     bounds: Option<Bounds>,
     nulls: usize,
     page_bounds: ColumnIndexBuilder,
@@ -60,6 +63,7 @@ impl Chunk {
             pages: Vec::new(),
             dictionary_page: None,
             compressed_size: 0,
+            respite: Respite::default(),
             bounds: None,
             nulls: 0,
             page_bounds: ColumnIndexBuilder::new(leaf.column.physical_type()),
@@ -83,6 +87,11 @@ impl Chunk {
         self.values.dictionary.as_ref().map_or(0, |dictionary| dictionary.page().len())
     }
 
+    fn dictionary_is_full(&self) -> bool {
+        let is_number = matches!(self.leaf.kind, Kind::FourBytes | Kind::EightBytes);
+        self.dictionary_size() >= if is_number { DICTIONARY_BYTES_OF_NUMBERS } else { DICTIONARY_BYTES }
+    }
+
     pub fn size(&self) -> usize {
         self.compressed_size + self.values.size() + self.dictionary_size()
     }
@@ -96,7 +105,7 @@ impl Chunk {
     pub fn page_is_full(&self, page_rows: usize) -> bool {
         self.open.rows >= page_rows
             || self.values.size().max(self.open.definition.len()) >= PAGE_BYTES
-            || self.dictionary_size() >= DICTIONARY_BYTES
+            || self.dictionary_is_full()
     }
 
     pub fn end_page(&mut self, compressor: &mut Compressor) -> Result<()> {
@@ -107,14 +116,14 @@ impl Chunk {
         if self.leaf.with_bounds {
             self.note_bounds();
         }
-        let Self { leaf, open, values, .. } = self;
+        let Self { leaf, open, values, respite, .. } = self;
         let (num_values, encoding) = (u32::try_from(open.definition.len())?, values.encoding());
         let fill = |page: &mut Vec<u8>| {
             write_levels(&open.repetition, leaf.column.max_rep_level(), page);
             write_levels(&open.definition, leaf.column.max_def_level(), page);
             values.encode(page)
         };
-        let page = compressor.page(fill, |buf| Page::DataPage {
+        let page = compressor.page(respite, fill, |buf| Page::DataPage {
             buf,
             num_values,
             encoding,
@@ -128,7 +137,7 @@ impl Chunk {
         values.clear();
         open.definition.clear();
         open.repetition.clear();
-        if self.dictionary_size() >= DICTIONARY_BYTES { self.end_dictionary(compressor) } else { Ok(()) }
+        if self.dictionary_is_full() { self.end_dictionary(compressor) } else { Ok(()) }
     }
 
     fn note_bounds(&mut self) {
@@ -142,19 +151,17 @@ impl Chunk {
         let Some(dictionary) = self.values.dictionary.take() else { return Ok(()) };
         let num_values = dictionary.count() as u32;
         let describe = |buf| Page::DictionaryPage { buf, num_values, encoding: Encoding::PLAIN, is_sorted: false };
-        let page = compressor.page(|_| dictionary.page(), describe)?;
+        let page = compressor.page(&mut Respite::default(), |_| dictionary.page(), describe)?;
         self.compressed_size += page.compressed_size();
         self.dictionary_page = Some(page);
         Ok(())
     }
 
     /// Its bytes, and their description with offsets that count from the first.
-    pub fn close(mut self, compressor: &mut Compressor) -> Result<(Bytes, ColumnCloseResult)> {
+    pub fn close(mut self, compressor: &mut Compressor) -> Result<(Pieces, ColumnCloseResult)> {
         self.end_page(compressor)?;
         self.end_dictionary(compressor)?;
-        const HEADER_BYTES: usize = 40;
-        let mut out =
-            TrackedWrite::new(Vec::with_capacity(self.compressed_size + HEADER_BYTES * (self.pages.len() + 1)));
+        let mut bytes = Pieces::default();
         let (mut places, mut counts) = (OffsetIndexBuilder::new(), Vec::<PageEncodingStats>::new());
         let (mut rows, mut slots, mut uncompressed_size) = (0, 0, 0);
         let dictionary_offset = self.dictionary_page.as_ref().map(|_| 0);
@@ -164,7 +171,7 @@ impl Chunk {
                 Some(last) if (last.page_type, last.encoding) == (page_type, encoding) => last.count += 1,
                 _ => counts.push(PageEncodingStats { page_type, encoding, count: 1 }),
             }
-            let written = SerializedPageWriter::new(&mut out).write_page(page)?;
+            let written = bytes.push(page)?;
             uncompressed_size += written.uncompressed_size as i64;
             if page_type == PageType::DATA_PAGE {
                 places.append_row_count(page_rows as i64);
@@ -172,7 +179,7 @@ impl Chunk {
                 (rows, slots) = (rows + page_rows as u64, slots + i64::from(written.num_values));
             }
         }
-        let (bytes, places) = (Bytes::from(out.into_inner()?), places.build());
+        let places = places.build();
         let encodings = counts.iter().map(|count| &count.encoding).chain([&Encoding::RLE]);
         let mut metadata = ColumnChunkMetaData::builder(Arc::clone(&self.leaf.column))
             .set_compression(Compression::SNAPPY)
@@ -188,7 +195,7 @@ impl Chunk {
                 metadata.set_statistics(bounds::statistics(self.leaf.kind, self.bounds.as_ref(), self.nulls as u64));
         }
         let description = ColumnCloseResult {
-            bytes_written: bytes.len() as u64,
+            bytes_written: bytes.len(),
             rows_written: rows,
             metadata: metadata.build()?,
             bloom_filter: None,

@@ -8,6 +8,7 @@ mod chunk;
 mod compressor;
 mod dictionary;
 mod levels;
+mod pieces;
 mod plan;
 mod runs;
 #[cfg(test)]

@@ -224,6 +224,32 @@ fn only_values_that_repeat_keep_a_dictionary_however_small_their_batches() {
 }
 
 #[test]
+fn numbers_soon_outgrow_their_dictionary() {
+    let values = Arc::new(Int64Array::from_iter_values((0..200_000).map(|number| number / 4))) as ArrayRef;
+    let rows = RecordBatch::try_from_iter([("c", values)]).unwrap();
+    let mut encoder = encoder(&rows, 4096);
+    encoder.write(&rows).unwrap();
+    let file = finish(encoder);
+    assert_eq!(read(&file, 0, 200_000).columns(), rows.columns());
+    let chunk = open(&file).metadata().row_group(0).column(0).clone();
+    assert!(chunk.data_page_offset() - chunk.dictionary_page_offset().unwrap() < 64 << 10);
+}
+
+#[test]
+fn pages_after_one_that_hardly_shrinks_are_stored_as_they_are_for_a_time() {
+    let mut dice = Dice(1);
+    let value = |row| if row < 2000 { format!("{:x}{:x}", dice.next(), dice.next()) } else { format!("{row:040}") };
+    let rows = texts((0..80_000).map(value));
+    let mut encoder = encoder(&rows, 2000);
+    encoder.write(&rows).unwrap();
+    let file = finish(encoder);
+    assert_eq!(read(&file, 0, 80_000).columns(), rows.columns());
+    let pages = open(&file).metadata().offset_index().unwrap()[0][0].page_locations().clone();
+    let is_whole: Vec<_> = pages[1..].iter().map(|page| page.compressed_page_size > 2000 * 44).collect();
+    assert_eq!(is_whole, [&[true; 31][..], &[false; 8]].concat());
+}
+
+#[test]
 fn a_long_bound_is_cut_so_that_it_still_holds() {
     let (last, before_gap) = (char::MAX.to_string(), "\u{d7ff}");
     for (value, upper) in [
