@@ -1,7 +1,7 @@
 //! A local folder as an object store whose writes survive power loss. `object_store`'s own never syncs.
 
 use std::{
-    collections::BTreeSet,
+    collections::BTreeMap,
     fmt,
     fs::{self, File},
     io::{self, Seek, SeekFrom, Write},
@@ -24,7 +24,7 @@ use object_store::{
 use parking_lot::Mutex;
 use tokio::task::JoinHandle;
 
-use crate::listing;
+use crate::{listing, local_read};
 
 /// How many folders and files a process remembers to have synced.
 pub const MOST_REMEMBERED: usize = 20_000;
@@ -33,14 +33,14 @@ const WORTH_A_SYNC: usize = 4 << 20;
 #[derive(Debug)]
 pub struct DurableStore {
     root: PathBuf,
-    reads: PrefixStore<LocalFileSystem>,
+    deletes: PrefixStore<LocalFileSystem>,
 }
 
 impl DurableStore {
     /// `root` is absolute, and is created by the first write.
     pub fn new(root: &LocalPath) -> Result<Self> {
         let prefix = Path::from_absolute_path(root)?;
-        Ok(Self { root: root.to_owned(), reads: PrefixStore::new(LocalFileSystem::new(), prefix) })
+        Ok(Self { root: root.to_owned(), deletes: PrefixStore::new(LocalFileSystem::new(), prefix) })
     }
 
     fn local(&self, location: &Path) -> PathBuf {
@@ -50,12 +50,21 @@ impl DurableStore {
 
 /// Creates a folder and its parents, each of them durably.
 pub fn create_folder(folder: &LocalPath) -> io::Result<()> {
+    settle_folder(folder, true)
+}
+
+/// A folder is made only once its parents are durable. So for one that is there, they need no sync but `with_parents`.
+fn settle_folder(folder: &LocalPath, with_parents: bool) -> io::Result<()> {
     // One that is there may be new, and its maker may have failed before it could sync.
-    static SYNCED: Mutex<BTreeSet<PathBuf>> = Mutex::new(BTreeSet::new());
+    static SYNCED: Mutex<BTreeMap<PathBuf, bool>> = Mutex::new(BTreeMap::new());
     let is_there = folder.is_dir();
-    let Some(parent) = folder.parent().filter(|_| !(is_there && SYNCED.lock().contains(folder))) else { return Ok(()) };
+    let is_settled = is_there && SYNCED.lock().get(folder).is_some_and(|had_parents| *had_parents || !with_parents);
+    let Some(parent) = folder.parent().filter(|_| !is_settled) else { return Ok(()) };
     SYNCED.lock().remove(folder);
-    create_folder(parent)?;
+    let with_parents = with_parents || !is_there;
+    if with_parents {
+        create_folder(parent)?;
+    }
     if is_there {
         sync_others_folder(parent)?;
     } else {
@@ -68,7 +77,7 @@ pub fn create_folder(folder: &LocalPath) -> io::Result<()> {
     if synced.len() >= MOST_REMEMBERED {
         synced.clear();
     }
-    synced.insert(folder.into());
+    synced.insert(folder.into(), with_parents);
     Ok(())
 }
 
@@ -96,7 +105,7 @@ struct Draft {
 impl Draft {
     fn create(destination: PathBuf) -> io::Result<Self> {
         let path = destination.with_file_name(format!(".{}.tmp", uuid::Uuid::new_v4().simple()));
-        path.parent().map_or(Ok(()), create_folder)?;
+        path.parent().map_or(Ok(()), |folder| settle_folder(folder, false))?;
         File::create_new(&path).map(|_| Self { path, destination })
     }
 
@@ -132,10 +141,14 @@ async fn blocking<T: Send + 'static>(
     location: Path,
     work: impl FnOnce() -> io::Result<T> + Send + 'static,
 ) -> Result<T> {
-    tokio::task::spawn_blocking(work).await?.map_err(|cause| match cause.kind() {
+    tokio::task::spawn_blocking(work).await?.map_err(|cause| failure(&location, cause))
+}
+
+fn failure(location: &Path, cause: io::Error) -> Error {
+    match cause.kind() {
         io::ErrorKind::AlreadyExists => Error::AlreadyExists { path: location.to_string(), source: cause.into() },
         _ => Error::Generic { store: "local disk", source: cause.into() },
-    })
+    }
 }
 
 const WRITTEN: PutResult = PutResult { e_tag: None, version: None };
@@ -212,15 +225,15 @@ impl ObjectStore for DurableStore {
     }
 
     async fn get_opts(&self, location: &Path, options: GetOptions) -> Result<GetResult> {
-        self.reads.get_opts(location, options).await
+        local_read::get(&self.local(location), location, &options).await
     }
 
     async fn get_ranges(&self, location: &Path, ranges: &[Range<u64>]) -> Result<Vec<Bytes>> {
-        self.reads.get_ranges(location, ranges).await
+        local_read::get_ranges(&self.local(location), ranges).await
     }
 
     fn delete_stream(&self, locations: BoxStream<'static, Result<Path>>) -> BoxStream<'static, Result<Path>> {
-        self.reads.delete_stream(locations)
+        self.deletes.delete_stream(locations)
     }
 
     fn list(&self, prefix: Option<&Path>) -> BoxStream<'static, Result<ObjectMeta>> {
@@ -229,7 +242,11 @@ impl ObjectStore for DurableStore {
 
     fn list_with_offset(&self, prefix: Option<&Path>, offset: &Path) -> BoxStream<'static, Result<ObjectMeta>> {
         let (root, prefix, offset) = (self.root.clone(), prefix.cloned().unwrap_or_default(), offset.clone());
-        let files = blocking(prefix.clone(), move || listing::descendants(&root, prefix, &offset));
+        let files = async move {
+            let (location, is_short) = (prefix.clone(), listing::is_short(&root, &prefix));
+            let list = move || listing::descendants(&root, prefix, &offset);
+            if is_short { list().map_err(|cause| failure(&location, cause)) } else { blocking(location, list).await }
+        };
         stream::once(files).map_ok(|files| stream::iter(files).map(Ok)).try_flatten().boxed()
     }
 

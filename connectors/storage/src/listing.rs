@@ -35,6 +35,15 @@ pub fn children(root: &LocalPath, prefix: &Path, after: &Path) -> io::Result<Lis
     Ok(ListResult { common_prefixes, objects })
 }
 
+/// Whether a folder holds just a few files, which take less time to list than another thread takes to wake.
+pub fn is_short(root: &LocalPath, prefix: &Path) -> bool {
+    const FEW: usize = 32;
+    let is_file =
+        |entry: io::Result<fs::DirEntry>| entry.and_then(|own| own.file_type()).is_ok_and(|own| own.is_file());
+    let entries = fs::read_dir(root.join(prefix.as_ref()));
+    entries.is_ok_and(|entries| entries.enumerate().all(|(count, entry)| count < FEW && is_file(entry)))
+}
+
 /// The files at any depth, in order.
 pub fn descendants(root: &LocalPath, prefix: Path, after: &Path) -> io::Result<Vec<ObjectMeta>> {
     let (mut folders, mut files) = (vec![prefix], Vec::new());

@@ -13,7 +13,7 @@ use parquet::{
 };
 use serde::{Deserialize, Serialize};
 
-use crate::{Store, exact_path};
+use crate::{Store, exact_path, footers, style};
 
 pub type FieldNames = Arc<FieldsById>;
 
@@ -109,12 +109,23 @@ impl StoredFile {
     }
 
     pub(crate) async fn footer(&mut self, index: PageIndexPolicy) -> Result<Arc<ParquetMetaData>> {
-        // Most footers then take one read, and not two.
-        let (size, reader) = (self.size, ParquetMetaDataReader::new().with_prefetch_hint(Some(16 << 10)));
-        let footer = reader.with_page_index_policy(index).load_and_finish(&mut *self, size).await?;
+        // Only names that we give are sure never to be used twice.
+        let name = self.path.filename().filter(|name| style::begun_at(name).is_some());
+        let is_dear = index != PageIndexPolicy::Skip && self.whole.is_none();
+        let key = name.filter(|_| is_dear).map(|name| (name.to_owned(), self.offset, self.size));
+        let footer = match key.as_ref().and_then(footers::recall) {
+            Some(footer) => footer,
+            None => {
+                // Most footers then take one read, and not two.
+                let (size, reader) = (self.size, ParquetMetaDataReader::new().with_prefetch_hint(Some(16 << 10)));
+                let footer = Arc::new(reader.with_page_index_policy(index).load_and_finish(&mut *self, size).await?);
+                key.into_iter().for_each(|key| footers::remember(key, &footer));
+                footer
+            }
+        };
         match &self.names {
-            Some(names) => with_names(footer, names).map(Arc::new),
-            None => Ok(Arc::new(footer)),
+            Some(names) => with_names(Arc::unwrap_or_clone(footer), names).map(Arc::new),
+            None => Ok(footer),
         }
     }
 }

@@ -81,6 +81,11 @@ impl Table {
     /// Moves on by one version, if there is a next one. Stepping from one version to another gives all the changes
     /// between the two, in their order.
     pub async fn step(&mut self) -> Result<Option<Step>> {
+        let Some(step) = self.step_unsynced().await? else { return Ok(None) };
+        self.sync_log().await.map(|()| Some(step))
+    }
+
+    async fn step_unsynced(&mut self) -> Result<Option<Step>> {
         let Some((lines, entry)) = self.next_entry().await? else { return Ok(None) };
         let old_columns = self.columns().clone();
         let moves = lines
@@ -120,7 +125,6 @@ impl Table {
             }
         }
         self.apply(lines, Some(entry))?;
-        self.sync_log().await?;
         self.files_by_path().await?;
         let files = self.files.as_ref().ok_or_else(|| Error::internal("no files"))?;
         self.vectors.retain(|path, _| files.contains_key(path));
@@ -131,7 +135,7 @@ impl Table {
     pub async fn changes_until(mut self, version: u64) -> Result<Option<Changes>> {
         let (mut changes, mut by_file) = (Changes::default(), BTreeMap::<_, (DataFile, [RoaringBitmap; 2])>::new());
         while self.version < version {
-            let Some(step) = self.step().await? else { return Ok(None) };
+            let Some(step) = self.step_unsynced().await? else { return Ok(None) };
             changes.copied_rows = changes.copied_rows.saturating_add(step.copied_rows);
             for column in &step.old_columns {
                 let is_kept = |(_, now): (_, &FieldRef)| now.data_type() == column.data_type();
@@ -156,6 +160,7 @@ impl Table {
                 }
             }
         }
+        self.sync_log().await?;
         for (file, [removed, added]) in by_file.into_values() {
             for (slices, rows) in [(&mut changes.removed, removed), (&mut changes.added, added)] {
                 slices
