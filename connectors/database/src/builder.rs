@@ -84,7 +84,7 @@ impl Values {
     }
 
     /// Returns its size, or `None` for a cell of another type, which is stored as NULL.
-    #[inline]
+    #[inline(always)]
     fn push(&mut self, cell: &Cell) -> Option<usize> {
         match (&mut *self, cell) {
             (Self::Flags(values), Cell::Flag(value)) => values.append_value(*value),
@@ -109,7 +109,7 @@ impl Values {
             (Self::Lists(values, lengths, nulls), Cell::List(items)) => {
                 lengths.push(items.len());
                 nulls.append_non_null();
-                return items.iter().map(|item| values.push(item)).collect::<Vec<_>>().into_iter().sum();
+                return values.push_items(items);
             }
             _ => {
                 self.push_null();
@@ -117,6 +117,10 @@ impl Values {
             }
         }
         Some(8)
+    }
+
+    fn push_items(&mut self, items: &[Cell]) -> Option<usize> {
+        items.iter().map(|item| self.push(item)).collect::<Vec<_>>().into_iter().sum()
     }
 
     fn push_null(&mut self) {
@@ -198,7 +202,7 @@ impl RowsBuilder {
     }
 
     /// Each column takes one cell in each row.
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, column: usize, cell: &Cell) {
         if let Cell::Misfit(text) = cell {
             self.misfits.push((column, self.kinds.len(), (*text).into()));

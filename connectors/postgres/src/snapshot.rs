@@ -7,6 +7,7 @@ use futures::TryStreamExt;
 use pgwire_replication::ReplicationClient;
 use tokio::sync::mpsc;
 use tokio_postgres::{Client, error::SqlState};
+use wide::u8x16;
 
 use crate::{
     Postgres,
@@ -98,11 +99,41 @@ fn unescaped(field: &str, plain: &mut String) {
     }
 }
 
+/// Finds where each field ends, and returns whether any has an escape. Fields are too short for a search of their own.
+fn split(line: &[u8], ends: &mut Vec<usize>) -> bool {
+    let ((blocks, rest), mut last, mut has_escapes) = (line.as_chunks::<16>(), [0; 16], false);
+    last[..rest.len()].copy_from_slice(rest);
+    ends.clear();
+    for (number, block) in blocks.iter().chain([&last]).enumerate() {
+        let places_of = |byte| u8x16::from(*block).cmp_eq(u8x16::splat(byte)).move_mask();
+        let mut tabs = places_of(b'\t');
+        while tabs != 0 {
+            ends.push(16 * number + tabs.trailing_zeros() as usize);
+            tabs &= tabs - 1;
+        }
+        has_escapes |= places_of(b'\\') != 0;
+    }
+    ends.push(line.len());
+    has_escapes
+}
+
+/// What one line leaves for the next to fill again.
+#[derive(Default)]
+struct Scratch {
+    ends: Vec<usize>,
+    plain: String,
+}
+
 /// One line of `COPY`.
-fn push_row(line: &[u8], columns: &[&Column], plain: &mut String, out: &mut RowsBuilder) -> Option<()> {
-    let line = std::str::from_utf8(line.strip_suffix(b"\n")?).ok()?;
-    let has_escapes = memchr::memchr(b'\\', line.as_bytes()).is_some();
-    let (mut ends, mut start) = (memchr::memchr_iter(b'\t', line.as_bytes()).chain([line.len()]), 0);
+fn push_row(
+    line: &[u8],
+    columns: &[&Column],
+    Scratch { ends, plain }: &mut Scratch,
+    out: &mut RowsBuilder,
+) -> Option<()> {
+    let line = simdutf8::basic::from_utf8(line.strip_suffix(b"\n")?).ok()?;
+    let has_escapes = split(line.as_bytes(), ends);
+    let (mut ends, mut start) = (ends.iter().copied(), 0);
     for (index, column) in columns.iter().enumerate() {
         let end = ends.next()?;
         match &line[std::mem::replace(&mut start, end + 1)..end] {
@@ -165,9 +196,9 @@ impl freshet_database::Reader<Table> for Reader {
         };
         let mut lines =
             std::pin::pin!(self.client.copy_out(&query(name, table, &columns, rows)?).await.map_err(failed)?);
-        let (mut builder, mut plain) = (RowsBuilder::new(&layout_of(columns.iter().copied())), String::new());
+        let (mut builder, mut scratch) = (RowsBuilder::new(&layout_of(columns.iter().copied())), Scratch::default());
         while let Some(line) = lines.try_next().await.map_err(failed)? {
-            push_row(&line, &columns, &mut plain, &mut builder).ok_or_else(|| {
+            push_row(&line, &columns, &mut scratch, &mut builder).ok_or_else(|| {
                 Error::new(format!("a row of `{name}` is not valid UTF-8")).hint("mend it on the server")
             })?;
             if builder.is_full() {

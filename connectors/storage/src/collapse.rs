@@ -3,10 +3,10 @@
 use std::collections::{BTreeMap, HashMap};
 
 use arrow::{
-    array::{Array, ArrayRef, BooleanArray, BooleanBufferBuilder, RecordBatch},
+    array::{Array, ArrayRef, AsArray, BooleanArray, BooleanBufferBuilder, RecordBatch},
     buffer::BooleanBuffer,
-    compute::{filter_record_batch, interleave},
-    datatypes::Fields,
+    compute::{cast, filter_record_batch, interleave},
+    datatypes::{DataType, Field, Fields, Int64Type},
 };
 use freshet_api::{
     Error, Result,
@@ -75,6 +75,21 @@ impl Buffer {
         self.batches.is_empty()
     }
 
+    /// The first key and the number of rows, if it only inserts whole rows whose integer `key` always rises.
+    pub fn rising_inserts(&self, key: &Field) -> Option<(i64, usize)> {
+        let (mut first, mut last, mut count) = (None, None, 0);
+        for ChangeRows { inserted, removed, unchanged, .. } in &self.batches {
+            let keys = inserted.column(types::find(inserted.schema_ref().fields(), key.name())?.0);
+            let is_integer = key.data_type().is_signed_integer() && keys.data_type().is_signed_integer();
+            (is_integer && keys.null_count() == 0 && removed.num_rows() == 0 && unchanged.is_empty()).then_some(())?;
+            let keys = cast(keys, &DataType::Int64).ok()?;
+            let keys = keys.as_primitive::<Int64Type>().values();
+            last.iter().chain(keys.iter()).is_sorted_by(|one, next| one < next).then_some(())?;
+            (first, last, count) = (first.or(keys.first().copied()), keys.last().copied().or(last), count + keys.len());
+        }
+        Some((first?, count))
+    }
+
     /// If `is_keyed`, a digest is a key, which has one row at most. Otherwise equal rows are counted.
     pub fn collapse(self, columns: &Fields, digester: &Digester, is_keyed: bool) -> Result<Collapsed> {
         let (columns, utc) = (types::relaxed(columns), Zone::utc()?);
@@ -107,7 +122,7 @@ impl Buffer {
         });
         let mut is_left = BooleanBufferBuilder::new(rows as usize);
         is_left.append_n(rows as usize, is_plain);
-        let (mut removals, mut left) = (Vec::new(), Vec::new());
+        let (mut removals, mut left) = (Vec::with_capacity(if is_keyed { count } else { 0 }), Vec::new());
         for steps in steps.chunk_by(|a, b| a.digest == b.digest) {
             let count = if is_keyed { last_wins(steps, &mut left) } else { cancel_out(steps, &mut left) };
             left.drain(..).for_each(|row| is_left.set_bit(row as usize, true));

@@ -208,10 +208,10 @@ impl Sink for TableSink {
             return self.upkeep.wait().await;
         }
         self.upkeep.settle(&mut self.table).await;
-        // The next run then starts with an index that lacks little.
+        // The next run then starts with an index that lacks little. No change waits now, so it has their memory.
         if let Some(merger) = self.merger.as_mut().filter(|merger| merger.how.matching.is_keyed())
             && let Ok(_lease) = self.table.catch_up_leased().await
-            && let Err(error) = merger.catch_up_index(&mut self.table).await
+            && let Err(error) = merger.catch_up_index(&mut self.table, merger.how.memory / 2).await
         {
             tracing::warn!("{}: {}", self.table.name(), error.message());
         }

@@ -115,7 +115,7 @@ enum Moment {
 }
 
 fn moment(text: &str) -> Option<Moment> {
-    extended_moment(text).or_else(|| extended_moment(&with_separators(text)?))
+    extended_moment(text).or_else(|| extended_moment(&with_separators(text).filter(|other| other != text)?))
 }
 
 /// Respells ISO 8601's basic format, as in `20250309T100000Z`, and its decimal comma.

@@ -53,8 +53,14 @@ fn sort(entries: &mut [Entry]) {
 impl KeyIndex {
     /// Runs with another `signature` hold other digests, and are thrown away.
     pub fn new(folder: PathBuf, signature: u64, memory: usize) -> Self {
-        let capacity = (memory / size_of::<Entry>()).max(1);
-        Self { folder, signature, capacity, runs: Vec::new(), recent: Vec::new(), recent_files: Vec::new() }
+        let (capacity, runs, recent, recent_files) = Default::default();
+        let mut index = Self { folder, signature, capacity, runs, recent, recent_files };
+        index.set_memory(memory);
+        index
+    }
+
+    pub fn set_memory(&mut self, memory: usize) {
+        self.capacity = (memory / size_of::<Entry>()).max(1);
     }
 
     pub fn signature(&self) -> u64 {
@@ -114,6 +120,11 @@ impl KeyIndex {
         fs::create_dir(&self.folder).or_else(|cause| if self.folder.is_dir() { Ok(()) } else { Err(cause) })?;
         let name = format!("{:016x}-{}.draft", self.signature, uuid::Uuid::new_v4().simple());
         Run::write(self.folder.join(name), files, entries)
+    }
+
+    /// With room for as many `rows` as it sorts at once. Growing would copy them.
+    pub fn begin(&self, rows: u64) -> Additions {
+        Additions { entries: Vec::with_capacity(self.capacity.min(rows as usize)), ..Additions::default() }
     }
 
     /// Adds the next rows of the file that was started last.

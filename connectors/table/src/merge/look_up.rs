@@ -3,11 +3,7 @@
 use std::{collections::HashMap, io};
 
 use freshet_api::{Error, Result};
-use freshet_storage::{
-    digest::Digest,
-    index::{Additions, KeyIndex},
-    read::Pick,
-};
+use freshet_storage::{digest::Digest, index::KeyIndex, read::Pick};
 use futures::TryStreamExt;
 use roaring::RoaringBitmap;
 use tokio::task::block_in_place;
@@ -52,7 +48,7 @@ impl Merger {
         }
         table.load_vectors().await?;
         for is_last_try in [false, true] {
-            self.catch_up_index(table).await?;
+            self.catch_up_index(table, self.how.memory / 8).await?;
             let numbered = found.files.iter().zip(0u32..).filter_map(|(file, number)| {
                 let doomed = match doomed.rows.get(&file.path) {
                     Some(Doom::WholeFile) => return None,
@@ -78,7 +74,7 @@ impl Merger {
         Ok(found)
     }
 
-    async fn files(&self, table: &mut Table, among: Among) -> Result<Vec<DataFile>> {
+    pub(super) async fn files(&self, table: &mut Table, among: Among) -> Result<Vec<DataFile>> {
         Ok(match among {
             Among::Staged => self.pending.staged.iter().map(DataFile::from).collect(),
             Among::Stored if self.pending.starts_empty => Vec::new(),
@@ -87,16 +83,19 @@ impl Merger {
     }
 
     /// Reads the keys of the files that the index lacks. The caller holds a lease.
-    pub(crate) async fn catch_up_index(&mut self, table: &mut Table) -> Result<()> {
+    pub(crate) async fn catch_up_index(&mut self, table: &mut Table, memory: usize) -> Result<()> {
         let files = [self.files(table, Among::Stored).await?, self.files(table, Among::Staged).await?].concat();
         let digester = self.digester(table);
         self.index.take_if(|index| index.signature() != digester.signature());
         let folder = table.location.folder.join(INDEX_FOLDER);
-        let index = self.index.get_or_insert_with(|| KeyIndex::new(folder, digester.signature(), self.how.memory / 8));
+        let index = self.index.get_or_insert_with(|| KeyIndex::new(folder, digester.signature(), memory));
+        index.set_memory(memory);
         for is_last_try in [false, true] {
             let missing = block_in_place(|| index.missing(files.iter().map(|file| &*file.path)));
-            let (mut additions, mut result) = (Additions::default(), Ok(()));
-            for file in files.iter().filter(|file| missing.contains(&*file.path)) {
+            let unread: Vec<_> = files.iter().filter(|file| missing.contains(&*file.path)).collect();
+            let (mut additions, mut result) =
+                (index.begin(unread.iter().filter_map(|file| file.row_count()).sum()), Ok(()));
+            for file in unread {
                 additions.start_file(&file.path);
                 let mut batches =
                     table.rows(&Slice { file: file.clone(), pick: Pick::all() }, digester.columns(), 0).await?;

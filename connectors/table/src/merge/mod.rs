@@ -3,6 +3,7 @@
 
 mod known_keys;
 mod look_up;
+mod new_keys;
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
@@ -29,7 +30,7 @@ use futures::TryStreamExt;
 use roaring::RoaringBitmap;
 use tokio::task::{JoinSet, block_in_place};
 
-use self::{known_keys::KnownKeys, look_up::Among};
+use self::{known_keys::KnownKeys, look_up::Among, new_keys::NewKeys};
 use crate::{Doom, Doomed, Finder, Kind, Slice, Table};
 
 /// Fewer rows are not worth a file of their own.
@@ -58,6 +59,8 @@ struct Pending {
     superseded: Doomed,
     /// What is to go from the table, in the order of the digests.
     removals: Vec<Removal>,
+    /// The staged rows that have no `removals`.
+    new_keys: Option<NewKeys>,
     /// The commit removes all that the table holds.
     starts_empty: bool,
     /// The version from which unchanged values were first taken, the keys that were asked for, and their rows.
@@ -81,8 +84,8 @@ impl Merger {
 
     /// After a flush: whether the commit needs it as a [`Finder`], and does more than append.
     pub fn reads_table(&self) -> bool {
-        let Pending { removals, superseded, is_spoiled, .. } = &self.pending;
-        !removals.is_empty() || !superseded.is_empty() || *is_spoiled
+        let Pending { removals, new_keys, superseded, is_spoiled, .. } = &self.pending;
+        !removals.is_empty() || new_keys.is_some() || !superseded.is_empty() || *is_spoiled
     }
 
     /// Forgets the changes, once they are committed or given up.
@@ -109,7 +112,8 @@ impl Merger {
         if self.pending.buffer.size() > self.how.memory / 2 {
             self.flush(table, columns).await?;
         }
-        let held = self.pending.removals.len() * size_of::<Removal>() + self.pending.donors.len() * DONOR_SIZE;
+        let keys = self.pending.removals.len() + self.pending.new_keys.as_ref().map_or(0, NewKeys::count);
+        let held = keys * size_of::<Removal>() + self.pending.donors.len() * DONOR_SIZE;
         Ok(self.pending.is_spoiled || held > self.how.memory / 8)
     }
 
@@ -118,7 +122,9 @@ impl Merger {
         self.columns = columns.clone();
         let based_on = table.columns().clone();
         let (buffer, digester) = (std::mem::take(&mut self.pending.buffer), self.digester(table));
-        let mut collapsed = block_in_place(|| buffer.collapse(columns, &digester, self.how.matching.is_keyed()))?;
+        let first_new_key = self.first_new_key(table, &buffer).await?;
+        let replaces = self.how.matching.is_keyed() && first_new_key.is_none();
+        let mut collapsed = block_in_place(|| buffer.collapse(columns, &digester, replaces))?;
         let mut removals = std::mem::take(&mut collapsed.removals);
         let reads_table = (0..collapsed.batch_count()).any(|batch| !collapsed.wanted(batch).is_empty());
         let reads_staged = !removals.is_empty() && !self.pending.staged.is_empty();
@@ -133,6 +139,7 @@ impl Merger {
             self.remove(table, &mut removals, Among::Staged, &mut superseded).await?;
             self.pending.superseded = superseded;
         }
+        first_new_key.into_iter().for_each(|least| self.note_new_keys(least, &files));
         self.pending.staged.extend(files);
         if !self.pending.starts_empty {
             add_up(&mut self.pending.removals, removals);
@@ -289,6 +296,7 @@ impl Finder for Merger {
             }
         }
         self.pending.superseded.rows.iter().for_each(|(path, doom)| doomed.add(path, doom.clone()));
+        self.doubt_new_keys(table).await?;
         let mut owed = self.pending.removals.clone();
         self.remove(table, &mut owed, Among::Stored, doomed).await?;
         if !self.how.matching.is_keyed() {
