@@ -10,7 +10,7 @@ use freshet_api::{
     sink::{Outcome, StagedFile},
     types,
 };
-use freshet_storage::Compression;
+use freshet_storage::{Compression, Store};
 use freshet_table::{DataFile, Doom, Doomed, Finder, Table, Transaction};
 use futures::TryStreamExt;
 use roaring::RoaringBitmap;
@@ -25,7 +25,8 @@ use crate::{
 };
 
 /// A smaller file is written again when it loses rows, so that any engine can read a small table.
-const WORTH_A_VECTOR: u64 = 50_000;
+const ROWS_WORTH_A_VECTOR: u64 = 50_000;
+const BYTES_WORTH_A_VECTOR: u64 = 2 << 20;
 const COMMIT_LOCK: &str = "commit";
 
 pub enum Removal {
@@ -49,6 +50,14 @@ pub struct Update {
     pub columns: Fields,
     pub compression: Compression,
     pub parallelism: usize,
+}
+
+pub struct Committed {
+    pub ledger: Ledger,
+    /// How many rows.
+    pub removed: u64,
+    /// The files of state that is of no more use.
+    garbage: Vec<(Vec<String>, Store)>,
 }
 
 /// An entry whose rows and state still stand at later versions of its sources.
@@ -115,11 +124,11 @@ impl Update {
         Ok(found)
     }
 
-    /// Returns the ledger and the number of rows that were removed, or `None` if the refresh has to start again.
-    pub async fn commit(&self, table: &mut Table) -> Result<Option<(Ledger, u64)>> {
-        let (based_on, lock) = (table.columns().clone(), scope::lock(table, COMMIT_LOCK, false).await?);
+    /// `None` if the refresh has to start again.
+    pub async fn commit(&self, table: &mut Table) -> Result<Option<Committed>> {
+        let (based_on, _lock) = (table.columns().clone(), scope::lock(table, COMMIT_LOCK, false).await?);
         let mut fenced_at = None;
-        let (ledger, removed, garbage) = loop {
+        loop {
             let mut ledger = Ledger::read(table).await?;
             let is_stale = Self::basis(&ledger, &self.key, &self.entry.scope) != self.based_on;
             if is_stale || *table.columns() != based_on || fenced_at == Some(table.version()) {
@@ -154,15 +163,18 @@ impl Update {
                 }
             });
             match outcome? {
-                Outcome::Committed => break (ledger, removed, garbage),
+                Outcome::Committed => return Ok(Some(Committed { ledger, removed, garbage })),
                 Outcome::Fenced => fenced_at = Some(version),
             }
-        };
-        drop(lock);
-        for (paths, store) in garbage {
-            let _ = freshet_storage::remove_all(&store, paths).await;
         }
-        Ok(Some((ledger, removed)))
+    }
+}
+
+impl Committed {
+    pub async fn remove_garbage(&self) {
+        for (paths, store) in &self.garbage {
+            let _ = freshet_storage::remove_all(store, paths).await;
+        }
     }
 }
 
@@ -187,7 +199,8 @@ async fn find_rows(table: &Table, files: Vec<DataFile>, rows: &RecordBatch, para
         }
         let file = &files[candidates.file];
         found.count += numbers.len();
-        found.in_large_file |= file.row_count().is_some_and(|rows| rows >= WORTH_A_VECTOR);
+        found.in_large_file |=
+            file.size >= BYTES_WORTH_A_VECTOR || file.row_count().is_some_and(|rows| rows >= ROWS_WORTH_A_VECTOR);
         found.rows.push((file.path.clone(), Doom::Rows(numbers)));
     }
     match found.count == rows.num_rows() as u64 {

@@ -5,7 +5,8 @@ use std::{
     time::Duration,
 };
 
-use freshet_api::{OptionSpec, Options, Result, options::units};
+use arrow::datatypes::{DataType, Fields};
+use freshet_api::{Error, OptionSpec, Options, Result, options::units, types};
 use serde::{Deserialize, Serialize};
 
 use super::{modes::Mode, resource::SERVERLESS};
@@ -115,6 +116,13 @@ fn span_of_time(text: &str) -> Result<Duration, String> {
 }
 
 impl DynamicTable {
+    /// Differs whenever anything does that its plan could depend on, apart from views and sources. `columns` are the table's.
+    pub fn digest(&self, source_columns: &BTreeMap<String, Vec<String>>, columns: &Fields) -> Result<String> {
+        let (columns, release) = (types::name(&DataType::Struct(types::relaxed(columns))), env!("CARGO_PKG_VERSION"));
+        let parts = (&self.statement, &self.column_names, source_columns, self.epoch, self.revision, columns, release);
+        serde_json::to_string(&parts).map(|text| crate::pipeline::note::digest(&text)).map_err(Error::internal)
+    }
+
     pub fn settings(&self) -> Result<TableOptions> {
         TableOptions::new(&self.options)
     }

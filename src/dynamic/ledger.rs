@@ -34,6 +34,9 @@ pub struct Entry {
     pub arguments: Arguments,
     /// A digest of the query's text and the definition's revision.
     pub query: String,
+    /// As [`DynamicTable::digest`].
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub definition: Option<String>,
     /// A digest of the plan that the state is for. In full mode there is neither.
     pub plan: Option<String>,
     pub state: StateFiles,

@@ -58,7 +58,7 @@ pub struct Resources {
 
 impl Resources {
     pub fn new(local: &Arc<dyn MemoryPool>, memory: usize) -> Self {
-        let parallelism = std::thread::available_parallelism().map_or(1, usize::from);
+        let parallelism = crate::threads::cores();
         Self {
             default_size: Size { parallelism, memory, cluster: None },
             local: Arc::clone(local),

@@ -10,7 +10,12 @@ use futures::{FutureExt, StreamExt, future::BoxFuture};
 use parking_lot::Mutex;
 
 use super::{
-    Kind, MANY_ROWS, Node, Rule, Runner, Scan, Source, State, StateFiles, Step, indexes::Index, plans, weights,
+    Kind, MANY_ROWS, Node, Rule, Runner, Scan, Source, State, StateFiles, Step,
+    ahead::ReadAhead,
+    indexes::Index,
+    plans,
+    runs::{Appending, Shelf},
+    weights,
 };
 use crate::scan::Keys;
 
@@ -48,6 +53,10 @@ pub struct Evaluation<'a> {
     netted: HashMap<usize, Option<RecordBatch>>,
     /// What was looked up in each scan. The two terms of a join often ask a third table for the same keys.
     found: Mutex<Vec<(usize, When, Keys, Relation)>>,
+    /// The stored nodes that are not being written yet, each by the node whose change it takes.
+    unwritten: Vec<(usize, Shelf)>,
+    appending: Vec<(usize, Appending)>,
+    ahead: ReadAhead,
 }
 
 impl Relation {
@@ -82,6 +91,16 @@ impl Change {
         let removes = terms.iter().any(|term| term.removes);
         let terms = terms.into_iter().map(|term| term.rows.plan()).collect::<Result<Vec<_>>>()?;
         (!terms.is_empty()).then(|| Ok(Self { rows: Relation::Planned(plans::union(terms)?), removes })).transpose()
+    }
+}
+
+impl Node {
+    /// The node whose change a stored one takes in.
+    fn followed(&self) -> &Self {
+        match &self.kind {
+            Kind::Stored { input, rule: Rule::Copy, .. } => input,
+            _ => self,
+        }
     }
 }
 
@@ -126,7 +145,14 @@ impl Step {
 impl<'a> Evaluation<'a> {
     fn new(root: &Node, sources: &'a [Source], state: State, runner: &'a Runner) -> Self {
         let indexes = root.possible_indexes();
-        Self { runner, sources, state, indexes, is_resumed: false, netted: HashMap::new(), found: Mutex::default() }
+        let kept = indexes.iter().map(|index| &*index.copy).filter(|copy| state.files.has(copy));
+        let shelf = |node: &Node| match &node.kind {
+            Kind::Stored { keys, .. } => Some((node.followed().id, Shelf::of(node, keys))),
+            _ => None,
+        };
+        let unwritten = root.bottom_up().into_iter().chain(kept).filter_map(shelf).collect();
+        let (netted, found, appending, ahead) = Default::default();
+        Self { runner, sources, state, indexes, is_resumed: false, netted, found, unwritten, appending, ahead }
     }
 
     /// Builds all state from the sources as they are. `store` is that of an empty state.
@@ -146,7 +172,11 @@ impl<'a> Evaluation<'a> {
         if sources.iter().map(Source::changed_rows).sum::<u64>() <= SMALL_CHANGE {
             runner.run_plans_on_one_core();
         }
-        Self { is_resumed: true, ..Self::new(root, sources, state, runner) }
+        Self {
+            is_resumed: true,
+            ahead: ReadAhead::start(root, sources, runner),
+            ..Self::new(root, sources, state, runner)
+        }
     }
 
     /// All rows of the result. After [`Evaluation::resume`], its change must have been asked for.
@@ -155,11 +185,7 @@ impl<'a> Evaluation<'a> {
     }
 
     fn change_of_state(&self, node: &Node) -> Option<&RecordBatch> {
-        let followed = match &node.kind {
-            Kind::Stored { input, rule: Rule::Copy, .. } => input,
-            _ => node,
-        };
-        self.netted.get(&followed.id)?.as_ref()
+        self.netted.get(&node.followed().id)?.as_ref()
     }
 
     /// The rows of the sources that a run from scratch would read, if they are many, and this one was resumed and has
@@ -183,15 +209,17 @@ impl<'a> Evaluation<'a> {
     }
 
     /// Writes what has changed in the state.
-    pub async fn store(&mut self, root: &Node) -> Result<()> {
-        let indexes: Vec<_> = self.kept_indexes().map(|index| Arc::clone(&index.copy)).collect();
-        let nodes = root.bottom_up().into_iter().chain(indexes.iter().map(|copy| &**copy));
-        let changes = nodes.filter_map(|node| match &node.kind {
-            Kind::Stored { keys, .. } => Some((node, &keys[..], self.change_of_state(node)?.clone())),
-            _ => None,
-        });
-        let changes = changes.collect();
-        self.state.apply(changes, self.runner).await?;
+    pub async fn store(&mut self) -> Result<()> {
+        for (followed, shelf) in std::mem::take(&mut self.unwritten) {
+            // One at a time, since each may need all the memory that is left.
+            if let Some(Some(change)) = self.netted.get(&followed) {
+                let (id, runs) = (shelf.id, self.state.append(shelf, change.clone(), self.runner).await??);
+                self.state.files.0.insert(id, runs);
+            }
+        }
+        for (id, appending) in std::mem::take(&mut self.appending) {
+            self.state.files.0.insert(id, appending.await??);
+        }
         self.netted.clear();
         Ok(())
     }
@@ -207,7 +235,10 @@ impl<'a> Evaluation<'a> {
                 return Ok(self.netted[&node.id].clone().map(Change::held));
             }
             match &node.kind {
-                Kind::Scan(scan) => self.sources[scan.source].change(scan, &node.columns, self.runner),
+                Kind::Scan(scan) => match self.ahead.take(node.id, &node.columns).await {
+                    Some(rows) => Ok(Some(Change::held(rows))),
+                    None => self.sources[scan.source].change(scan, &node.columns, self.runner),
+                },
                 Kind::Constant(_) => Ok(None),
                 Kind::Step(input, step) => {
                     let Some(Change { rows, removes }) = self.change(input).await? else { return Ok(None) };
@@ -240,6 +271,13 @@ impl<'a> Evaluation<'a> {
     fn remember(&mut self, node: &Node, change: Option<RecordBatch>) -> Option<RecordBatch> {
         let change = change.filter(|change| change.num_rows() > 0);
         self.netted.insert(node.id, change.clone());
+        if let Some(change) = &change {
+            let (state, runner) = (&self.state, self.runner);
+            let is_due =
+                |(followed, shelf): &mut (usize, Shelf)| *followed == node.id && state.is_light(shelf, change, runner);
+            let due = self.unwritten.extract_if(.., is_due);
+            self.appending.extend(due.map(|(_, shelf)| (shelf.id, state.append(shelf, change.clone(), runner))));
+        }
         change
     }
 

@@ -8,6 +8,7 @@ use futures::{StreamExt, TryStreamExt};
 
 use super::{
     Kind, Node, Rule, Runner, Standing, State, plans,
+    runs::Shelf,
     state::{Run, read},
     weights,
 };
@@ -64,7 +65,7 @@ impl State {
             let files = old.into_iter().flatten().map(|file| (file.path, file.size)).collect();
             let kept = lookup.in_files(&self.store, files).await?.map_ok(|found| found.rows).boxed();
             let kept = weights::side(&weights::net(runner.collect(kept, &columns).await?)?, 1)?;
-            let mut kept = self.write_in_order(node, keys, weights::weigh(&kept, 1)?).await?;
+            let mut kept = self.write_in_order(&Shelf::of(node, keys), weights::weigh(&kept, 1)?).await?;
             kept.iter_mut().flatten().for_each(|file| file.epoch = last);
             self.files.0.insert(node.id, kept.into_iter().chain(new).collect());
         }

@@ -7,7 +7,7 @@ use datafusion::{
     common::NullEquality,
     logical_expr::{JoinType, LogicalPlan},
 };
-use freshet_api::Result;
+use freshet_api::{Error, Result};
 
 use super::{
     Evaluation, Join, Node, Relation,
@@ -63,19 +63,17 @@ impl Evaluation<'_> {
 
     pub(super) async fn change_of_join(&mut self, join: &Join, output: &Fields) -> Result<Option<Change>> {
         let (left, right) = (self.netted_change(&join.left).await?, self.netted_change(&join.right).await?);
-        let term =
-            |plan, change: &RecordBatch| Change { rows: Relation::Planned(plan), removes: weights::removes(change) };
-        let mut terms = Vec::new();
-        match right {
-            Some(right) if join.kind != JoinType::Inner => return self.rejoin(join, left, &right, output).await,
-            Some(right) => {
-                terms.push(term(self.probe(&join.clone().swapped(), &right, When::Before, output).await?, &right));
-            }
-            None => {}
+        if let Some(right) = right.as_ref().filter(|_| join.kind != JoinType::Inner) {
+            return self.rejoin(join, left, right, output).await;
         }
-        if let Some(left) = left {
-            terms.push(term(self.probe(join, &left, When::After, output).await?, &left));
+        let (this, swapped, mut terms) = (&*self, join.clone().swapped(), Vec::new());
+        for (join, change, when) in [(&swapped, &right, When::Before), (join, &left, When::After)] {
+            terms.extend(change.as_ref().map(|change| async move {
+                let rows = Relation::Planned(this.probe(join, change, when, output).await?);
+                Ok::<_, Error>(Change { rows, removes: weights::removes(change) })
+            }));
         }
+        let terms = futures::future::try_join_all(terms).await?;
         // A removed left row meets each new right row once in each term, and later steps could fail on that pair.
         let has_phantoms = terms.len() == 2 && terms[1].removes;
         match Change::sum(terms)? {

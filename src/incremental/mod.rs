@@ -4,6 +4,7 @@
 //! 1 or -1. Each node has a rule for its change, and a way to give the rows of some keys, before or after that change.
 
 mod aggregates;
+mod ahead;
 mod display;
 mod evaluate;
 mod expiry;
@@ -17,6 +18,7 @@ mod merge;
 mod narrow;
 pub mod plans;
 mod runner;
+mod runs;
 mod source;
 mod standing;
 mod state;

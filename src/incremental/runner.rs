@@ -1,7 +1,7 @@
 //! Runs the plans of one refresh within its memory, and counts what they read.
 
 use std::sync::{
-    Arc,
+    Arc, OnceLock,
     atomic::{AtomicU64, Ordering},
 };
 
@@ -31,10 +31,17 @@ use crate::{
     query::{explain, name_failures},
 };
 
+/// About how much larger rows are in memory than in a file.
+pub(super) const EXPANSION: usize = 4;
+/// The memory of rows that may be read or written beside a refresh's plans.
+pub(super) const LIGHT: usize = 8 << 20;
+
 pub struct Runner {
     pub(super) session: SessionState,
     /// Rows that were held count until the refresh ends.
-    memory: MemoryReservation,
+    pub(super) memory: Holdings,
+    /// Making one copies the session's functions.
+    context: OnceLock<Arc<TaskContext>>,
     started: Mutex<Vec<Arc<dyn ExecutionPlan>>>,
     pub(super) read_outside_plans: Arc<AtomicU64>,
     /// How many pieces of a lookup are read at once.
@@ -59,7 +66,8 @@ impl Runner {
         let parallelism = session.config().target_partitions();
         Self {
             session,
-            memory,
+            memory: Holdings(memory),
+            context: OnceLock::new(),
             started: Mutex::default(),
             read_outside_plans: Arc::default(),
             parallelism,
@@ -71,6 +79,7 @@ impl Runner {
     /// Spreading a few rows over the cores costs more than it saves.
     pub(super) fn run_plans_on_one_core(&mut self) {
         self.session.config_mut().options_mut().execution.target_partitions = 1;
+        self.context.take();
     }
 
     /// The rows that were decoded from the sources, and from copies of them.
@@ -95,33 +104,55 @@ impl Runner {
         let plan = named.as_ref().unwrap_or(plan);
         let physical = self.session.query_planner().create_physical_plan(plan, &self.session).await.map_err(explain)?;
         self.started.lock().push(Arc::clone(&physical));
-        Ok(execute_stream(physical, self.session.task_ctx()).map_err(explain)?.map_err(explain).boxed())
+        let context = Arc::clone(self.context.get_or_init(|| self.session.task_ctx()));
+        Ok(execute_stream(physical, context).map_err(explain)?.map_err(explain).boxed())
+    }
+
+    pub(super) fn has_room_for(&self, bytes: usize) -> bool {
+        self.memory.apart().reserve(bytes).is_ok()
+    }
+
+    /// Whether its plans would not miss the memory of work that is [`LIGHT`].
+    pub(super) fn has_ample_room(&self) -> bool {
+        self.has_room_for(4 * LIGHT)
+    }
+
+    pub async fn collect(&self, batches: Batches, columns: &Fields) -> Result<RecordBatch> {
+        self.memory.collect(batches, columns).await
+    }
+
+    pub async fn hold(&self, plan: &LogicalPlan) -> Result<RecordBatch> {
+        self.collect(self.stream(plan).await?, &plans::columns_of(plan)).await
+    }
+}
+
+pub(super) fn size_of_rows(rows: &RecordBatch) -> Result<usize> {
+    Ok(rows.columns().iter().map(|values| values.to_data().get_slice_memory_size()).sum::<Result<usize, _>>()?)
+}
+
+/// Counts rows that are held against a refresh's memory, until it is dropped.
+pub(super) struct Holdings(MemoryReservation);
+
+impl Holdings {
+    pub fn apart(&self) -> Self {
+        Self(self.0.new_empty())
     }
 
     /// Joining the batches, and netting them, takes as much again each.
     fn reserve(&self, bytes: usize) -> Result<()> {
-        self.memory.try_grow(bytes * 3).map_err(explain)
-    }
-
-    pub(super) fn has_room_for(&self, bytes: usize) -> bool {
-        self.reserve(bytes).map(|()| self.memory.shrink(bytes * 3)).is_ok()
+        self.0.try_grow(bytes * 3).map_err(explain)
     }
 
     pub async fn collect(&self, mut batches: Batches, columns: &Fields) -> Result<RecordBatch> {
         let (mut held, mut size) = (Vec::new(), 0);
         while let Some(rows) = batches.try_next().await? {
-            let sizes = rows.columns().iter().map(|values| values.to_data().get_slice_memory_size());
-            let bytes = sizes.sum::<Result<usize, _>>()?;
+            let bytes = size_of_rows(&rows)?;
             self.reserve(bytes)?;
             size += bytes;
             held.push(rows);
         }
-        self.memory.shrink(size * 2);
+        self.0.shrink(size * 2);
         weights::concat(columns, &held)
-    }
-
-    pub async fn hold(&self, plan: &LogicalPlan) -> Result<RecordBatch> {
-        self.collect(self.stream(plan).await?, &plans::columns_of(plan)).await
     }
 }
 

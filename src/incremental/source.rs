@@ -12,7 +12,7 @@ use super::{
     Relation, Runner, Scan,
     evaluate::{Change, When},
     plans,
-    runner::{Opener, streamed},
+    runner::{EXPANSION, Opener, streamed},
     weights,
 };
 use crate::{
@@ -71,8 +71,19 @@ impl Source {
         self.earlier.as_ref().map_or(0, |(_, changes)| changes.row_count())
     }
 
-    pub(super) fn change(&self, scan: &Scan, columns: &Fields, runner: &Runner) -> Result<Option<Change>> {
-        let Some((_, Changes { removed, added, .. })) = &self.earlier else { return Ok(None) };
+    /// About how much its change takes, with all columns.
+    pub(super) fn change_memory(&self) -> usize {
+        let slices = self.earlier.iter().flat_map(|(_, changes)| changes.removed.iter().chain(&changes.added));
+        let size = |Slice { file, pick }: &Slice| match file.row_count() {
+            Some(rows) => file.size.div_ceil(rows.max(1)) * pick.count(rows),
+            None => file.size,
+        };
+        slices.map(size).sum::<u64>() as usize * EXPANSION
+    }
+
+    /// Those that the scan's filters leave, each with its weight.
+    pub(super) fn changed_slices(&self, scan: &Scan, runner: &Runner) -> Vec<(Slice, i64)> {
+        let Some((_, Changes { removed, added, .. })) = &self.earlier else { return Vec::new() };
         let slices: Vec<_> =
             removed.iter().map(|slice| (slice, -1)).chain(added.iter().map(|slice| (slice, 1))).collect();
         // Other writers may narrow a file's bounds to the rows that it has left.
@@ -83,21 +94,31 @@ impl Source {
         };
         let files: Vec<DataFile> = slices.iter().map(bounded).collect();
         let passes = candidates(&runner.session, &self.table, &files, &scan.filters);
-        let slices: Vec<_> = slices
-            .into_iter()
-            .zip(passes)
-            .filter(|(_, passes)| *passes)
-            .map(|((slice, weight), _)| (slice.clone(), weight))
-            .collect();
+        let passed = slices.into_iter().zip(passes).filter(|(_, passes)| *passes);
+        passed.map(|((slice, weight), _)| (slice.clone(), weight)).collect()
+    }
+
+    pub(super) fn change(&self, scan: &Scan, columns: &Fields, runner: &Runner) -> Result<Option<Change>> {
+        let slices = self.changed_slices(scan, runner);
         if slices.is_empty() {
             return Ok(None);
         }
-        let (removes, table) = (slices.iter().any(|(_, weight)| *weight < 0), Arc::new(self.table.clone()));
-        if runner.cluster.is_some() {
-            let parts = slices.into_iter().map(|(slice, weight)| Part::of(&table, slice, Some(weight))).collect();
-            let files = Files { columns: plans::with_weight(columns), ..Files::of(&table, &scan.columns, parts) };
-            return Ok(Some(Change { rows: Relation::Planned(files.into_plan()?), removes }));
+        let (removes, columns) = (slices.iter().any(|(_, weight)| *weight < 0), plans::with_weight(columns));
+        let plan = if runner.cluster.is_some() {
+            let parts = slices.into_iter().map(|(slice, weight)| Part::of(&self.table, slice, Some(weight))).collect();
+            Files { columns, ..Files::of(&self.table, &scan.columns, parts) }.into_plan()?
+        } else {
+            streamed(&columns, self.pieces(scan, &slices, runner))?
+        };
+        Ok(Some(Change { rows: Relation::Planned(plan), removes }))
+    }
+
+    /// One for each core, at most.
+    pub(super) fn pieces(&self, scan: &Scan, slices: &[(Slice, i64)], runner: &Runner) -> Vec<Opener> {
+        if slices.is_empty() {
+            return Vec::new();
         }
+        let table = Arc::new(self.table.clone());
         let piece = |slices: &[(Slice, i64)]| -> Opener {
             let (slices, table, read) = (slices.to_vec(), Arc::clone(&table), Arc::clone(&runner.read_outside_plans));
             let columns = scan.columns.clone();
@@ -114,8 +135,7 @@ impl Source {
                 batches.inspect_ok(move |rows| _ = read.fetch_add(rows.num_rows() as u64, Ordering::Relaxed)).boxed()
             })
         };
-        let pieces = slices.chunks(slices.len().div_ceil(runner.parallelism)).map(piece).collect();
-        Ok(Some(Change { rows: Relation::Planned(streamed(&plans::with_weight(columns), pieces)?), removes }))
+        slices.chunks(slices.len().div_ceil(runner.parallelism)).map(piece).collect()
     }
 
     /// Only the columns of `keys` count. The values that are tried are some of the table's own.

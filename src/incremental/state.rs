@@ -1,18 +1,14 @@
 //! What stored nodes keep between refreshes.
 //!
 //! A node's rows are the sum of a few runs. A run is a change in immutable Parquet files, sorted by the node's keys,
-//! with pages small enough that looking up a key reads little else. Runs are merged like the digits of a counter.
+//! with pages small enough that looking up a key reads little else.
 
 use std::{
     collections::{BTreeMap, HashSet},
     sync::Arc,
 };
 
-use arrow::{
-    array::RecordBatch,
-    compute::{SortColumn, lexsort_to_indices, take_record_batch},
-    datatypes::Fields,
-};
+use arrow::{array::RecordBatch, datatypes::Fields};
 use datafusion::logical_expr::{LogicalPlan, Sort};
 use freshet_api::{
     Error, Result,
@@ -39,16 +35,14 @@ use crate::{
     scan::{Keys, Lookup},
 };
 
-const PAGE_ROWS: usize = 1024;
+pub(super) const PAGE_ROWS: usize = 1024;
 const WRITER_MEMORY: usize = 16 << 20;
-/// About how much larger rows are in memory than in a file.
-const EXPANSION: usize = 4;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(super) struct File {
     pub path: String,
     pub size: u64,
-    rows: u64,
+    pub rows: u64,
     #[serde(default, skip_serializing_if = "is_first")]
     pub epoch: u64,
 }
@@ -79,7 +73,7 @@ pub fn state_layout(store: Store) -> Layout {
     Layout { page_rows: PAGE_ROWS, ..Layout::new(store, Arc::new(Plain), Compression::SNAPPY) }
 }
 
-fn sortable<'a>(node: &'a Node, keys: &'a [String]) -> impl Iterator<Item = usize> + 'a {
+pub(super) fn sortable<'a>(node: &'a Node, keys: &'a [String]) -> impl Iterator<Item = usize> + 'a {
     let columns = keys.iter().filter_map(|key| node.columns.find(key));
     columns.filter(|(_, field)| !field.data_type().is_nested()).map(|(index, _)| index)
 }
@@ -126,7 +120,7 @@ impl State {
         self.runs(node).iter().flatten().map(|file| file.rows).sum()
     }
 
-    async fn write(&self, mut batches: Batches, columns: &Fields) -> Result<Run> {
+    pub(super) async fn write(&self, mut batches: Batches, columns: &Fields) -> Result<Run> {
         let mut writer = FileWriter::new(state_layout(Arc::clone(&self.store)), WRITER_MEMORY);
         while let Some(rows) = batches.try_next().await? {
             writer.write(weights::recast(&rows, columns)?).await?;
@@ -162,58 +156,6 @@ impl State {
             None => self.write(runner.stream(&plan).await?, &columns).await?,
         };
         self.files.0.insert(node.id, vec![run]);
-        Ok(())
-    }
-
-    /// Writes a node's change, and returns the runs that it has with it.
-    async fn appended(
-        &self,
-        node: &Node,
-        keys: &[String],
-        mut change: RecordBatch,
-        runner: &Runner,
-    ) -> Result<Vec<Run>> {
-        let (mut runs, columns) = (self.runs(node).to_vec(), plans::with_weight(&node.columns));
-        let is_worth_merging = |run: &Run, new: usize| {
-            let (rows, size) = run.iter().fold((0, 0), |(rows, size), file| (rows + file.rows, size + file.size));
-            run.iter().all(|file| file.epoch == self.epoch)
-                && rows as usize <= 2 * new + PAGE_ROWS
-                && runner.has_room_for(size as usize * EXPANSION)
-        };
-        while let Some(run) = runs.pop_if(|run| is_worth_merging(run, change.num_rows())) {
-            let older = runner.collect(read(&self.store, run, &columns), &columns).await?;
-            change = weights::net(weights::concat(&columns, &[older, change])?)?;
-        }
-        runs.extend(self.write_in_order(node, keys, change).await?);
-        Ok(runs)
-    }
-
-    pub(super) async fn write_in_order(
-        &self,
-        node: &Node,
-        keys: &[String],
-        mut change: RecordBatch,
-    ) -> Result<Option<Run>> {
-        if change.num_rows() == 0 {
-            return Ok(None);
-        }
-        let order =
-            sortable(node, keys).map(|index| SortColumn { values: Arc::clone(change.column(index)), options: None });
-        let order: Vec<_> = order.collect();
-        if !order.is_empty() {
-            change = take_record_batch(&change, &lexsort_to_indices(&order, None)?)?;
-        }
-        self.write(futures::stream::iter([Ok(change)]).boxed(), &plans::with_weight(&node.columns)).await.map(Some)
-    }
-
-    /// Takes in these changes of some nodes, each with its keys.
-    pub(super) async fn apply(&mut self, changes: Vec<(&Node, &[String], RecordBatch)>, runner: &Runner) -> Result<()> {
-        let (this, mut writes) = (&*self, Vec::new());
-        for (node, keys, change) in changes {
-            writes.push(async move { Ok::<_, Error>((node.id, this.appended(node, keys, change, runner).await?)) });
-        }
-        let written = futures::future::try_join_all(writes).await?;
-        self.files.0.extend(written);
         Ok(())
     }
 

@@ -3,12 +3,15 @@
 use std::sync::Arc;
 
 use arrow::{
-    array::{ArrayRef, AsArray, BooleanArray, Int64Array, RecordBatch},
-    compute::{cast, concat_batches, filter_record_batch},
+    array::{ArrayRef, AsArray, BooleanArray, Int64Array, RecordBatch, UInt32Array},
+    compute::{cast, concat_batches, filter_record_batch, take_arrays},
     datatypes::{Fields, Int64Type},
     row::{RowConverter, Rows, SortField},
 };
-use datafusion::common::HashMap;
+use datafusion::common::{
+    HashMap, HashSet,
+    hash_utils::{RandomState, create_hashes},
+};
 use freshet_api::{Result, types};
 
 use super::plans::with_weight;
@@ -61,15 +64,37 @@ pub fn net(change: RecordBatch) -> Result<RecordBatch> {
         return Ok(change);
     }
     let columns = &change.columns()[..change.num_columns() - 1];
-    let encoded = (!columns.is_empty()).then(|| encode(columns)).transpose()?;
-    let key = |row: usize| encoded.as_ref().map_or(&[][..], |encoded| encoded.row(row).data());
-    let mut sums = HashMap::<&[u8], i64>::with_capacity(weights.len());
-    weights.iter().enumerate().for_each(|(row, weight)| *sums.entry(key(row)).or_default() += weight);
-    let stays = |(row, weight): (usize, &i64)| {
-        let left = sums.get_mut(key(row)).filter(|sum| sum.signum() == *weight);
-        Some(left.map(|sum| *sum -= weight).is_some())
-    };
-    Ok(filter_record_batch(&change, &weights.iter().enumerate().map(stays).collect())?)
+    let suspects = alike_on_both_sides(columns, weights);
+    if suspects.is_empty() {
+        return Ok(change);
+    }
+    let encoded = (!columns.is_empty()).then(|| encode(&take_arrays(columns, &suspects, None)?)).transpose()?;
+    let key = |suspect: usize| encoded.as_ref().map_or(&[][..], |encoded| encoded.row(suspect).data());
+    let rows = || suspects.values().iter().map(|row| *row as usize).enumerate();
+    let mut sums = HashMap::<&[u8], i64>::with_capacity(suspects.len());
+    rows().for_each(|(suspect, row)| *sums.entry(key(suspect)).or_default() += weights[row]);
+    let mut stays = vec![true; weights.len()];
+    for (suspect, row) in rows() {
+        let left = sums.get_mut(key(suspect)).filter(|sum| sum.signum() == weights[row]);
+        stays[row] = left.map(|sum| *sum -= weights[row]).is_some();
+    }
+    Ok(filter_record_batch(&change, &stays.into())?)
+}
+
+/// The rows whose hash is both added and removed. Few usually are, and hashing takes far less than encoding.
+fn alike_on_both_sides(columns: &[ArrayRef], weights: &[i64]) -> UInt32Array {
+    let mut hashes = vec![0; weights.len()];
+    let flat = columns.iter().filter(|values| !values.data_type().is_nested());
+    if create_hashes(flat, &RandomState::default(), &mut hashes).is_err() {
+        hashes.fill(0);
+    }
+    let rarer = if weights.iter().sum::<i64>() > 0 { -1 } else { 1 };
+    let of_side =
+        |side: i64| hashes.iter().zip(weights).filter(move |(_, weight)| **weight == side).map(|(hash, _)| *hash);
+    let mut of_rarer = HashSet::with_capacity(of_side(rarer).count());
+    of_rarer.extend(of_side(rarer));
+    let of_both: HashSet<_> = of_side(-rarer).filter(|hash| of_rarer.contains(hash)).collect();
+    UInt32Array::from_iter_values((0..).zip(&hashes).filter(|(_, hash)| of_both.contains(*hash)).map(|(row, _)| row))
 }
 
 /// The change that replaces `old` by `new`.
@@ -81,4 +106,26 @@ pub fn difference(new: &RecordBatch, old: &RecordBatch) -> Result<RecordBatch> {
 pub fn apply(rows: &RecordBatch, change: &RecordBatch, undo: bool) -> Result<RecordBatch> {
     let weight = if undo { -1 } else { 1 };
     side(&net(concat(change.schema_ref().fields(), &[weigh(rows, weight)?, change.clone()])?)?, weight)
+}
+
+#[cfg(test)]
+mod tests {
+    use arrow::{array::ListArray, datatypes::Int32Type};
+
+    use super::*;
+
+    #[test]
+    fn only_rows_that_are_equal_in_every_column_cancel_out() {
+        let change = |rows: &[(Option<i64>, i32, i64)]| {
+            let lists = ListArray::from_iter_primitive::<Int32Type, _, _>(rows.iter().map(|row| Some([Some(row.1)])));
+            let numbers = |of: fn(&(_, _, _)) -> _| Arc::new(rows.iter().map(of).collect::<Int64Array>()) as ArrayRef;
+            let columns = [("a", numbers(|row| row.0)), ("b", Arc::new(lists)), ("w", numbers(|row| Some(row.2)))];
+            RecordBatch::try_from_iter_with_nullable(columns.map(|(name, values)| (name, values, true))).unwrap()
+        };
+        let left = [(Some(1), 1, 1), (Some(1), 2, -1), (Some(0), 3, -1), (Some(7), 7, 1)];
+        let all = change(&[&left[..], &[(None, 3, 1), (Some(1), 1, 1), (None, 3, -1), (Some(1), 1, -1)]].concat());
+        assert_eq!(net(all.clone()).unwrap(), change(&left));
+        assert_eq!(weights(&net(all.project(&[1, 2]).unwrap()).unwrap()), [1, -1, -1, 1]);
+        assert_eq!(net(all.project(&[2]).unwrap()).unwrap().num_rows(), 0);
+    }
 }

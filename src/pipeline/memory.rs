@@ -58,8 +58,7 @@ impl Memory {
 
     /// How many cores a pipeline decodes and encodes on.
     pub fn parallelism(&self) -> usize {
-        let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        (self.per_pipeline() / (48 * MIB)).clamp(1, cores)
+        (self.per_pipeline() / (48 * MIB)).clamp(1, crate::threads::cores())
     }
 
     /// The allocator keeps some of what each round of changes frees, so they get well under half.

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use arrow::{
-    array::{Array, ArrayRef, AsArray, BooleanArray, RecordBatch, UInt32Array},
+    array::{Array, ArrayRef, AsArray, BooleanArray, Int64Array, RecordBatch, UInt32Array},
     buffer::BooleanBuffer,
     compute::{cast, filter, filter_record_batch, sort, take},
     datatypes::{DataType, FieldRef, Fields, Float64Type, Int64Type},
@@ -91,6 +91,10 @@ pub fn canonical(values: &ArrayRef) -> Result<ArrayRef> {
     Ok(Arc::new(cast(values, &DataType::Float64)?.as_primitive::<Float64Type>().unary::<_, Float64Type>(one)))
 }
 
+fn integers(values: &ArrayRef) -> Result<Int64Array> {
+    Ok(cast(values, &DataType::Int64)?.as_primitive::<Int64Type>().clone())
+}
+
 /// Turns away most rows by one integer column, at a bit test each.
 struct Sieve {
     column: usize,
@@ -102,7 +106,7 @@ impl Sieve {
     fn new(column: usize, values: &ArrayRef) -> Result<Self> {
         let size = (values.len() * 32).next_power_of_two().max(1 << 12);
         let mut sieve = Self { column, bits: vec![0; size / 64], shift: 64 - size.ilog2() };
-        for value in cast(values, &DataType::Int64)?.as_primitive::<Int64Type>().values() {
+        for value in integers(values)?.values() {
             let slot = sieve.slot(*value);
             sieve.bits[slot / 64] |= 1 << (slot % 64);
         }
@@ -114,21 +118,53 @@ impl Sieve {
     }
 
     fn passed(&self, rows: &RecordBatch) -> Result<UInt32Array> {
-        let values = cast(rows.column(self.column), &DataType::Int64)?;
-        let slots = values.as_primitive::<Int64Type>().values().iter().map(|value| self.slot(*value));
+        let values = integers(rows.column(self.column))?;
+        let slots = values.values().iter().map(|value| self.slot(*value));
         let passed = (0..).zip(slots).filter(|(_, slot)| self.bits[slot / 64] >> (slot % 64) & 1 == 1);
         Ok(UInt32Array::from_iter_values(passed.map(|(row, _)| row)))
     }
+}
+
+enum KeySet {
+    /// Of one column, without NULL.
+    Integers(HashSet<i64>),
+    Encoded(RowConverter, HashSet<Box<[u8]>>),
+}
+
+impl KeySet {
+    fn new(columns: &[ArrayRef]) -> Result<Self> {
+        if let [values] = columns
+            && is_sievable(values)
+        {
+            return Ok(Self::Integers(integers(values)?.values().iter().copied().collect()));
+        }
+        let converter =
+            RowConverter::new(columns.iter().map(|values| SortField::new(values.data_type().clone())).collect())?;
+        let keys = converter.convert_columns(columns)?.iter().map(|key| key.data().into()).collect();
+        Ok(Self::Encoded(converter, keys))
+    }
+
+    fn has_each(&self, columns: &[ArrayRef]) -> Result<Vec<bool>> {
+        Ok(match self {
+            Self::Integers(keys) => {
+                integers(&columns[0])?.iter().map(|value| value.is_some_and(|value| keys.contains(&value))).collect()
+            }
+            Self::Encoded(converter, keys) => {
+                converter.convert_columns(columns)?.iter().map(|key| keys.contains(key.data())).collect()
+            }
+        })
+    }
+}
+
+fn is_sievable(values: &ArrayRef) -> bool {
+    values.data_type().is_signed_integer() && values.null_count() == 0
 }
 
 /// Tests rows with certain columns for the keys.
 pub(super) struct Matcher {
     /// Each key column's place among them, and its values.
     columns: Vec<(usize, ArrayRef)>,
-    /// Likewise, in order, for those whose bounds can be trusted.
-    pub ordered: Vec<(usize, ArrayRef)>,
-    converter: RowConverter,
-    keys: HashSet<Box<[u8]>>,
+    keys: KeySet,
     sieve: Option<Sieve>,
 }
 
@@ -139,16 +175,16 @@ impl Matcher {
             Ok((index, cast(values, field.data_type())?))
         };
         let columns = keys.0.iter().map(place).collect::<Result<Vec<_>>>()?;
-        let values = columns.iter().map(|(_, values)| canonical(values)).collect::<Result<Vec<_>>>()?;
-        let converter =
-            RowConverter::new(values.iter().map(|values| SortField::new(values.data_type().clone())).collect())?;
-        let keys = converter.convert_columns(&values)?.iter().map(|key| key.data().into()).collect();
-        let sieved =
-            columns.iter().find(|(_, values)| values.data_type().is_signed_integer() && values.null_count() == 0);
+        let keys = KeySet::new(&columns.iter().map(|(_, values)| canonical(values)).collect::<Result<Vec<_>>>()?)?;
+        let sieved = columns.iter().find(|(_, values)| is_sievable(values));
         let sieve = sieved.map(|(index, values)| Sieve::new(*index, values)).transpose()?;
-        let bounded = columns.iter().filter(|(_, values)| freshet_storage::has_statistics(values.data_type()));
-        let ordered = bounded.filter_map(|(index, values)| Some((*index, sort(values, None).ok()?))).collect();
-        Ok(Self { columns, ordered, converter, keys, sieve })
+        Ok(Self { columns, keys, sieve })
+    }
+
+    /// The place of each key column whose bounds can be trusted, and its values in order.
+    pub fn ordered(&self) -> Vec<(usize, ArrayRef)> {
+        let bounded = self.columns.iter().filter(|(_, values)| freshet_storage::has_statistics(values.data_type()));
+        bounded.filter_map(|(index, values)| Some((*index, sort(values, None).ok()?))).collect()
     }
 
     pub fn matches(&self, rows: &RecordBatch) -> Result<BooleanArray> {
@@ -157,10 +193,10 @@ impl Matcher {
             Some(passed) => canonical(&take(rows.column(*index), passed, None)?),
             None => canonical(rows.column(*index)),
         };
-        let encoded = self.converter.convert_columns(&self.columns.iter().map(values).collect::<Result<Vec<_>>>()?)?;
+        let is_key = self.keys.has_each(&self.columns.iter().map(values).collect::<Result<Vec<_>>>()?)?;
         let mut matches = arrow::array::BooleanBufferBuilder::new(rows.num_rows());
         matches.append_n(rows.num_rows(), false);
-        for (index, _) in encoded.iter().enumerate().filter(|(_, key)| self.keys.contains(key.data())) {
+        for (index, _) in is_key.iter().enumerate().filter(|(_, is_key)| **is_key) {
             matches.set_bit(passed.as_ref().map_or(index, |passed| passed.value(index) as usize), true);
         }
         Ok(BooleanBuffer::from(matches).into())

@@ -5,7 +5,11 @@ use std::sync::{
     atomic::{AtomicU64, Ordering},
 };
 
-use arrow::{array::RecordBatch, compute::filter_record_batch, datatypes::Fields};
+use arrow::{
+    array::{ArrayRef, RecordBatch},
+    compute::filter_record_batch,
+    datatypes::Fields,
+};
 use freshet_api::{Result, types};
 use freshet_storage::{
     Store,
@@ -28,6 +32,8 @@ const PIECE_ROWS: std::ops::RangeInclusive<u64> = 30_000..=1_000_000;
 
 pub struct Lookup {
     matcher: Matcher,
+    /// As [`Matcher::ordered`].
+    ordered: Vec<(usize, ArrayRef)>,
     columns: Fields,
     parallelism: usize,
     decoded: Arc<AtomicU64>,
@@ -48,15 +54,35 @@ struct Piece {
     batches: Batches,
 }
 
+/// Tells where in their file the rows of a piece are. A bitmap's own ways to skip ahead are slow.
+struct Numbering<'a> {
+    runs: roaring::bitmap::Iter<'a>,
+    /// How many rows the runs so far have, and how many of the file lie between them.
+    taken: u32,
+    skipped: u32,
+}
+
+impl<'a> Numbering<'a> {
+    fn new(numbers: &'a RoaringBitmap) -> Self {
+        Self { runs: numbers.iter(), taken: 0, skipped: 0 }
+    }
+
+    /// Rows must be asked for in their order.
+    fn of(&mut self, row: u32) -> Option<u32> {
+        while row >= self.taken {
+            let run = self.runs.next_range()?;
+            self.skipped = run.start() - self.taken;
+            self.taken += run.end() - run.start() + 1;
+        }
+        Some(row + self.skipped)
+    }
+}
+
 impl Lookup {
     /// The rows that it finds have `columns`, among which the keys name theirs.
     pub fn new(keys: &Keys, columns: &Fields, parallelism: usize) -> Result<Self> {
-        Ok(Self {
-            matcher: Matcher::new(keys, columns)?,
-            columns: columns.clone(),
-            parallelism,
-            decoded: Arc::default(),
-        })
+        let matcher = Matcher::new(keys, columns)?;
+        Ok(Self { ordered: matcher.ordered(), matcher, columns: columns.clone(), parallelism, decoded: Arc::default() })
     }
 
     /// Adds each row that is decoded to `counter`.
@@ -66,7 +92,7 @@ impl Lookup {
 
     /// Removes from `rows` the pages that hold none of the keys.
     pub fn rule_out(&self, reader: &Reader, stored: &Fields, rows: &mut RoaringBitmap) {
-        for (index, values) in &self.matcher.ordered {
+        for (index, values) in &self.ordered {
             let Some((bounds, lengths)) = reader.bounds(stored[*index].name()) else { continue };
             remove_runs(rows, &lengths, &may_hold(values, &bounds).unwrap_or_default());
         }
@@ -92,16 +118,13 @@ impl Lookup {
     }
 
     async fn read(self: Arc<Self>, Piece { file, numbers, mut batches }: Piece) -> Result<Vec<Found>> {
-        let (mut found, mut numbers) = (Vec::new(), numbers.iter());
+        let (mut found, mut numbering, mut before) = (Vec::new(), Numbering::new(&numbers), 0);
         while let Some(rows) = batches.try_next().await? {
             self.decoded.fetch_add(rows.num_rows() as u64, Ordering::Relaxed);
             let rows = recast(&rows, &self.columns)?;
-            let (matches, mut own, mut next) = (self.matcher.matches(&rows)?, Vec::new(), 0);
-            for index in matches.values().set_indices() {
-                own.extend(numbers.nth(index - next));
-                next = index + 1;
-            }
-            (rows.num_rows() - next).checked_sub(1).map(|rest| numbers.nth(rest));
+            let matches = self.matcher.matches(&rows)?;
+            let own: Vec<_> = matches.values().set_indices_u32().map_while(|row| numbering.of(before + row)).collect();
+            before += rows.num_rows() as u32;
             if !own.is_empty() {
                 found.push(Found { file, numbers: own, rows: filter_record_batch(&rows, &matches)? });
             }
@@ -139,7 +162,7 @@ impl Lookup {
         let mut passes = vec![true; files.len()];
         let (columns, partition_by) = (types::relaxed(table.columns()), table.columns_in_log());
         let bounds = FileBounds::new(&columns, partition_by, files);
-        for (index, values) in &self.matcher.ordered {
+        for (index, values) in &self.ordered {
             let own = bounds.of(stored[*index].name()).and_then(|bounds| may_hold(values, &bounds));
             passes.iter_mut().zip(own.unwrap_or_default()).for_each(|(passes, own)| *passes &= own);
         }

@@ -18,13 +18,16 @@ use roaring::RoaringBitmap;
 
 /// Removes from `rows` each run, given by its length, that does not pass.
 pub(super) fn remove_runs(rows: &mut RoaringBitmap, lengths: &[u64], passes: &[bool]) {
-    let mut start = 0;
+    let (mut failed, mut start) = (0..0, 0);
     for (length, passes) in lengths.iter().zip(passes) {
-        if !passes {
-            rows.remove_range(start..start + *length as u32);
-        }
         start += *length as u32;
+        if !passes {
+            failed.end = start;
+        } else {
+            rows.remove_range(std::mem::replace(&mut failed, start..start));
+        }
     }
+    rows.remove_range(failed);
 }
 
 /// A filter on one column.

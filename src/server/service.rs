@@ -93,8 +93,7 @@ impl Service {
         password: Option<String>,
         folder: Option<Folder>,
     ) -> Result<Self> {
-        let (cores, max_connections) =
-            (std::thread::available_parallelism().map_or(1, usize::from), options.max_connections.into());
+        let (cores, max_connections) = (crate::threads::cores(), options.max_connections.into());
         let (statements, failed_statements, clients, ready, closing, closed) = Default::default();
         Ok(Self {
             engine: engine.clone(),

@@ -157,7 +157,7 @@ impl Stateful {
                 (Some(rows), None) => delivery.add(rows.stream(runner).await?, names).await,
             }
         };
-        let (delivered, stored) = futures::join!(delivered, evaluation.store(&plan.top));
+        let (delivered, stored) = futures::join!(delivered, evaluation.store());
         delivered.and(stored)?;
         evaluation.settle_indexes(Indexing::Auto).await?;
         entry.state = evaluation.into_files();

@@ -61,12 +61,19 @@ pub fn numbered(ids: std::ops::Range<usize>) -> String {
 }
 
 #[track_caller]
-pub fn eventually(mut holds: impl FnMut() -> bool) {
+pub fn eventually(holds: impl FnMut() -> bool) {
+    assert!(comes_true(holds), "timed out");
+}
+
+fn comes_true(mut holds: impl FnMut() -> bool) -> bool {
     let deadline = Instant::now() + Duration::from_secs(90);
     while !holds() {
-        assert!(Instant::now() < deadline, "timed out");
+        if Instant::now() >= deadline {
+            return false;
+        }
         std::thread::sleep(Duration::from_millis(50));
     }
+    true
 }
 
 #[track_caller]
@@ -263,7 +270,8 @@ impl Live {
 
     #[track_caller]
     pub fn exit_code(&mut self) -> Option<i32> {
-        eventually(|| self.child.try_wait().unwrap().is_some());
+        let has_ended = comes_true(|| self.child.try_wait().unwrap().is_some());
+        assert!(has_ended, "it is still running, after: {}", self.log());
         self.child.wait().unwrap().code()
     }
 

@@ -99,8 +99,8 @@ impl Session {
     pub(super) async fn cascade(&self, changed: &TableRef, mut cut: Cut) -> Result<()> {
         let graph = self.graph()?;
         let keys = |tables: &[TableRef]| tables.iter().map(TableRef::key).collect::<Vec<_>>();
-        let followers = graph.iter().filter(|(table, _)| table.trigger() == Some(Freshness::Upstream));
-        let mut others: Vec<_> = followers.map(|(table, sources)| (keys(sources), table)).collect();
+        let followers = graph.iter().filter(|reader| reader.table.trigger() == Some(Freshness::Upstream));
+        let mut others: Vec<_> = followers.map(|reader| (keys(reader.sources(self)), &reader.table)).collect();
         others.retain(|(_, table)| table.name.key() != changed.key());
         let (mut pending, mut reached) = (Vec::new(), vec![changed.key()]);
         while let Some(key) = reached.pop() {

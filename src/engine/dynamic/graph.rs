@@ -1,7 +1,7 @@
 //! Which tables each dynamic table reads. Finding that out parses every query, and each checkpoint asks.
 
 use std::{
-    sync::Arc,
+    sync::{Arc, OnceLock},
     time::{Duration, Instant},
 };
 
@@ -13,7 +13,18 @@ use crate::{catalog::TableRef, dynamic::definition::DynamicTable, engine::Sessio
 /// What a name stands for also depends on which databases exist, which no revision shows.
 const LONGEST_USE: Duration = Duration::from_secs(60);
 
-type Graph = Arc<Vec<(DynamicTable, Vec<TableRef>)>>;
+type Graph = Arc<Vec<Reader>>;
+
+pub(super) struct Reader {
+    pub table: DynamicTable,
+    sources: OnceLock<Vec<TableRef>>,
+}
+
+impl Reader {
+    pub fn sources(&self, session: &Session) -> &[TableRef] {
+        self.sources.get_or_init(|| session.sources_of(&self.table))
+    }
+}
 
 /// With the revision of the definitions that it was made at, and the time.
 #[derive(Default)]
@@ -31,11 +42,8 @@ impl Session {
         if let Some((.., graph)) = current {
             return Ok(graph);
         }
-        let with_sources = |table| {
-            let sources = self.sources_of(&table);
-            (table, sources)
-        };
-        let graph: Graph = Arc::new(store.dynamic_tables()?.into_iter().map(with_sources).collect());
+        let reader = |table| Reader { table, sources: OnceLock::new() };
+        let graph: Graph = Arc::new(store.dynamic_tables()?.into_iter().map(reader).collect());
         *known.lock() = Some((revision, Instant::now(), Arc::clone(&graph)));
         Ok(graph)
     }

@@ -46,7 +46,7 @@ pub(in crate::engine) struct Triggers {
 
 impl Default for Triggers {
     fn default() -> Self {
-        let turns = Semaphore::new(TURNS_PER_CORE * std::thread::available_parallelism().map_or(1, usize::from));
+        let turns = Semaphore::new(TURNS_PER_CORE * crate::threads::cores());
         let (graph, counts, scheduled, cascades) = Default::default();
         Self { graph, turns, counts, activated: Mutex::new(Some(HashSet::new())), scheduled, cascades }
     }

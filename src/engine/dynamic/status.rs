@@ -211,7 +211,8 @@ impl Session {
 
     pub(crate) async fn dynamic_overviews(&self) -> Result<Vec<DynamicOverview>> {
         let mut overviews = Vec::new();
-        for (definition, sources) in self.graph()?.iter().cloned() {
+        for reader in self.graph()?.iter() {
+            let (definition, sources) = (reader.table.clone(), reader.sources(self).to_vec());
             let counts = self.shared.triggers.counts.lock().get(&definition.table_id).cloned();
             let standing = self.standing(definition).await?;
             overviews.push(DynamicOverview {

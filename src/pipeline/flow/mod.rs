@@ -123,8 +123,8 @@ impl Flow<'_> {
     async fn drive(&mut self, mut events: Events) -> Result<bool, Break> {
         let mut in_flight = FuturesOrdered::new();
         let (mut chunks, mut bytes, mut reading, mut has_ended) = (0, 0, true, false);
-        // Chunks are taken in order, so with one for each core, a core would idle whenever the first is late.
-        let (most_chunks, stop) = (2 * self.run.memory.parallelism() - 1, self.run.stop.clone());
+        // Chunks are taken in order, so with fewer, the other cores would idle whenever the first one is held up.
+        let (most_chunks, stop) = (4 * self.run.memory.parallelism() - 3, self.run.stop.clone());
         let (mut has_read_half, mut give_up_at) = (false, None);
         let mut share = self.sharing.as_ref().map(|sharing| sharing.share.clone());
         loop {

@@ -96,6 +96,32 @@ fn a_small_change_reads_little_of_a_large_table() {
 }
 
 #[test]
+fn a_result_of_few_rows_is_written_again_only_if_they_are_short() {
+    for (value, has_vector) in [("md5(text)", false), ("sha2(text, 512) || sha2(text || '.', 512)", true)] {
+        let project = Project::new();
+        project.run(&format!(
+            "{BATCH} CREATE TABLE l AS SELECT CAST(value AS STRING) AS text FROM range(20000);
+             CREATE DYNAMIC TABLE t AS SELECT text, {value} AS long FROM l; {REFRESH}"
+        ));
+        assert_eq!(refresh(&project, "DELETE FROM l WHERE text = '5'")[2], 1);
+        let log = std::fs::read_to_string(project.path(&format!("warehouse/default/t/_delta_log/{:020}.json", 2)));
+        assert_eq!(log.unwrap().contains("deletionVector"), has_vector);
+        assert_eq!(project.rows("VERIFY TABLE t"), json!([["ok", 0, 0]]));
+    }
+}
+
+#[test]
+fn a_change_that_is_far_larger_than_its_file_is_not_held() {
+    let project = Project::new();
+    project.run(&format!(
+        "{BATCH} CREATE TABLE l (text STRING); CREATE WAREHOUSE w WITH (memory = '100MiB'); USE WAREHOUSE w;
+         CREATE DYNAMIC TABLE t AS SELECT sum(char_length(text)) AS n FROM l; {REFRESH}"
+    ));
+    assert_eq!(refresh(&project, "INSERT INTO l SELECT repeat('x', 1000) FROM range(90000)")[0], "incremental");
+    assert_eq!(project.rows("SELECT n FROM t"), json!([[90_000_000]]));
+}
+
+#[test]
 fn rows_that_are_only_copied_do_not_make_a_change_large() {
     let project = Project::new();
     project.run(&format!(

@@ -2,23 +2,28 @@
 
 use std::sync::Arc;
 
+use arrow::datatypes::Fields;
 use datafusion::logical_expr::{LogicalPlan, LogicalPlanBuilder};
 use freshet_api::{Error, Result, types};
 use freshet_table::Definition;
 
-use super::{Job, Target};
+use super::{Job, Target, histories::Histories};
 use crate::{
     dynamic::{
         ledger::{Entry, Ledger, query_digest},
         modes::Mode,
         now_micros,
-        origins::Origin,
-        scope::Partitioning,
+        origins::{Origin, SourceVersion},
+        scope::{Partitioning, Scope},
     },
-    engine::dynamic::bind::Bound,
-    incremental::{MANY_ROWS, Node, Source, plans},
+    engine::{
+        Session,
+        dynamic::bind::{Bound, Cut, Pinned},
+    },
+    incremental::{Indexing, MANY_ROWS, Node, Source, plans},
     pipeline::note::digest,
     query::{column, explain, parameters},
+    sql::Query,
 };
 
 pub(super) struct Decision {
@@ -35,10 +40,56 @@ pub(super) struct Decision {
     pub reason: Option<String>,
 }
 
+/// A table's query, with its sources at the versions that are to be read.
+pub(super) struct Opened {
+    session: Session,
+    query: Query,
+    cut: Cut,
+}
+
 impl Job {
+    pub(super) async fn open_query(&mut self, ledger: Option<&Ledger>) -> Result<Opened> {
+        let (session, query) = self.session.recall_query(&self.definition)?;
+        let cut = self.pin_sources(&session, &query, ledger.and_then(|ledger| ledger.entry(&self.key))).await?;
+        Ok(Opened { session, query, cut })
+    }
+
+    /// Whether the whole table was last refreshed incrementally, by this very definition and from these very versions.
+    /// Planning would then take most of the run, to find nothing to do. It is left to settle any doubt.
+    pub(super) async fn is_up_to_date(
+        &self,
+        Opened { session, query, cut }: &mut Opened,
+        columns: &Fields,
+        ledger: &Ledger,
+    ) -> Result<bool> {
+        let Some(earlier) = ledger.entry(&self.key).filter(|earlier| earlier.fixed.is_none()) else { return Ok(false) };
+        let (request, definition) = (&self.request, &self.definition);
+        let is_plain = request.target == Target::Rows(Scope::default())
+            && request.mode.is_none()
+            && request.resource.cluster.is_none()
+            && definition.mode == Mode::Incremental
+            && definition.parameters.is_empty()
+            && definition.settings()?.indexing == Indexing::Auto
+            && earlier.definition == Some(definition.digest(&definition.source_columns, columns)?)
+            && query.tables.iter().all(|table| table.view.is_none());
+        let version = |pinned: &Pinned| SourceVersion::of(&pinned.name, &pinned.table);
+        let is_unmoved = |then: &SourceVersion| cut.0.get(&then.name.key()).is_some_and(|now| version(now) == *then);
+        if !is_plain || !earlier.sources.iter().all(is_unmoved) {
+            return Ok(false);
+        }
+        for used in query.leaves() {
+            if !session.source(used, cut).await?.is_ok_and(|now| earlier.sources.contains(&version(&now))) {
+                return Ok(false);
+            }
+        }
+        let next = Entry { query: query_digest(definition.revision, query), ..Entry::default() };
+        Ok(self.why_not_from(Some(earlier), &next).is_none())
+    }
+
     /// Unless it `is_run`, parameters may be unset.
     pub(super) async fn decide(
         &mut self,
+        Opened { session, query, mut cut }: Opened,
         table: &Definition,
         ledger: Option<&Ledger>,
         is_run: bool,
@@ -52,8 +103,7 @@ impl Job {
         };
         let mut arguments =
             self.request.arguments.clone().or(earlier.map(|entry| entry.arguments.clone())).unwrap_or_default();
-        let (session, query) = self.session.recall_query(&self.definition)?;
-        let mut cut = self.pin_sources(&session, &query, earlier).await?;
+        let histories = Histories::start(&cut, earlier.filter(|entry| entry.plan.is_some() && !self.request.overwrite));
         let bound =
             session.bind_dynamic(&self.definition, &query, &arguments, &self.request.resource, &mut cut).await?;
         arguments.retain(|key, _| bound.parameters.contains(key));
@@ -79,6 +129,7 @@ impl Job {
             scope: self.scope.clone(),
             arguments,
             query: query_digest(self.definition.revision, &query),
+            definition: Some(self.definition.digest(&bound.source_columns, &bound.columns)?),
             plan: root.as_ref().map(|root| digest(&root.signature(&bound.source_names()))),
             origins: bound.sources.iter().flat_map(|source| source.origins.0.values().cloned()).chain(own).collect(),
             sources: versions,
@@ -97,7 +148,7 @@ impl Job {
                 ledger.overlapping(&self.scope).any(|other| other.scope.0.len() > self.scope.0.len())
             });
             decision.reason = match (self.why_not_from(earlier, &decision.entry), earlier) {
-                (None, Some(earlier)) => self.find_changes(&mut decision, earlier, table).await?,
+                (None, Some(earlier)) => self.find_changes(&mut decision, earlier, table, histories).await?,
                 (_, None) if has_part => Some("its parts were refreshed on their own".into()),
                 (reason, _) => reason,
             };
@@ -159,6 +210,7 @@ impl Job {
         decision: &mut Decision,
         earlier: &Entry,
         table: &Definition,
+        mut histories: Histories,
     ) -> Result<Option<String>> {
         let mut changed = 0;
         for (number, (source, now)) in decision.sources.iter_mut().zip(&decision.entry.sources).enumerate() {
@@ -170,7 +222,7 @@ impl Job {
             if then.version == now.version {
                 continue;
             }
-            let Some((old, changes)) = source.table.history_since(then.version).await? else {
+            let Some((old, changes)) = histories.since(&source.table, then.version).await? else {
                 return Ok(Some(format!("the history of `{name}` no longer reaches back to version {}", then.version)));
             };
             let read = decision.root.as_ref().map(|root| root.columns_read(number)).unwrap_or_default();

@@ -83,8 +83,8 @@ impl Job {
         };
         let compression = freshet_storage::compression(&spec_of(&table.definition()).options)?;
         let state = async {
-            match evaluation.as_mut().zip(root.as_ref()) {
-                Some((evaluation, root)) => evaluation.store(root).await,
+            match &mut evaluation {
+                Some(evaluation) => evaluation.store().await,
                 None => Ok(()),
             }
         };

@@ -3,6 +3,7 @@
 mod branches;
 mod decide;
 mod execute;
+mod histories;
 
 use std::sync::Arc;
 
@@ -91,7 +92,12 @@ impl Job {
                 self.run.mode = None;
                 return Ok(());
             }
-            let mut decision = self.decide(&table.definition(), Some(&ledger), true).await?;
+            let mut opened = self.open_query(Some(&ledger)).await?;
+            if self.is_up_to_date(&mut opened, table.columns(), &ledger).await? {
+                (self.run.mode, self.run.reason) = (Some(Mode::Incremental), None);
+                break;
+            }
+            let mut decision = self.decide(opened, &table.definition(), Some(&ledger), true).await?;
             if self.attempt(&mut table, &ledger, &mut decision).await? {
                 break;
             }
@@ -125,9 +131,10 @@ impl Job {
                 committed => break committed?,
             }
         };
-        let Some((after, removed)) = committed else { return Ok(false) };
-        self.run.rows_deleted = removed;
-        if let Err(error) = self.note_sources(table, [ledger, &after], decision).await {
+        let Some(committed) = committed else { return Ok(false) };
+        self.run.rows_deleted = committed.removed;
+        let noted = self.note_sources(table, [ledger, &committed.ledger], decision);
+        if let (Err(error), ()) = futures::join!(noted, committed.remove_garbage()) {
             tracing::warn!("{}: {}", self.run.name, error.message());
         }
         Ok(true)
@@ -154,7 +161,8 @@ impl Job {
             Some(mut table) => Some(Ledger::read(&mut table).await?),
             None => None,
         };
-        let decision = self.decide(&definition, ledger.as_ref(), false).await?;
+        let opened = self.open_query(ledger.as_ref()).await?;
+        let decision = self.decide(opened, &definition, ledger.as_ref(), false).await?;
         report.add("refresh mode", decision.mode.name());
         if self.scope.0.is_empty() == definition.partition_by.is_empty() {
             report.add("next refresh", decision.reason.as_ref().map_or(Mode::Incremental, |_| Mode::Full).name());
