@@ -62,11 +62,11 @@ pub fn numbered(ids: std::ops::Range<usize>) -> String {
 
 #[track_caller]
 pub fn eventually(holds: impl FnMut() -> bool) {
-    assert!(comes_true(holds), "timed out");
+    assert!(comes_true(Duration::from_secs(90), holds), "timed out");
 }
 
-fn comes_true(mut holds: impl FnMut() -> bool) -> bool {
-    let deadline = Instant::now() + Duration::from_secs(90);
+fn comes_true(patience: Duration, mut holds: impl FnMut() -> bool) -> bool {
+    let deadline = Instant::now() + patience;
     while !holds() {
         if Instant::now() >= deadline {
             return false;
@@ -270,7 +270,8 @@ impl Live {
 
     #[track_caller]
     pub fn exit_code(&mut self) -> Option<i32> {
-        let has_ended = comes_true(|| self.child.try_wait().unwrap().is_some());
+        // A cluster may do a whole job twice first, while other tests have the cores.
+        let has_ended = comes_true(Duration::from_secs(240), || self.child.try_wait().unwrap().is_some());
         assert!(has_ended, "it is still running, after: {}", self.log());
         self.child.wait().unwrap().code()
     }
