@@ -60,9 +60,11 @@ pub fn numbered(ids: std::ops::Range<usize>) -> String {
     ids.map(|id| format!("{{\"id\":{id}}}\n")).collect()
 }
 
+const PATIENCE: Duration = Duration::from_secs(90);
+
 #[track_caller]
 pub fn eventually(holds: impl FnMut() -> bool) {
-    assert!(comes_true(Duration::from_secs(90), holds), "timed out");
+    assert!(comes_true(PATIENCE, holds), "timed out");
 }
 
 fn comes_true(patience: Duration, mut holds: impl FnMut() -> bool) -> bool {
@@ -270,8 +272,12 @@ impl Live {
 
     #[track_caller]
     pub fn exit_code(&mut self) -> Option<i32> {
-        // A cluster may do a whole job twice first, while other tests have the cores.
-        let has_ended = comes_true(Duration::from_secs(240), || self.child.try_wait().unwrap().is_some());
+        self.exit_code_within(PATIENCE)
+    }
+
+    #[track_caller]
+    pub fn exit_code_within(&mut self, patience: Duration) -> Option<i32> {
+        let has_ended = comes_true(patience, || self.child.try_wait().unwrap().is_some());
         assert!(has_ended, "it is still running, after: {}", self.log());
         self.child.wait().unwrap().code()
     }

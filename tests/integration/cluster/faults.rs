@@ -80,7 +80,8 @@ fn a_job_starts_again_when_an_executor_is_lost_after_others_have_finished_part_o
     // Two stages scan, and the third joins and writes.
     let mut refresh = refresh_until(&project, || cluster.stages_held(1) > 2 && data_files(&project).len() > 2);
     cluster.executors[0].signal("KILL");
-    assert_eq!(refresh.exit_code(), Some(0), "{}", refresh.log());
+    // One executor does the whole job again, while other tests have the cores.
+    assert_eq!(refresh.exit_code_within(Duration::from_secs(240)), Some(0), "{}", refresh.log());
     assert_mentions(&refresh.log(), &["an executor was lost", "the job is sent again"]);
     assert_eq!(census(&project), json!([ROWS, ROWS]));
 }
