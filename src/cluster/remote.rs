@@ -37,7 +37,10 @@ use super::{
     wire::{Columns, from_json},
     writing::Writing,
 };
-use crate::{incremental::plans, query::explain};
+use crate::{
+    incremental::{plans, weights},
+    query::explain,
+};
 
 /// Fewer rows than this are written by one task, so that they make one file.
 const FEW_ROWS: usize = 500_000;
@@ -52,8 +55,7 @@ pub struct Remote {
 async fn collect(mut batches: Batches, session: &SessionState) -> Result<Vec<RecordBatch>> {
     let (memory, mut held) = (MemoryConsumer::new("cluster").register(&session.runtime_env().memory_pool), Vec::new());
     while let Some(rows) = batches.try_next().await? {
-        let sizes = rows.columns().iter().map(|values| values.to_data().get_slice_memory_size());
-        memory.try_grow(sizes.sum::<Result<usize, _>>()?).map_err(explain)?;
+        memory.try_grow(weights::size_of_rows(&rows)?).map_err(explain)?;
         held.push(rows);
     }
     Ok(held)

@@ -15,7 +15,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::{
     Kind, Node, Runner, Source, plans,
-    runner::{Holdings, LIGHT, Opener, size_of_rows},
+    runner::{Holdings, LIGHT, Opener},
     weights,
 };
 use crate::threads::spawn_beside;
@@ -59,7 +59,7 @@ impl ReadAhead {
             (Arc::clone(&self.decoded), runner.memory.apart(), plans::with_weight(columns));
         let counted = move |rows: Result<RecordBatch>| {
             let rows = rows?;
-            let size = size_of_rows(&rows)?;
+            let size = weights::size_of_rows(&rows)?;
             let fits = decoded.fetch_add(size, Ordering::Relaxed) + size <= LIGHT;
             fits.then_some(rows).ok_or_else(|| Error::new("the change is too large to read ahead"))
         };

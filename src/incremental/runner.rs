@@ -126,10 +126,6 @@ impl Runner {
     }
 }
 
-pub(super) fn size_of_rows(rows: &RecordBatch) -> Result<usize> {
-    Ok(rows.columns().iter().map(|values| values.to_data().get_slice_memory_size()).sum::<Result<usize, _>>()?)
-}
-
 /// Counts rows that are held against a refresh's memory, until it is dropped.
 pub(super) struct Holdings(MemoryReservation);
 
@@ -146,7 +142,7 @@ impl Holdings {
     pub async fn collect(&self, mut batches: Batches, columns: &Fields) -> Result<RecordBatch> {
         let (mut held, mut size) = (Vec::new(), 0);
         while let Some(rows) = batches.try_next().await? {
-            let bytes = size_of_rows(&rows)?;
+            let bytes = weights::size_of_rows(&rows)?;
             self.reserve(bytes)?;
             size += bytes;
             held.push(rows);

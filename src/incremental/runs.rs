@@ -13,7 +13,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::{
     Node, Runner, State, plans,
-    runner::{EXPANSION, LIGHT, size_of_rows},
+    runner::{EXPANSION, LIGHT},
     state::{PAGE_ROWS, Run, read, sortable},
     weights,
 };
@@ -58,7 +58,7 @@ impl State {
     pub(super) fn is_light(&self, shelf: &Shelf, change: &RecordBatch, runner: &Runner) -> bool {
         let rows = change.num_rows().max(1);
         let merged: u64 = self.divide(shelf.id, rows as u64, |_| true).1.iter().map(|file| file.rows).sum();
-        let size = size_of_rows(change).map(|size| size.div_ceil(rows) * (rows + merged as usize));
+        let size = weights::size_of_rows(change).map(|size| size.div_ceil(rows) * (rows + merged as usize));
         size.is_ok_and(|size| size <= LIGHT) && runner.has_ample_room()
     }
 

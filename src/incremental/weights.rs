@@ -27,6 +27,10 @@ pub fn concat(columns: &Fields, batches: &[RecordBatch]) -> Result<RecordBatch> 
     Ok(concat_batches(&types::schema(columns), &batches)?)
 }
 
+pub fn size_of_rows(rows: &RecordBatch) -> Result<usize> {
+    Ok(rows.columns().iter().map(|values| values.to_data().get_slice_memory_size()).sum::<Result<usize, _>>()?)
+}
+
 pub fn weigh(rows: &RecordBatch, weight: i64) -> Result<RecordBatch> {
     let weights: ArrayRef = Arc::new(Int64Array::from_value(weight, rows.num_rows()));
     let arrays = rows.columns().iter().cloned().chain([weights]).collect();

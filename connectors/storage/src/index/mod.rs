@@ -50,17 +50,19 @@ fn sort(entries: &mut [Entry]) {
     entries.sort_unstable_by(|a, b| a.digest[0].cmp(&b.digest[0]).then_with(|| a.digest[1].cmp(&b.digest[1])));
 }
 
+fn capacity_of(memory: usize) -> usize {
+    (memory / size_of::<Entry>()).max(1)
+}
+
 impl KeyIndex {
     /// Runs with another `signature` hold other digests, and are thrown away.
     pub fn new(folder: PathBuf, signature: u64, memory: usize) -> Self {
-        let (capacity, runs, recent, recent_files) = Default::default();
-        let mut index = Self { folder, signature, capacity, runs, recent, recent_files };
-        index.set_memory(memory);
-        index
+        let capacity = capacity_of(memory);
+        Self { folder, signature, capacity, runs: Vec::new(), recent: Vec::new(), recent_files: Vec::new() }
     }
 
     pub fn set_memory(&mut self, memory: usize) {
-        self.capacity = (memory / size_of::<Entry>()).max(1);
+        self.capacity = capacity_of(memory);
     }
 
     pub fn signature(&self) -> u64 {

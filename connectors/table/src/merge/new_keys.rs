@@ -58,7 +58,8 @@ impl Merger {
 
     /// If the table may have some of the keys by now, they are removed from it as any others are.
     pub(super) async fn doubt_new_keys(&mut self, table: &mut Table) -> Result<()> {
-        let (Some(new), digester) = (&self.pending.new_keys, self.digester(table)) else { return Ok(()) };
+        let Some(new) = &self.pending.new_keys else { return Ok(()) };
+        let digester = self.digester(table);
         if lie_below(&self.files(table, Among::Stored).await?, digester.columns(), new.least) {
             return Ok(());
         }
